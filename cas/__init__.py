@@ -1,0 +1,1 @@
+"""Coordinate architecture search for left-to-right language models."""

@@ -1,0 +1,1 @@
+"""Budgets, plans and strategies, as plain values and functions."""

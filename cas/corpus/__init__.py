@@ -1,0 +1,1 @@
+"""Reading text, splitting it and caching its tokens."""

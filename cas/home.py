@@ -1,0 +1,19 @@
+"""Where CAS keeps its state."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def home() -> Path:
+    """`CAS_HOME`, or the platform's user data folder."""
+    chosen = os.environ.get("CAS_HOME")
+    return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_data_path("cas")
+
+
+def cache_folder(kind: str) -> Path:
+    """A folder for things that can be made again, and so may be deleted between runs."""
+    folder = home() / "cache" / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,1 @@
+"""The database and each study's folder."""

@@ -1,0 +1,1 @@
+"""Architectures, the moves between them, and the spaces that bound a search."""

@@ -1,0 +1,1 @@
+"""The one training loop, used by `cas train` and by every trial."""
