@@ -1,82 +1,91 @@
 """From what `--data` says to a corpus."""
 
-import os
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from typing import get_args
 
-from cas.corpus.text import Corpus, Segment, Split, Unit
+from cas.corpus.catalogue import NAMED, NamedCorpus
+from cas.corpus.fetching import Progress, corpus_files
+from cas.corpus.named import open_named
+from cas.corpus.own_files import open_files
+from cas.corpus.reading.finding import (
+    NoSuchPathError,
+    absolute_pattern,
+    files_on_disk,
+    find,
+    own_splits,
+)
+from cas.corpus.text import Corpus, Unit
 from cas.errors import InputError
-from cas.files import short_hash
-
-NAMED = {"ptb": "ptb.{}.txt", "wikitext-2": "wiki.{}.tokens", "wikitext-103": "wiki.{}.tokens"}
-SPLITS: tuple[Split, ...] = ("train", "valid", "test")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DataSpec:
-    """A named corpus, or the user's files."""
+    """One named corpus, or the user's files, folders and globs.
+
+    A name wins over a folder of that name: `./ptb` means the folder.
+    """
 
     paths: tuple[str, ...] = ("ptb",)
     field: str | None = None
+    """The column or key that holds the text. None finds the obvious one."""
     unit: Unit | None = None
+    """None means bytes for enwik8 and text8, characters for text without spaces, else words."""
+
+    def __post_init__(self) -> None:
+        if not self.paths:
+            raise InputError(f"Give --data a file, a folder or one of: {', '.join(NAMED)}.")
+        if self.paths[1:] and (names := [path for path in self.paths if path in NAMED]):
+            raise InputError(
+                f"The corpus {names[0]} has its own splits, and cannot be joined with other data. "
+                f"For a file or folder of that name, write ./{names[0]}."
+            )
+        if self.unit not in (None, *get_args(Unit)):
+            raise InputError(f"There is no unit {self.unit!r}. Choose word, character or byte.")
 
     def absolute(self) -> "DataSpec":
-        paths = tuple(p if p in NAMED else str(Path(p).absolute()) for p in self.paths)
-        return replace(self, paths=paths)
+        """The same data, seen from any folder."""
+        if _named(self):
+            return self
+        return replace(self, paths=tuple(map(absolute_pattern, self.paths)))
 
     def files(self) -> list[Path]:
-        return [Path(path).resolve() for path in self.paths if path not in NAMED]
+        """Every file of the user's that may be read, links resolved. None is opened.
+
+        A path that matches nothing is listed as it is, so that whoever confines paths to a
+        folder can refuse it without telling whether it exists.
+        """
+        return [] if _named(self) else files_on_disk(self.paths)
 
     def has_own_splits(self) -> bool:
-        return self.paths[0] in NAMED
+        """Whether it is a named corpus, or its files are named train, and valid or test."""
+        return bool(_named(self) or own_splits(find(self.paths, []), []))
 
 
-def fetch(spec: DataSpec, progress: Callable[[str, int, int], None] | None = None) -> None:
-    """Make sure that the files of `spec` are on this machine."""
-    _files(spec)
+def fetch(spec: DataSpec, progress: Progress | None = None) -> None:
+    """Do any downloading that opening `spec` would otherwise do."""
+    if corpus := _named(spec):
+        corpus_files(corpus, progress)
 
 
 def open_corpus(spec: DataSpec) -> Corpus:
-    """The text of `spec` in train, valid and test."""
-    files = _files(spec)
-    if spec.has_own_splits():
-        return _corpus(spec, {s: partial(_read, [f]) for s, f in zip(SPLITS, files, strict=True)})
-    return _corpus(spec, {split: partial(_blocks, files, split) for split in SPLITS})
+    """The text in train, valid and test. It is read once, and then comes from the cache."""
+    return _open(spec, whole=False)
 
 
 def open_whole(spec: DataSpec) -> Corpus:
-    """All the text of `spec`, in order, as the split "test"."""
-    return _corpus(spec, {"test": partial(_read, _files(spec))})
+    """All of the text, in order and duplicates included, as the one split "test"."""
+    return _open(spec, whole=True)
 
 
-def _corpus(spec: DataSpec, splits: dict[Split, Callable[[], Iterator[Segment]]]) -> Corpus:
-    return Corpus(
-        name=Path(spec.paths[0]).name,
-        layout="stream",
-        unit=spec.unit or "word",
-        fingerprint=short_hash(list(splits), [file.read_bytes() for file in _files(spec)]),
-        splits=splits,
-    )
+def _open(spec: DataSpec, *, whole: bool) -> Corpus:
+    if corpus := _named(spec):
+        return open_named(corpus, spec.unit, whole=whole)
+    try:
+        return open_files(spec.paths, spec.field, spec.unit, whole=whole)
+    except NoSuchPathError as error:
+        raise InputError(f"{error} The named corpora are {', '.join(NAMED)}.") from error
 
 
-def _files(spec: DataSpec) -> list[Path]:
-    name = spec.paths[0]
-    folder = Path(os.environ.get("CAS_DATA_DIR", ".")) / name
-    files = spec.files() or [folder / NAMED[name].format(split) for split in SPLITS]
-    if missing := [file for file in files if not file.is_file()]:
-        raise InputError(f"There is no file {missing[0]}. Check --data and CAS_DATA_DIR.")
-    return files
-
-
-def _read(files: list[Path]) -> Iterator[Segment]:
-    for file in files:
-        with file.open(encoding="utf-8-sig") as lines:
-            yield from (Segment(line.rstrip("\n")) for line in lines)
-
-
-def _blocks(files: list[Path], split: Split) -> Iterator[Segment]:
-    for number, segment in enumerate(_read(files)):
-        if {1: "valid", 2: "test"}.get(number // 10 % 20, "train") == split:
-            yield segment
+def _named(spec: DataSpec) -> NamedCorpus | None:
+    return NAMED.get(spec.paths[0])

@@ -1,0 +1,1 @@
+"""Finding, unpacking, decoding and parsing the files that people have."""
