@@ -65,7 +65,7 @@ def _from_treebank(corpus: NamedCorpus, folder: Path) -> list[Path] | None:
         return None
     try:
         module = metadata.distribution("treebank").locate_file("treebank/__init__.py")
-        code = Path(str(module)).read_bytes()
+        code = Path(str(module)).read_bytes().replace(b"\r\n", b"\n")
     except (metadata.PackageNotFoundError, OSError):
         return None
     for split, name in zip(SPLITS, corpus.files, strict=True):

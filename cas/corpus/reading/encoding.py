@@ -80,24 +80,34 @@ def as_text(source: Source, notes: list[str]) -> TextFile:
 
 def evident_encoding(start: bytes, label: str) -> Encoding | None:
     """The encoding that a file's first bytes give away, if any. Refuses what is not text."""
-    for mark, codec in _MARKS.items():
+    for mark, marked in _MARKS.items():
         if start.startswith(mark):
-            return Encoding(codec, mark)
+            return Encoding(marked, mark)
     for magic, kind in _NOT_TEXT.items():
         if re.match(magic, start):
             raise InputError(f"{label} is {kind}.")
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 32, 3) + 8 * min(even, odd) and _is_wide(start):
-        return Encoding("utf-16-be" if even > odd else "utf-16-le")
-    if len(_CONTROLS.findall(start)) > 4 + len(start) // 25 or even + odd > len(start) * 0.7:
+    if codec := _unmarked_utf16(start):
+        return Encoding(codec)
+    if len(_CONTROLS.findall(start)) > 4 + len(start) // 25 or start.count(0) > 0.7 * len(start):
         raise InputError(f"{label} is not text. Give text, CSV, TSV, JSON or Parquet files.")
     return None
 
 
-def _is_wide(start: bytes) -> bool:
-    """Whether every space and line feed has a zero byte beside it, as they nearly do in UTF-16."""
-    breaks = len(re.findall(rb"[ \n]", start))
-    return len(re.findall(rb"[ \n]\x00|\x00[ \n]", start)) >= 0.7 * breaks
+def _unmarked_utf16(start: bytes) -> str | None:
+    """In UTF-16 a zero byte stands on the same side of every space and line feed."""
+    if start.count(0) < 4 and b"\n\x00" not in start:
+        return None
+    reads_as_utf8 = "\ufffd" not in start.decode(errors="replace")[:-1] and not _CONTROLS.search(
+        start
+    )
+    for codec in ("utf-16-le", "utf-16-be"):
+        text = start[: len(start) // 2 * 2].decode(codec, "replace")
+        breaks = text.count(" ") + text.count("\n")
+        mostly_ascii = len(text.encode("ascii", "ignore")) > 0.7 * len(text)
+        wide_breaks = 3 * breaks > start.count(b" ") + start.count(b"\n")
+        if "\0" not in text and (mostly_ascii or (wide_breaks and not reads_as_utf8)):
+            return codec
+    return None
 
 
 def _first_bad_line(source: Source, codec: str) -> int | None:

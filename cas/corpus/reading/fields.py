@@ -35,9 +35,10 @@ def take_sample(rows: Iterator[T], characters: Callable[[T], int]) -> list[T]:
 
 def choose_field(columns: Mapping[str, Sequence[str]], field: str | None, label: str) -> str:
     """The one of `columns` (names with sample values) that `field` means, or the obvious one."""
-    if field is not None and field in columns:
-        return field
-    found = [name for name in columns if plain_name(name) == plain_name(field or USUAL_FIELD)]
+    wanted = field or USUAL_FIELD
+    if wanted in columns:
+        return wanted
+    found = [name for name in columns if plain_name(name) == plain_name(wanted)]
     if field is None and not found:
         found = list(columns) if len(columns) == 1 else _prose(columns)
     if len(found) == 1:

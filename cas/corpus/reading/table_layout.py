@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from cas.corpus.reading.fields import USUAL_FIELD, plain_name
@@ -98,12 +99,16 @@ def _named_header(rows: Sequence[_Cells], field: str | None) -> _Cells | None:
 def _first_full_row(rows: Sequence[_Cells]) -> _Cells:
     """The first row that is no title: one that fills the columns as the others do."""
     width = _usual_width(rows)[0]
+    if width == 1:  # Only an empty row tells a title from a lone column's name.
+        gaps = [below.lines_above - above.lines_above > 1 for above, below in pairwise(rows[:3])]
+        return rows[1] if gaps == [True, False] and _is_header(rows[1], rows) else rows[0]
     usual = Counter(sum(map(bool, row.values)) for row in rows).most_common(1)[0][0]
-    for row in rows[:_MOST_TITLE_ROWS]:
-        filled = sum(map(bool, row.values))
+    for above, row in pairwise([_Cells(0, []), *rows[:_MOST_TITLE_ROWS]]):
         unnamed_index = not row.values[0] and all(row.values[1:]) and len(row.values) == width
-        if filled >= usual or unnamed_index or (filled > 1 and all(row.values) and width < 4):
-            return row
+        if sum(map(bool, row.values)) >= usual or unnamed_index:
+            # A header is narrower than its rows if those hold separators without quotes.
+            is_narrow = len(above.values) > 1 and all(above.values)
+            return above if is_narrow and not _is_header(row, rows) else row
     return rows[0]
 
 

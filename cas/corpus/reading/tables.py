@@ -27,7 +27,10 @@ def table_rows(file: TextFile, field: str | None, notes: list[str]) -> Iterator[
     start = take_sample((line for _, line in file_lines(file)), len)
     layout = find_layout(start, field)
     yield Row(None, 1, "".join(start[: layout.title_lines]))
-    rows = _parse(file, layout, quoted=layout.separator != "\t" or _is_quoted(file, layout))
+    quoted = layout.separator != "\t" or _is_quoted(file, layout)
+    if not quoted:
+        notes.append(f"{file.source.name}: quotes were read as ordinary characters.")
+    rows = _parse(file, layout, quoted=quoted)
     if layout.header:
         yield from (Row(None, row.line, row.raw) for row in islice(rows, 1))
     sample = take_sample(rows, lambda row: len(row.raw))
@@ -76,9 +79,15 @@ def _is_quoted(file: TextFile, layout: TableLayout) -> bool:
     """Whether a TSV file's quotes are CSV's. Many programs write them as ordinary characters."""
     try:
         rows = _parse(file, layout, quoted=True)
-        return not any("\t" in cell and "\n" in cell for row in rows for cell in row.values)
+        return not any(map(_swallows_rows, rows))
     except InputError:
         return False
+
+
+def _swallows_rows(row: _Cells) -> bool:
+    """Whether each of the several lines that a row spans is a whole row by itself."""
+    lines = row.raw.rstrip("\r\n").split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(row.values) - 1 > 0 for line in lines)
 
 
 def _holds_data(row: _Cells, layout: TableLayout) -> bool:
