@@ -124,6 +124,7 @@ def test_one_late_accent_decides_the_encoding_and_is_reported(tmp_path):
             None,
             ["See you at noon.", "Win it now"],
         ),
+        ("a.csv", "n,text,,\n1,one,,\n2,two,a remark,\n", None, ["one", "two"]),
         ("a.csv", "1,one,x\n2,two,y\n", "2", ["one", "two"]),
         (
             "a.tsv",

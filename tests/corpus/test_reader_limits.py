@@ -27,6 +27,12 @@ def test_a_record_that_is_too_long(tmp_path, monkeypatch, name, content):
         record_texts(saved(tmp_path / name, content))
 
 
+def test_a_row_of_too_many_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROW_LINES", 1000)
+    with pytest.raises(InputError, match="line 2: a quote"):
+        record_texts(saved(tmp_path / "a.csv", 'text,n\n"' + "x\n" * 1000 + '",1'))
+
+
 @pytest.mark.parametrize("depth", [limits.JSON_DEPTH + 1, 200_000])
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 def test_json_that_nests_too_deep(tmp_path, name, depth):

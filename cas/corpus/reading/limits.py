@@ -4,6 +4,8 @@ from cas.errors import InputError
 
 RECORD_CHARACTERS = 32_000_000
 """In a line, row or JSON value that has to be held whole."""
+ROW_LINES = 500_000
+"""A quoted cell that spans more is taken for a quote that was never closed."""
 JSON_DEPTH = 100
 UNPACKED_FLOOR_BYTES = 256_000_000
 UNPACKED_RATIO = 100

@@ -37,9 +37,12 @@ def table_rows(file: TextFile, field: str | None, notes: list[str]) -> Iterator[
     if not layout.header and not any(_holds_data(row, layout) for row in sample):
         return
     names = _column_names(layout, sample)
+    for row in sample:  # Text that spills over would make the wrong column look obvious.
+        _check_spill(row, layout, len(names), file.label)
     column = _choose_column(names, sample, field, file.label)
     notes.extend(_notes(file, layout, names[column], field))
     for row in chain(sample, rows):
+        _check_spill(row, layout, len(names), file.label)
         text = _cell(row, column, len(names), file.label) if _holds_data(row, layout) else None
         yield Row(text, row.line, row.raw)
 
@@ -54,6 +57,8 @@ def _parse(file: TextFile, layout: TableLayout, *, quoted: bool) -> Iterator[_Ce
             raw.append(line)
             characters += len(line)
             limits.check_record(characters, file.label, first, "Look for an unclosed quote.")
+            if len(raw) > limits.ROW_LINES:
+                raise csv.Error
             yield line
 
     reader = csv.reader(
@@ -125,16 +130,25 @@ def _choose_column(names: list[str], sample: list[_Cells], field: str | None, la
     return names.index(chosen)
 
 
+def _check_spill(row: _Cells, layout: TableLayout, width: int, label: str) -> None:
+    is_wider = len(row.values) > (len(layout.header) if layout.header else width)
+    if is_wider and any(value.strip() for value in row.values[width:]):
+        raise _ragged(row, width, label)
+
+
 def _cell(row: _Cells, column: int, width: int, label: str) -> str:
-    cells = len(row.values)
-    spills = cells > width and any(value.strip() for value in row.values[width:])
     # Some programs leave out empty last cells. That is harmless once the text has ended.
-    if spills or (cells < width and cells <= column + 1):
-        raise InputError(
-            f"{label}, line {row.line}: this row has {cells} cell{'s' * (cells != 1)}, "
-            f"and the table has {width} columns. {_QUOTING}"
-        )
+    if len(row.values) < min(width, column + 2):
+        raise _ragged(row, width, label)
     return row.values[column]
+
+
+def _ragged(row: _Cells, width: int, label: str) -> InputError:
+    cells = len(row.values)
+    return InputError(
+        f"{label}, line {row.line}: this row has {cells} cell{'s' * (cells != 1)}, "
+        f"and the table has {width} columns. {_QUOTING}"
+    )
 
 
 def _notes(file: TextFile, layout: TableLayout, name: str, field: str | None) -> Iterator[str]:
