@@ -1,0 +1,45 @@
+"""Frozen dataclasses to JSON and back, with types checked and unknown keys rejected."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from cas.errors import InputError
+
+T = TypeVar("T")
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    # pydantic takes no settings for a bare dataclass, but passes them down from a container.
+    return TypeAdapter(tuple[kind], config=ConfigDict(extra="forbid"))  # type: ignore[valid-type]
+
+
+def to_json(value: object) -> Any:
+    """`value` as dicts, lists, strings and numbers."""
+    return _adapter(type(value)).dump_python((value,), mode="json")[0]
+
+
+def from_json(kind: type[T], data: object, source: str) -> T:
+    """`data` as a `kind`, or an error that names `source` and the first key at fault."""
+    try:
+        return _adapter(kind).validate_python((data,))[0]  # type: ignore[arg-type]
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(str(part) for part in first["loc"][1:])
+        unknown = first["type"] == "unexpected_keyword_argument"
+        cause = "no such key; check its spelling" if unknown else first["msg"]
+        parts = (source, key, cause.removeprefix("Value error, "))
+        raise InputError(": ".join(filter(None, parts))) from None
+
+
+def check_format(found: object, known: int, source: str) -> None:
+    """Refuse a stored format that this version of CAS cannot read."""
+    if not isinstance(found, int) or isinstance(found, bool) or found < 1:
+        raise InputError(f"{source} has no valid format version, so CAS did not write it.")
+    if found > known:
+        raise InputError(
+            f"{source} is in format {found}, and this CAS reads up to format {known}. "
+            "Upgrade CAS to open it."
+        )
