@@ -1,0 +1,48 @@
+"""What a user should know about their text, and about what a tokenizer makes of it."""
+
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from cas.corpus.lexicon import Lexicon, Loss, without
+from cas.corpus.text import Corpus, Layout, Split, Unit
+from cas.corpus.tokens import open_tokens
+
+_SEGMENTS_INSPECTED = 300
+_WORDS_INSPECTED = 200
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Summary:
+    name: str
+    layout: Layout
+    unit: Unit
+    words: dict[Split, int]
+    """In `unit`, with one end mark for each line or row."""
+    pieces_per_word: float
+    unknown_rate: float
+    """The share of training tokens that are `<unk>`, or that the tokenizer cannot spell."""
+    overlap_removed: int
+    losses: tuple[Loss, ...]
+    """What the tokenizer drops that this text has."""
+    notes: tuple[str, ...]
+
+
+def summarise(corpus: Corpus, lexicon: Lexicon, tokens_folder: Path) -> Summary:
+    train = open_tokens(tokens_folder, "train")
+    segments = islice(corpus.splits["train"](), _SEGMENTS_INSPECTED)
+    words = {word for segment in segments for word in segment.text.split()[:_WORDS_INSPECTED]}
+    words.discard("<unk>")
+    return Summary(
+        name=corpus.name,
+        layout=corpus.layout,
+        unit=corpus.unit,
+        words={split: open_tokens(tokens_folder, split).words for split in corpus.splits},
+        pieces_per_word=len(train) / train.words,
+        unknown_rate=float(train.counts(lexicon.size)[lexicon.conventions.unknown_id]) / len(train),
+        overlap_removed=corpus.overlap_removed,
+        losses=tuple(
+            loss for loss in lexicon.losses if any(without(word, (loss,)) != word for word in words)
+        ),
+        notes=corpus.notes,
+    )
