@@ -1,0 +1,36 @@
+"""The supported families, by the `model_type` in their `config.json`."""
+
+from typing import Any
+
+import torch
+
+from cas.errors import InputError
+from cas.lm.backbones.bert import Bert, Roberta
+from cas.lm.backbones.gpt2 import Gpt2
+from cas.lm.backbones.interface import Backbone
+from cas.lm.backbones.llama import Llama, Qwen2
+from cas.lm.backbones.transfo_xl import TransfoXl
+from cas.lm.backbones.xlnet import Xlnet
+
+FAMILIES: dict[str, type[Backbone[Any]]] = {
+    "bert": Bert,
+    "roberta": Roberta,
+    "gpt2": Gpt2,
+    "llama": Llama,
+    "mistral": Llama,
+    "qwen2": Qwen2,
+    "transfo-xl": TransfoXl,
+    "xlnet": Xlnet,
+}
+
+
+def outline(config: dict[str, Any], window: int = 0) -> Backbone[Any]:
+    """The backbone that `config` describes, on the meta device: shapes without weights."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None:
+        raise InputError(
+            f"CAS does not support models of type {config.get('model_type')!r}. "
+            f"Choose a base of one of these types: {', '.join(FAMILIES)}."
+        )
+    with torch.device("meta"):
+        return family(family.parse(config), window)

@@ -1,0 +1,141 @@
+"""Llama-style decoders: rotary positions, grouped keys, RMS norm and a gated feed-forward layer."""
+
+import math
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import AliasChoices, BaseModel, Field
+from torch import Tensor, nn
+
+from cas.lm.backbones.flat import FlatVocabulary
+from cas.lm.backbones.interface import Backbone, Config, Frame, Reading
+from cas.lm.backbones.layers import Attention, PreNormBlock, causal_frame
+from cas.lm.backbones.published import Published
+
+_BLOCK_KEYS = {
+    "attention.query": ["self_attn.q_proj"],
+    "attention.key_value": ["self_attn.k_proj", "self_attn.v_proj"],
+    "attention.out": ["self_attn.o_proj"],
+    "attention_norm": ["input_layernorm"],
+    "feed.up": ["mlp.gate_proj", "mlp.up_proj"],
+    "feed.down": ["mlp.down_proj"],
+    "feed_norm": ["post_attention_layernorm"],
+}
+
+
+class Rope(BaseModel):
+    rope_type: Literal["default", "linear", "llama3"] = Field(
+        "default", validation_alias=AliasChoices("rope_type", "type")
+    )
+    rope_theta: float | None = None
+    factor: float = 1
+    low_freq_factor: float = 1
+    high_freq_factor: float = 4
+    original_max_position_embeddings: int = 8192
+
+
+class LlamaConfig(Config):
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    intermediate_size: int
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    max_position_embeddings: int = 2048
+    sliding_window: int | None = None
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000
+    rope: Rope | None = Field(
+        None, validation_alias=AliasChoices("rope_parameters", "rope_scaling")
+    )
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: bool = False
+    mlp_bias: Literal[False] = False
+    tie_word_embeddings: bool = False
+
+
+class RotaryAttention(Attention):
+    def project(self, rows: Tensor, frame: Frame, wanted: int) -> tuple[Tensor, Tensor]:
+        query, key_value = super().project(rows, frame, wanted)
+        key, value = key_value.chunk(2, -1)
+        return self._rotate(query, frame), torch.cat([self._rotate(key, frame), value], -1)
+
+    def _rotate(self, rows: Tensor, frame: Frame) -> Tensor:
+        cos, sin = (part[-rows.shape[1] :, None].to(rows.dtype) for part in frame.geometry)
+        one, other = rows.unflatten(-1, (-1, self.size)).chunk(2, -1)
+        return torch.cat([one * cos - other * sin, other * cos + one * sin], -1).flatten(2)
+
+
+class GatedFeedForward(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.up = nn.Linear(width, 2 * inner, bias=False)
+        self.down = nn.Linear(inner, width, bias=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        gate, signal = self.up(rows).chunk(2, -1)
+        return self.down(F.silu(gate) * signal)
+
+
+class Llama(Backbone[LlamaConfig]):
+    config_type = LlamaConfig
+
+    def __init__(self, config: LlamaConfig, window: int) -> None:
+        super().__init__(config, window)
+        width, heads = config.hidden_size, config.num_attention_heads
+        make_norm = partial(nn.RMSNorm, width, config.rms_norm_eps)
+        self.width, self.head_size = width, config.head_dim or width // heads
+        # Within a sliding window's reach, attention is plainly causal.
+        self.max_window = min(config.max_position_embeddings, config.sliding_window or 1 << 30)
+        self.embeddings = nn.Identity()
+        key_heads = config.num_key_value_heads or heads
+        self.blocks = nn.ModuleList(
+            PreNormBlock(
+                RotaryAttention(width, heads, self.head_size, key_heads, *self._biases()),
+                GatedFeedForward(width, config.intermediate_size),
+                make_norm,
+            )
+            for _ in range(config.num_hidden_layers)
+        )
+        self.output = make_norm()
+
+    def _biases(self) -> tuple[bool, bool]:
+        """Whether attention has biases going in, and coming out."""
+        return self.config.attention_bias, self.config.attention_bias
+
+    def vocabulary(self, size: int) -> FlatVocabulary:
+        return FlatVocabulary(size, self.width, tied=self.config.tie_word_embeddings)
+
+    def open(self, vectors: Tensor, reading: Reading, past: int) -> tuple[Tensor, Frame]:
+        positions = torch.arange(past, past + vectors.shape[1], device=vectors.device)
+        angles = positions[:, None] * self._frequencies().to(vectors.device)
+        return vectors, causal_frame(vectors, reading, past, geometry=(angles.cos(), angles.sin()))
+
+    def _frequencies(self) -> Tensor:
+        rope = self.config.rope or Rope.model_validate({})
+        exponents = torch.arange(0, self.head_size, 2) / self.head_size
+        plain = 1 / (rope.rope_theta or self.config.rope_theta) ** exponents
+        if rope.rope_type != "llama3":
+            return plain / rope.factor
+        turns = rope.original_max_position_embeddings * plain / (2 * math.pi)
+        fast = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+        return torch.lerp(plain / rope.factor, plain, fast.clamp(0, 1))
+
+    def convert(self, published: Published) -> dict[str, Tensor]:
+        published.rename(r"^model\.", "")
+        published.ignore(r"\.inv_freq$|^lm_head\.weight$")
+        tensors = {
+            "vocabulary.input": published.take("embed_tokens.weight"),
+            "vocabulary.bias": torch.zeros(self.config.vocab_size),
+            **published.module("backbone.output", "norm"),
+        }
+        if not self.config.tie_word_embeddings:
+            tensors["vocabulary.output"] = published.take("lm_head.weight")
+        return tensors | published.blocks("layers", len(self.blocks), _BLOCK_KEYS)
+
+
+class Qwen2(Llama):
+    def _biases(self) -> tuple[bool, bool]:
+        return True, False

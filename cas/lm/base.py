@@ -1,0 +1,102 @@
+"""A base pinned in a folder of our own, which no later download or edit changes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cas.corpus.lexicon import Conventions, read_tokenizer
+from cas.lm.backbones import outline
+from cas.lm.backbones.published import Published
+from cas.lm.hub import read_json
+from cas.lm.tensor_files import read_tensors
+from cas.values import check_format, from_json
+from cas_spaces.architecture import Traits
+
+FORMAT = 1
+MANIFEST = "base.json"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Manifest:
+    format: int = FORMAT
+    revision: str | None
+    pretrained: bool
+    """If not, the weights are already under our own names."""
+    config: dict[str, Any]
+    vocabulary_size: int
+    conventions: Conventions
+    sizes: dict[str, int]
+    """Every other file in the folder, with its length in bytes."""
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str
+    folder: Path
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        path = self.folder / MANIFEST
+        data = read_json(path)
+        check_format(data.get("format"), FORMAT, str(path))
+        return from_json(Manifest, data, str(path))
+
+    @property
+    def tokenizer_file(self) -> Path:
+        return self.folder / "tokenizer.json"
+
+    @cached_property
+    def traits(self) -> Traits:
+        backbone = outline(self.manifest.config)
+        return Traits(
+            name=self.name,
+            depth=len(backbone.blocks),
+            width=backbone.width,
+            block_parameters=sum(p.numel() for p in backbone.blocks[0].parameters()),
+            vocabulary_size=self.manifest.vocabulary_size,
+            max_window=backbone.max_window,
+            readouts=backbone.readouts,
+            objectives=backbone.objectives,
+            memory=backbone.memory,
+            pretrained=self.manifest.pretrained,
+        )
+
+    def load(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+        """The weights, checked against the configuration, as `LanguageModel` takes them."""
+        tensors: dict[str, Tensor] = {}
+        for name in self.manifest.sizes:
+            if name.endswith(".safetensors"):
+                tensors |= read_tensors(self.folder / name)[0]
+        if self.manifest.pretrained:
+            token_id = read_tokenizer(self.tokenizer_file).token_to_id
+            published = Published(tensors, token_id, self.name)
+            tensors = convert(self.manifest.config, published, self.manifest.vocabulary_size)
+        return {name: tensor.to(device).contiguous() for name, tensor in tensors.items()}
+
+
+def blank_tensors(config: dict[str, Any], vocabulary_size: int) -> dict[str, Tensor]:
+    """The names and shapes of a base's tensors, on the meta device."""
+    backbone = outline(config)
+    with torch.device("meta"):
+        vocabulary = backbone.vocabulary(vocabulary_size)
+    return backbone.state_dict(prefix="backbone.") | vocabulary.state_dict(prefix="vocabulary.")
+
+
+def convert(config: dict[str, Any], published: Published, size: int) -> dict[str, Tensor]:
+    """Published weights under our names. No weight may be missing, stray or of another shape."""
+    backbone = outline(config)
+    tensors = backbone.convert(published)
+    published.check_all_taken()
+    wanted = blank_tensors(config, backbone.config.vocab_size)
+    for name in sorted(wanted.keys() | tensors.keys()):
+        if name not in wanted or name not in tensors or wanted[name].shape != tensors[name].shape:
+            raise published.mismatch(f"has no fitting weight for {name}")
+    if size > backbone.config.vocab_size:
+        # An added <unk> starts as the average token, which takes almost no probability.
+        for name in tensors.keys() & {"vocabulary.input", "vocabulary.output", "vocabulary.bias"}:
+            tensors[name] = torch.cat([tensors[name], tensors[name].mean(0, keepdim=True)])
+    return tensors

@@ -1,0 +1,108 @@
+"""Turning a published model, or a recipe for a random one, into a pinned `Base`."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from cas.corpus.lexicon import UNKNOWN_WORD, Conventions
+from cas.corpus.text import Corpus
+from cas.errors import InputError
+from cas.files import atomic_folder, link_or_copy, short_hash
+from cas.home import cache_folder
+from cas.lm.backbones import outline
+from cas.lm.base import FORMAT, MANIFEST, Base, Manifest
+from cas.lm.hub import Source, read_json, weight_files
+from cas.lm.published_tokenizer import load_tokenizer
+from cas.lm.scratch import SCRATCH, random_tensors
+from cas.lm.tensor_files import read_torch_data, write_tensors
+from cas.values import to_json
+
+
+def pin_published(name: str, source: Source) -> Base:
+    config = read_json(source.folder / "config.json")
+    outline(config)
+    weights = weight_files(source.folder)
+    if not weights:
+        raise InputError(f"{source.folder} has no model.safetensors. Give a whole model folder.")
+
+    def write(folder: Path) -> None:
+        tokenizer = load_tokenizer(source.folder, config)
+        for index, file in enumerate(weights):
+            target = folder / f"weights-{index}.safetensors"
+            if file.suffix == ".bin":
+                data = read_torch_data(file)
+                write_tensors(target, {k: v for k, v in data.items() if isinstance(v, Tensor)})
+            else:
+                # The Hub's cache never changes a file, but a user may save over their own.
+                (link_or_copy if source.revision else shutil.copyfile)(file, target)
+        _describe(folder, config, tokenizer, source.revision, pretrained=True)
+
+    files = sorted(file for file in source.folder.iterdir() if file.is_file())
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return _pin(name, short_hash(FORMAT, stamps), write)
+
+
+def pin_scratch(name: str, corpus: Corpus, seed: int) -> Base:
+    """A small model with random weights, and a vocabulary learned from the training split."""
+
+    def write(folder: Path) -> None:
+        tokenizer = SCRATCH[name].learn_vocabulary(corpus)
+        config = SCRATCH[name].config | {"vocab_size": tokenizer.get_vocab_size()}
+        write_tensors(folder / "weights-0.safetensors", random_tensors(config, seed))
+        _describe(folder, config, tokenizer, None, pretrained=False)
+
+    return _pin(name, short_hash(FORMAT, name, corpus.fingerprint, corpus.unit, seed), write)
+
+
+def _pin(name: str, key: str, write: Callable[[Path], None]) -> Base:
+    folder = cache_folder("bases") / key
+    with FileLock(f"{folder}.lock"):
+        if not _is_whole(folder):
+            with atomic_folder(folder) as scratch:
+                write(scratch)
+    return Base(name, folder)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = Base("", folder).manifest.sizes
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (InputError, OSError):
+        return False
+
+
+def _describe(
+    folder: Path,
+    config: dict[str, Any],
+    tokenizer: Tokenizer,
+    revision: str | None,
+    pretrained: bool,
+) -> None:
+    tokenizer.save(str(folder / "tokenizer.json"))
+    unknown = _special_id(tokenizer, (UNKNOWN_WORD, "[UNK]"))
+    end = _special_id(tokenizer, outline(config).end_tokens)
+    if end is None:
+        listed = config.get("eos_token_id")
+        end = listed[0] if isinstance(listed, list) else listed
+    if not isinstance(end, int) or not 0 <= end < config["vocab_size"]:
+        raise InputError("The base has no end token: set eos_token_id in its config.json.")
+    unknown = tokenizer.get_vocab_size() if unknown is None else unknown
+    manifest = Manifest(
+        revision=revision,
+        pretrained=pretrained,
+        config=config,
+        vocabulary_size=max(config["vocab_size"], unknown + 1),
+        conventions=Conventions(end_id=end, unknown_id=unknown),
+        sizes={file.name: file.stat().st_size for file in sorted(folder.iterdir())},
+    )
+    (folder / MANIFEST).write_text(json.dumps(to_json(manifest), indent=1))
+
+
+def _special_id(tokenizer: Tokenizer, names: tuple[str, ...]) -> int | None:
+    return next((index for index in map(tokenizer.token_to_id, names) if index is not None), None)
