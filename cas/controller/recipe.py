@@ -1,0 +1,106 @@
+"""Training settings that follow from the size of the base, of the corpus and of the budget."""
+
+import math
+from dataclasses import dataclass, replace
+
+from cas_spaces.architecture import Architecture, Readout, Traits
+from cas_spaces.space import Space
+
+_LARGE_PARAMETERS = 20_000_000
+_RNN_PAYS_FROM_TOKENS = 1_000_000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recipe:
+    """The same for every candidate on one base."""
+
+    window: int
+    stride: int
+    batch_tokens: int
+    warmup_steps: int = 1
+    weight_decay: float = 0.0
+    sampled_classes: int = 0
+    """How many of the head's classes a training step scores, or 0 for all."""
+    low_precision_checks: bool = False
+    """Score the validation sample at the training precision. Full figures are always float32."""
+
+
+def _power_of_two(value: float, lowest: int, highest: int) -> int:
+    return max(lowest, min(highest, 2 ** round(math.log2(max(value, 1)))))
+
+
+def usual_window(traits: Traits) -> tuple[int, int]:
+    """The window, at which attention is a small part of the cost, and the stride."""
+    masked = "query" in traits.readouts
+    window = min(traits.max_window, _power_of_two(traits.width / 3, 64, 128 if masked else 256))
+    if traits.memory:
+        return window, window
+    return window, window * 3 // 4 if traits.parameters > _LARGE_PARAMETERS else window // 2
+
+
+def useful_tokens(traits: Traits, corpus_tokens: int) -> int:
+    """Past this much training, a model of this size only learns the corpus by heart."""
+    epochs = 22 * (corpus_tokens / traits.parameters) ** 0.35 * (1 if traits.pretrained else 2)
+    return round(corpus_tokens * min(60, max(3, epochs)))
+
+
+def make_recipe(traits: Traits, corpus_tokens: int, planned_tokens: float, gpu: bool) -> Recipe:
+    window, stride = usual_window(traits)
+    batch = _power_of_two(0.6 * planned_tokens**0.5, *((2048, 16384) if gpu else (256, 4096)))
+    batch = min(batch, _power_of_two(corpus_tokens / 16, window, batch))
+    large = traits.parameters > _LARGE_PARAMETERS
+    return Recipe(
+        window=window,
+        stride=stride,
+        batch_tokens=batch,
+        warmup_steps=max(1, min(500, round(0.03 * planned_tokens / batch))),
+        weight_decay=0.01 if planned_tokens < 2 * corpus_tokens else 0.1,
+        sampled_classes=max(2048 if large else 1024, batch),
+        low_precision_checks=large,
+    )
+
+
+def plain_architecture(traits: Traits, corpus_tokens: int, planned_tokens: float) -> Architecture:
+    """The shift readout, nothing frozen and no RNN, with a plausible learning rate and dropout."""
+    rate = min(5e-3, 4e-3 * (128 / traits.width) ** 1.8)
+    epochs = planned_tokens / corpus_tokens
+    return Architecture(
+        base=traits.name,
+        depth=traits.depth,
+        memory=traits.memory,
+        learning_rate=float(f"{rate:.2g}"),
+        dropout=round(min(0.3, max(0, 0.05 * math.log(max(epochs, 1)))), 2),
+    )
+
+
+def within_space(architecture: Architecture, space: Space, traits: Traits) -> Architecture:
+    """The nearest architecture that `space` allows."""
+    readouts = space.readouts_for(traits)
+    readout = architecture.readout if architecture.readout in readouts else readouts[0]
+    rate, dropout, memory = architecture.learning_rate, architecture.dropout, architecture.memory
+    return replace(
+        architecture,
+        readout=readout,
+        head=architecture.head if architecture.head in space.heads else space.heads[0],
+        objective=space.objectives_for(traits, readout)[0],
+        learning_rate=min(space.learning_rates or [rate], key=lambda r: abs(math.log(r / rate))),
+        dropout=min(space.dropouts or [dropout], key=lambda other: abs(other - dropout)),
+        memory=memory and min(space.memories or [memory], key=lambda other: abs(other - memory)),
+    )
+
+
+def usual_readout(traits: Traits, planned_tokens: float) -> Readout:
+    """A masked model's own task is a head start, which counts until the model is retrained."""
+    head_start = traits.pretrained and planned_tokens < traits.parameters
+    return "query" if head_start and "query" in traits.readouts else "shift"
+
+
+def promising_architecture(
+    plain: Architecture, space: Space, traits: Traits, planned_tokens: float
+) -> Architecture:
+    """What is known to pay at this length of training, though a short slice would not show it."""
+    start = replace(plain, readout=usual_readout(traits, planned_tokens))
+    last = space.rnn.most and "last" in space.rnn.places and space.rnn.residual
+    if last and planned_tokens >= _RNN_PAYS_FROM_TOKENS:
+        start = replace(start, rnns=(space.rnn.choices(traits, traits.depth)[0],))
+    return within_space(start, space, traits)

@@ -1,0 +1,181 @@
+"""One coordinate at a time, against a control, with weights inherited from round to round."""
+
+import math
+from dataclasses import replace
+from itertools import cycle, islice, zip_longest
+from random import Random
+
+from cas.controller.plan import MIN_STEPS, Allowance, Shape, Track
+from cas.controller.recipe import promising_architecture
+from cas.controller.strategies.interface import Situation, Strategy
+from cas.store.trial import Proposal
+from cas_spaces.architecture import Architecture
+from cas_spaces.moves import describe_move, neighbours
+from cas_spaces.space import Space
+
+_BY_WORTH = ("rnn", "freeze", "readout", "memory", "objective", "dropout", "learning rate", "head")
+_BY_WORTH_IN_RERUNS = (
+    "dropout", "learning rate", "rnn", "freeze", "readout", "memory", "objective", "head",
+)  # fmt: skip
+_OPENINGS = ("readout", "head")
+"""These change every prediction, so they cannot be tried on inherited weights."""
+
+_SLICE_SHARE = 0.02
+_LOSERS_SHARE = 0.14
+_WARMUP_SHARE = 0.15
+_MAX_ROUNDS = 12
+
+
+class Coordinate(Strategy):
+    def start(self, track: Track, space: Space) -> Architecture:
+        return promising_architecture(track.start, space, track.workload.traits, track.tokens)
+
+    def shape(
+        self, track: Track, space: Space, allowance: Allowance, check_seconds: float
+    ) -> Shape:
+        traits, workers = track.workload.traits, allowance.workers
+        open_to = [c for c in _BY_WORTH if neighbours(c, track.start, space, traits, Random(0))]
+        candidates = workers * math.ceil(3 / workers)
+        if allowance.steps:
+            return _shape(open_to, Shape(candidates=candidates))
+        lineage = min(allowance.alone_seconds, track.seconds(track.start, track.useful_tokens))
+        step = track.seconds(track.start, track.recipe.batch_tokens)
+        seconds = max(
+            _SLICE_SHARE * lineage, MIN_STEPS * step, min(5 * check_seconds, lineage / 20)
+        )
+        # Time that the winner could not use itself is free for searching.
+        spare = max(_LOSERS_SHARE, min(0.5, 1 - lineage / allowance.alone_seconds))
+        waves = candidates // workers
+        cost = (waves - 1) * seconds + 2 * waves * check_seconds
+        count = min(_MAX_ROUNDS, int(spare * allowance.together_seconds / cost))
+        repeated = cycle(name for name in open_to if name not in _OPENINGS)
+        chosen = [*open_to, *islice(repeated, _MAX_ROUNDS)][:count]
+        # The first steps all go to adapting, whatever the move. Idle workers would cost more.
+        warmup = _WARMUP_SHARE * lineage if chosen and workers == 1 else 0
+        shape = Shape(candidates=candidates, slice_seconds=seconds, warmup_seconds=warmup)
+        return _shape(chosen, shape)
+
+    def next_round(self, situation: Situation) -> list[Proposal]:
+        if situation.final_is_done:
+            return _reruns(situation)
+        return _opening(situation) or _warm_up(situation) or _round(situation) or situation.final()
+
+
+def _shape(coordinates: list[str], shape: Shape) -> Shape:
+    openings = tuple(name for name in coordinates if name in _OPENINGS)
+    rounds = tuple(name for name in coordinates if name not in _OPENINGS)
+    return replace(shape, openings=openings, rounds=rounds)
+
+
+def _moves(situation: Situation, coordinate: str, at: Architecture) -> list[Architecture]:
+    """Those not tried yet come first."""
+    traits = situation.plan.track(at).workload.traits
+    tried = {trial.architecture for trial in situation.trials}
+    found = neighbours(coordinate, at, situation.space, traits, situation.rng)
+    return sorted(found, key=tried.__contains__)
+
+
+def _opening(situation: Situation) -> list[Proposal]:
+    """The incumbent had one slice from pretrained weights too, so it serves as the control."""
+    plan, at, incumbent = situation.plan, situation.architecture, situation.incumbent
+    done = {trial.proposal.coordinate for trial in situation.leg}
+    todo = [name for name in situation.track.shape.openings if name not in done]
+    schedule = plan.slice(situation.track.shape.slice_seconds)
+    past_openings = any(trial.proposal.stage != "opening" for trial in situation.leg)
+    if not todo or plan.first_trial or past_openings or not situation.affords_round(schedule, 3):
+        return []
+    start = Proposal(
+        stage="opening",
+        round=situation.round,
+        coordinate=todo[0],
+        move="control" if incumbent else "start",
+        architecture=at,
+        parent=incumbent and incumbent.number,
+        schedule=schedule,
+    )
+    if incumbent and incumbent.proposal.schedule == schedule:
+        return _against(start, incumbent.number, _moves(situation, todo[0], at))
+    return [start, *_against(start, len(situation.trials), _moves(situation, todo[0], at))]
+
+
+def _against(control: Proposal, number: int, others: list[Architecture]) -> list[Proposal]:
+    at = control.architecture
+    return [
+        replace(control, move=describe_move(at, other), architecture=other, control=number)
+        for other in others
+    ]
+
+
+def _train_on(situation: Situation, seconds: float) -> Proposal:
+    incumbent = situation.incumbent
+    return Proposal(
+        stage="round",
+        round=situation.round,
+        move="control" if incumbent else "start",
+        architecture=situation.architecture,
+        parent=incumbent and incumbent.number,
+        inherits=incumbent is not None,
+        schedule=situation.plan.slice(seconds),
+    )
+
+
+def _warm_up(situation: Situation) -> list[Proposal]:
+    seconds = situation.track.shape.warmup_seconds
+    if not seconds or situation.rounds_of("warm-up") or situation.rounds_of("round"):
+        return []
+    proposal = replace(_train_on(situation, seconds), stage="warm-up", move="warm-up")
+    return [proposal] if situation.affords_round(proposal.schedule, 1) else []
+
+
+def _round(situation: Situation) -> list[Proposal]:
+    shape, done = situation.track.shape, situation.rounds_of("round")
+    if done >= len(shape.rounds) or situation.rounds_of("final"):
+        return []
+    control = replace(_train_on(situation, shape.slice_seconds), coordinate=shape.rounds[done])
+    others = _moves(situation, control.coordinate, control.architecture)[: shape.candidates - 1]
+    # A coordinate with few moves would leave workers idle: give them other coordinates' moves.
+    idle = -(1 + len(others)) % situation.left.workers
+    spare = _mixed_moves(situation, control.architecture, shape.rounds)
+    others += [other for other in spare if other not in others][:idle]
+    if not situation.affords_round(control.schedule, 1 + len(others)):
+        return []
+    return [control, *_against(control, len(situation.trials), others)]
+
+
+def _mixed_moves(
+    situation: Situation, at: Architecture, coordinates: tuple[str, ...]
+) -> list[Architecture]:
+    """Each coordinate's likeliest move, then each one's second, and so on."""
+    ranks = zip_longest(*(_moves(situation, name, at) for name in coordinates))
+    return list(dict.fromkeys(other for rank in ranks for other in rank if other))
+
+
+def _reruns(situation: Situation) -> list[Proposal]:
+    """With budget left over, moves are tried at full length, where nothing has to be projected."""
+    best, left = situation.best, situation.left
+    if not best or left.steps:
+        return []
+    at, track = best.architecture, situation.plan.track(best.architecture)
+    tried = {t.architecture for t in situation.trials if t.proposal.schedule.decay}
+    turn = situation.rounds_of("rerun") % len(_BY_WORTH_IN_RERUNS)
+    coordinates = _BY_WORTH_IN_RERUNS[turn:] + _BY_WORTH_IN_RERUNS[:turn]
+    # Half as long again as the best trial needed, before it began to overfit.
+    needed = min(best.progress.curve, key=lambda point: point.nats_per_word).tokens
+    tokens = min(1.5 * needed, 2 * track.useful_tokens)
+    check = track.check_seconds(at, situation.plan.sample_words)
+    others = [
+        other
+        for other in _mixed_moves(situation, at, coordinates)
+        if other not in tried
+        and 0.5 * track.seconds(other, tokens) + 2 * check < left.together_seconds
+    ]
+    steps = max(MIN_STEPS, round(tokens / track.recipe.batch_tokens))
+    rerun = Proposal(
+        stage="rerun",
+        round=situation.round,
+        move="control",
+        architecture=at,
+        parent=best.number,
+        schedule=situation.full_schedule(at, steps, decay=1),
+    )
+    return _against(rerun, best.number, others[: left.workers])

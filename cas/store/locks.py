@@ -1,0 +1,127 @@
+"""Named locks that the system frees when their holder dies, however it dies."""
+
+import time
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import sqlalchemy as sa
+from filelock import FileLock, Timeout
+
+_NAMESPACE = 0x434153  # "CAS": keeps our advisory locks apart from other programs'.
+
+
+class Held(ABC):
+    @abstractmethod
+    def release(self) -> None: ...
+
+    def renew(self) -> bool:
+        """False if the lock was lost and someone else has it now."""
+        return True
+
+
+class Locks(ABC):
+    @abstractmethod
+    def take(self, name: str) -> Held | None:
+        """None if the lock is held already."""
+
+    @abstractmethod
+    def is_held(self, name: str) -> bool: ...
+
+    @contextmanager
+    def waiting_for(self, name: str) -> Iterator[None]:
+        while (held := self.take(name)) is None:
+            time.sleep(0.05)
+        try:
+            yield
+        finally:
+            held.release()
+
+
+class _HeldFile(Held):
+    def __init__(self, lock: FileLock) -> None:
+        self._lock = lock
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+class FileLocks(Locks):
+    """Looking at a lock means taking it briefly, so a gate keeps lookers from being seen."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+
+    def _try(self, name: str) -> Held | None:
+        lock = FileLock(self._folder / name, thread_local=False)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            return None
+        return _HeldFile(lock)
+
+    def _gate(self) -> FileLock:
+        return FileLock(self._folder / "gate", poll_interval=0.002)
+
+    def take(self, name: str) -> Held | None:
+        with self._gate():
+            return self._try(name)
+
+    def is_held(self, name: str) -> bool:
+        with self._gate():
+            if held := self._try(name):
+                held.release()
+            return held is None
+
+
+def _number(name: str) -> int:
+    return zlib.crc32(name.encode()) >> 1
+
+
+class _HeldSession(Held):
+    """An advisory lock, which lasts as long as its own connection."""
+
+    def __init__(self, engine: sa.Engine, name: str) -> None:
+        self._engine, self._name = engine, name
+        self._connection: sa.Connection | None = None
+
+    def renew(self) -> bool:
+        """After a restart of the server, take the lock again."""
+        if self._connection is not None:
+            with suppress(sa.exc.DBAPIError):
+                self._connection.execute(sa.select(1))
+                return True
+            self.release()
+        self._connection = self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
+        attempt = sa.func.pg_try_advisory_lock(_NAMESPACE, _number(self._name))
+        if not self._connection.scalar(sa.select(attempt)):
+            self.release()
+        return self._connection is not None
+
+    def release(self) -> None:
+        if self._connection is not None:
+            with suppress(sa.exc.SQLAlchemyError):
+                self._connection.execute(sa.select(sa.func.pg_advisory_unlock_all()))
+            self._connection.close()
+            self._connection = None
+
+
+class PostgresLocks(Locks):
+    def __init__(self, engine: sa.Engine) -> None:
+        self._engine = engine
+
+    def take(self, name: str) -> Held | None:
+        held = _HeldSession(self._engine, name)
+        return held if held.renew() else None
+
+    def is_held(self, name: str) -> bool:
+        query = sa.text(
+            "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND granted"
+            " AND classid = :space AND objid = :number"
+            " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+        )
+        with self._engine.connect() as connection:
+            return bool(connection.scalar(query, {"space": _NAMESPACE, "number": _number(name)}))

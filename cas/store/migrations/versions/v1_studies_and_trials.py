@@ -1,0 +1,35 @@
+"""The first tables."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "1"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "cas_studies",
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("name", sa.String(200), nullable=False, unique=True),
+        sa.Column("key", sa.String(32), nullable=False),
+        sa.Column("format", sa.Integer, nullable=False),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("budget_kind", sa.String(16), nullable=False),
+        sa.Column("total_seconds", sa.Double, nullable=False),
+        sa.Column("spent_seconds", sa.Double, nullable=False),
+        sa.Column("stop_requested", sa.Boolean, nullable=False),
+        sa.Column("driver", sa.Text),
+        sa.Column("error", sa.Text),
+        sa.Column("settings", sa.JSON, nullable=False),
+        sa.Column("plan", sa.JSON, nullable=False),
+        sa.Column("best", sa.JSON),
+    )
+    op.create_table(
+        "cas_trials",
+        sa.Column("study_id", sa.Integer, sa.ForeignKey("cas_studies.id"), primary_key=True),
+        sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("record", sa.JSON, nullable=False),
+    )
