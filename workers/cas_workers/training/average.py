@@ -1,0 +1,63 @@
+"""A running average of the weights, which is what gets scored and kept.
+
+At a steady learning rate the weights jitter, and anything that calms them (a lower rate, a frozen
+block) looks like a gain although decay would bring the same. Averaging takes the jitter out.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from cas.lm.model import LanguageModel
+
+
+class Average:
+    def __init__(self, model: LanguageModel, stored: Mapping[str, Tensor]) -> None:
+        """`model` holds a stored average, and moves on to the weights that it was an average of."""
+        parameters = dict(model.named_parameters())
+        self._parameters = {name: p for name, p in parameters.items() if p.requires_grad}
+        self.weights: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items():
+            lead, exact = stored.get(f"{name}/lead"), stored.get(f"{name}/latest")
+            if lead is not None or exact is not None:
+                self.weights[name] = parameter.detach().clone()
+            if lead is not None:
+                parameter.data += lead.to(parameter.device)
+            if exact is not None:
+                parameter.data.copy_(exact)
+
+    @torch.no_grad()
+    def update(self, count: int, recency: float) -> None:
+        """Take in the `count`-th weights. About the last 1 / `recency` of them matter."""
+        share = recency / (count - 1 + recency)
+        for name, parameter in self._parameters.items():
+            if name in self.weights:
+                self.weights[name].lerp_(parameter, share)
+            else:
+                self.weights[name] = parameter.detach().clone()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        # By copying, since cuDNN wants an RNN's weights to stay where they are.
+        for name, average in self.weights.items():
+            latest = self._parameters[name].detach().clone()
+            self._parameters[name].data.copy_(average)
+            average.copy_(latest)
+
+    def leads(self, exact: bool) -> dict[str, Tensor]:
+        """What `__init__` needs beside the average. A small difference rounds well to 16 bits."""
+        latest = {name: self._parameters[name].detach() for name in self.weights}
+        if exact:
+            return {f"{name}/latest": weights for name, weights in latest.items()}
+        return {
+            f"{n}/lead": (weights - self.weights[n]).bfloat16() for n, weights in latest.items()
+        }

@@ -1,0 +1,73 @@
+"""Fused AdamW whose state is kept by parameter name, so that another architecture can take it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from cas.lm.model import LanguageModel
+
+_BETAS = (0.9, 0.98)
+_MAX_GRADIENT_NORM = 1.0
+_RNN_RATE_TIMES_WIDTH = 0.4
+"""A new RNN has everything to learn, so it does not share a large base's small learning rate."""
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Optimiser:
+    def __init__(self, model: LanguageModel, weight_decay: float, precision: torch.dtype) -> None:
+        self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        rate = model.spec.architecture.learning_rate
+        rnn_rate = max(rate, _RNN_RATE_TIMES_WIDTH / model.backbone.width)
+        groups: dict[tuple[float, float], list[Tensor]] = {}
+        for name, parameter in self._parameters.items():
+            peak = rnn_rate if name.startswith("rnns.") else rate
+            groups.setdefault((peak, weight_decay * (parameter.ndim > 1)), []).append(parameter)
+        self._adam = torch.optim.AdamW(
+            [
+                {"params": parameters, "peak": peak, "weight_decay": decay}
+                for (peak, decay), parameters in groups.items()
+            ],
+            betas=_BETAS,
+            fused=True,
+        )
+        self._scaler = torch.amp.GradScaler(model.device.type, enabled=precision == torch.float16)
+        self.age = 0
+        """Steps taken since the state was new."""
+        self._one = torch.ones((), device=model.device)
+
+    @property
+    def loss_scale(self) -> float:
+        """What the loss must be multiplied by, so that float16 gradients do not vanish."""
+        return float(self._scaler.scale(self._one)) if self._scaler.is_enabled() else 1.0
+
+    def clear(self) -> None:
+        self._adam.zero_grad()
+
+    def step(self, share_of_peak_rate: float) -> None:
+        for group in self._adam.param_groups:
+            group["lr"] = share_of_peak_rate * group["peak"]
+        self._scaler.unscale_(self._adam)
+        torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM, foreach=True)
+        self._scaler.step(self._adam)
+        self._scaler.update()
+        self.age += 1
+        self.clear()
+
+    def tensors(self, exact: bool) -> dict[str, Tensor]:
+        """The state, with moments rounded to half the size unless it must be `exact`."""
+        return {
+            f"{name}/{key}": value if exact or key not in _MOMENTS else value.bfloat16()
+            for name, parameter in self._parameters.items()
+            for key, value in self._adam.state.get(parameter, {}).items()
+        }
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Take up whatever state there is for the parameters that train now."""
+        for name, parameter in self._parameters.items():
+            if f"{name}/step" in tensors:
+                self._adam.state[parameter] = {
+                    key: tensors[f"{name}/{key}"].to(parameter.device, torch.float32, copy=True)
+                    for key in ("step", *_MOMENTS)
+                }
+                self.age = max(self.age, int(tensors[f"{name}/step"]))

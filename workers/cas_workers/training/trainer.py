@@ -1,0 +1,156 @@
+"""One optimiser step after another: the part of training that knows nothing of time or files."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cas.controller.recipe import Recipe
+from cas.corpus.tokens import Tokens
+from cas.lm.checkpoint import Checkpoint
+from cas.lm.devices import autocast, is_out_of_memory, training_precision
+from cas.lm.model import LanguageModel, ModelSpec, Tensors
+from cas.lm.rnn import State
+from cas_workers.training.average import Average
+from cas_workers.training.batches import Batch, training_batches
+from cas_workers.training.optimiser import Optimiser
+
+_CALIBRATION_TOKENS = 1024
+_PREDICTED_SHARE = 1 / 3
+"""Of a permuted window: the earlier part of the order has too little context to learn from."""
+
+
+def first_checkpoint(spec: ModelSpec, train: Tokens) -> Checkpoint:
+    """The start from pretrained weights: nothing but the choice of ids for the head."""
+    common = train.counts(spec.vocabulary_size) >= 2
+    common[[spec.conventions.end_id, spec.conventions.unknown_id]] = True
+    return Checkpoint(spec=spec, weights={"kept": torch.from_numpy(np.flatnonzero(common))})
+
+
+class Trainer:
+    """Trains the architecture in `spec`, from a checkpoint that may be of another one."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        base: Tensors,
+        start: Checkpoint,
+        train: Tokens,
+        recipe: Recipe,
+        seed: int,
+        precision: torch.dtype | None = None,
+    ) -> None:
+        self.step, self.tokens, self._seed = start.step, start.tokens, seed
+        self._reseed()
+        self.model = LanguageModel(spec, base, start.weights, trainable=True)
+        self.precision = precision or training_precision(self.model.device)
+        self.micro_batch_tokens = 2 * recipe.batch_tokens
+        self._batches = training_batches(train, spec.window, recipe.batch_tokens, seed)
+        self._recipe = recipe
+        self._optimiser = Optimiser(self.model, recipe.weight_decay, self.precision)
+        self._optimiser.restore(start.optimiser)
+        self.average = Average(self.model, start.optimiser)
+        same = start.spec.architecture.memory == spec.architecture.memory
+        self._state = {k: v.to(self.model.device) for k, v in start.state.items() if same}
+        counts = torch.from_numpy(train.counts(spec.vocabulary_size)).to(self.model.device)
+        if recipe.sampled_classes:
+            self.model.softmax.sample_classes(counts, recipe.sampled_classes)
+        if not start.step:
+            self._calibrate(counts)
+
+    def _reseed(self) -> None:
+        torch.manual_seed((self._seed * 1_000_003 + self.step) % 2**63)
+
+    @torch.no_grad()
+    def _calibrate(self, counts: Tensor) -> None:
+        """Start from the corpus's token frequencies, which a small budget would be spent on."""
+        device, features = self.model.device, []
+        with autocast(device, self.precision):
+            for step in range(-(-_CALIBRATION_TOKENS // self._recipe.batch_tokens)):
+                batch = self._batches[step]
+                rows = max(1, _CALIBRATION_TOKENS // (batch.ids.shape[1] - 1))
+                ids, real = self._tensors(batch, slice(rows))
+                features.append(self.model(ids[:, :-1])[0][real])
+            self.model.softmax.calibrate(torch.cat(features), counts)
+
+    def train_step(self, share_of_peak_rate: float) -> float:
+        """Take one step, and return its nats per token. Running out of memory splits the batch."""
+        batch = self._batches[self.step]
+        self.model.train()
+        while (nats := self._try_gradients(batch)) is None:
+            self._optimiser.clear()
+            torch.cuda.empty_cache()
+        warmth = min(1.0, (self._optimiser.age + 1) / self._recipe.warmup_steps)
+        self._optimiser.step(share_of_peak_rate * warmth)
+        self.step += 1
+        self.tokens += int(batch.lengths.sum())
+        return nats
+
+    def _try_gradients(self, batch: Batch) -> float | None:
+        count, inputs = len(batch.ids), batch.ids.shape[1] - 1
+        size = min(count, max(1, self.micro_batch_tokens // inputs))
+        try:
+            return self._gradients(batch, size)
+        except (RuntimeError, MemoryError) as error:
+            if size == 1 or not is_out_of_memory(error):
+                raise
+            self.micro_batch_tokens = -(-size // 2) * inputs
+            return None
+
+    def _gradients(self, batch: Batch, size: int) -> float:
+        self._reseed()
+        order, skip = self._order(batch)
+        reading = self.model.reading(order=order, skip=skip)
+        targets = int((batch.lengths - skip).sum())
+        weight = self._optimiser.loss_scale / targets
+        before = {} if batch.fresh else self._state
+        total, states = torch.zeros((), device=self.model.device), []
+        for first in range(0, len(batch.ids), size):
+            rows = slice(first, first + size)
+            ids, real = self._tensors(batch, rows)
+            ids, real = ids if order is None else ids[:, order], real[:, skip:]
+            with autocast(self.model.device, self.precision):
+                carried = {key: value[rows] for key, value in before.items()}
+                features, state = self.model(ids[:, :-1], carried, reading)
+                features, answers = features.flatten(0, 1), ids[:, skip + 1 :].flatten()
+                if batch.lengths.min() < ids.shape[1] - 1:
+                    features, answers = features[real.flatten()], answers[real.flatten()]
+                nats, gradient = self.model.softmax.learn(features.detach(), answers, weight)
+            if features.requires_grad:
+                features.backward(gradient)
+            total += nats
+            states.append(state)
+        self._state = _join(states)
+        return float(total) / targets
+
+    def _order(self, batch: Batch) -> tuple[Tensor | None, int]:
+        """Under the permutation objective, every other step reads in a random order."""
+        if self.model.spec.architecture.objective != "permutation" or self.step % 2 == 0:
+            return None, 0
+        # The first token is context, and the last is the next window's first: both stay put.
+        shortest, order = int(batch.lengths.min()), torch.arange(batch.ids.shape[1])
+        order[1:shortest] = 1 + torch.randperm(shortest - 1)
+        return order.to(self.model.device), int(shortest * (1 - _PREDICTED_SHARE))
+
+    def _tensors(self, batch: Batch, rows: slice) -> tuple[Tensor, Tensor]:
+        """The rows' ids, and which of their targets are not padding."""
+        real = np.arange(batch.ids.shape[1] - 1) < batch.lengths[rows, None]
+        device = self.model.device
+        return torch.from_numpy(batch.ids[rows]).to(device), torch.from_numpy(real).to(device)
+
+    def checkpoint(self, progress: object, resumable: bool, exact: bool = False) -> Checkpoint:
+        optimiser = self._optimiser.tensors(exact) | self.average.leads(exact) if resumable else {}
+        return Checkpoint(
+            spec=self.model.spec,
+            weights=self.model.tuned_tensors() | self.average.weights,
+            optimiser=optimiser,
+            state=self._state if resumable else {},
+            step=self.step,
+            tokens=self.tokens,
+            progress=progress,
+        )
+
+
+def _join(states: list[State]) -> State:
+    if len(states) == 1:
+        return states[0]
+    return {key: torch.cat([state[key] for state in states]) for key in states[0]}

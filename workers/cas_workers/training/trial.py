@@ -1,0 +1,224 @@
+"""The training loop: steps, checks of the validation sample, checkpoints and snapshots."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from cas.controller.verdicts import is_clear_loser
+from cas.corpus.tokens import open_tokens
+from cas.errors import CasError
+from cas.lm.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from cas.lm.devices import autocast
+from cas.lm.evaluation import evaluate
+from cas.lm.leak import probe_for_leaks
+from cas.lm.model import ModelSpec, Tensors
+from cas.lm.tensor_files import DamagedFileError
+from cas.metrics import Metrics
+from cas.store.trial import Point, Progress, TrialState
+from cas.values import from_json, to_json
+from cas_workers.training.jobs import TrainJob
+from cas_workers.training.memory import PeakMemory
+from cas_workers.training.trainer import Trainer, first_checkpoint
+
+_PATIENCE_CHECKS = 3
+_OVERFIT_NATS = 0.01
+_MIN_SNAPSHOT_SECONDS = 10
+_SNAPSHOT_COST_MULTIPLE = 50
+
+
+class DivergedError(CasError):
+    def __init__(self, nats: float, rate: float) -> None:
+        super().__init__(
+            f"Training diverged: the loss reached {nats:.3g} nats a token at learning rate "
+            f"{rate:g}. Try a lower learning rate."
+        )
+
+
+class TrialRun:
+    """One `TrainJob`. `on_progress` is called often, and may raise to abandon the trial."""
+
+    def __init__(
+        self,
+        job: TrainJob,
+        spec: ModelSpec,
+        base: Tensors,
+        began: float,
+        on_progress: Callable[[Progress], None],
+    ) -> None:
+        self._job, self._on_progress, self._began = job, on_progress, began
+        self._valid = open_tokens(job.materials.tokens_folder, "valid")
+        train = open_tokens(job.materials.tokens_folder, "train")
+        start, self.progress = _starting_point(job) or (first_checkpoint(spec, train), Progress())
+        self._before = self.progress
+        self._memory = PeakMemory(next(iter(base.values())).device)
+        self._trainer = Trainer(spec, base, start, train, job.recipe, job.seed)
+        trainable = sum(p.numel() for p in self._trainer.model.parameters() if p.requires_grad)
+        self.progress = replace(self.progress, trainable_parameters=trainable)
+        self._check_seconds, self._step_seconds = job.check_seconds, 0.0
+        self._losses: list[float] = []
+        self._ceiling = 2 * math.log(spec.vocabulary_size)
+        self._training_began = time.monotonic()
+        self._snapshot_due = self._training_began + self._snapshot_interval(job.check_seconds / 4)
+
+    def run(self) -> TrialState:
+        if self.progress.fraction >= 1:
+            return "complete"
+        probe_for_leaks(self._trainer.model)
+        while True:
+            self._step()
+            progress = self.progress
+            if progress.fraction >= 1:
+                self._check()
+                return "complete"
+            if self._seconds_left() < self._check_seconds and not self._job.exact:
+                continue
+            if progress.fraction * self._job.schedule.checks >= len(progress.curve) + 1:
+                self._check()
+                if state := self._early_end():
+                    return state
+            if self._job.snapshot and time.monotonic() >= self._snapshot_due:
+                self._snapshot(self._job.snapshot)
+
+    def _seconds_left(self) -> float:
+        """For training, leaving time for the last check."""
+        closing = 1.2 * self._check_seconds + self._step_seconds
+        return self._began + self._job.limit_seconds - closing - time.monotonic()
+
+    def _step(self) -> None:
+        schedule, trainer, progress = self._job.schedule, self._trainer, self.progress
+        started, tokens = time.monotonic(), trainer.tokens
+        share = min(1.0, (1 - progress.fraction) / schedule.decay) if schedule.decay else 1.0
+        self._watch(trainer.train_step(share))
+        # A decaying rate calms the weights by itself, so averaging helps only the earlier checks.
+        if not schedule.decay or schedule.checks > 2:
+            trainer.average.update(progress.steps + 1, recency=16 if schedule.decay else 4)
+        self._step_seconds = time.monotonic() - started
+        self.progress = replace(
+            progress,
+            steps=progress.steps + 1,
+            tokens=progress.tokens + trainer.tokens - tokens,
+            train_seconds=progress.train_seconds + self._step_seconds,
+        )
+        self._publish(replace(self.progress, fraction=self._fraction()))
+
+    def _fraction(self) -> float:
+        schedule, progress, left = self._job.schedule, self.progress, self._seconds_left()
+        if left <= 0:
+            return 1.0
+        shares = [progress.fraction]
+        if schedule.steps:
+            shares.append(progress.steps / schedule.steps)
+        if schedule.seconds:
+            shares.append(progress.train_seconds / schedule.seconds)
+        if not self._job.exact:
+            gone, done = time.monotonic() - self._training_began, self._before.fraction
+            shares.append(done + (1 - done) * gone / (gone + left))
+        return min(1.0, max(shares))
+
+    def _watch(self, nats: float) -> None:
+        """A loss far above a uniform guess's, and above where the trial began, is divergence."""
+        if self._trainer.step == 1 and math.isfinite(nats):
+            self._ceiling = max(self._ceiling, 1.5 * nats)
+        self._losses.append(nats)
+        recent = self._losses[-5:]
+        if not math.isfinite(nats) or (len(recent) == 5 and min(recent) > self._ceiling):
+            raise DivergedError(nats, self._job.architecture.learning_rate)
+
+    def _publish(self, progress: Progress) -> None:
+        self.progress = replace(
+            progress,
+            device_seconds=self._before.device_seconds + time.monotonic() - self._began,
+            peak_memory_bytes=max(progress.peak_memory_bytes, self._memory.peak_bytes()),
+        )
+        self._on_progress(self.progress)
+
+    def _check(self) -> None:
+        """Score the validation sample, and save the weights if they are the ones to keep."""
+        started, decays = time.monotonic(), bool(self._job.schedule.decay)
+        point, metrics = self._score()
+        progress, best = self.progress, self.progress.metrics
+        progress = replace(
+            progress,
+            curve=(*progress.curve, point),
+            evaluation_seconds=progress.evaluation_seconds + time.monotonic() - started,
+        )
+        if (best is None or metrics.nats <= best.nats) if decays else progress.fraction >= 1:
+            progress = replace(progress, metrics=metrics)
+            saved = self._trainer.checkpoint(to_json(progress), resumable=not decays)
+            write_checkpoint(self._job.checkpoint, saved)
+            self._check_seconds = time.monotonic() - started
+        elif not decays and self._is_pruned(progress):
+            progress = replace(progress, metrics=metrics)
+        self._publish(progress)
+
+    def _score(self) -> tuple[Point, Metrics]:
+        trainer, job = self._trainer, self._job
+        precision = trainer.precision if job.recipe.low_precision_checks else torch.float32
+        with trainer.average.applied(), autocast(trainer.model.device, precision):
+            result = evaluate(
+                trainer.model, self._valid, job.sample_words, None, lambda _: self._beat()
+            )
+        metrics, losses = result.metrics, self._losses
+        recent = losses[len(losses) // 2 :]
+        train_nats = sum(recent) / len(recent)
+        if not math.isfinite(metrics.nats) or result.token_nats / metrics.tokens > self._ceiling:
+            raise DivergedError(result.token_nats / metrics.tokens, job.architecture.learning_rate)
+        self._losses = []
+        point = Point(
+            tokens=trainer.tokens,
+            train_seconds=self.progress.train_seconds,
+            train_nats_per_token=train_nats,
+            nats_per_word=metrics.nats_per_word,
+            blocks=result.blocks,
+        )
+        return point, metrics
+
+    def _beat(self) -> None:
+        self._on_progress(self.progress)
+
+    def _is_pruned(self, progress: Progress) -> bool:
+        job = self._job
+        inherits = job.parent is not None
+        return job.rival is not None and is_clear_loser(progress.curve[0], job.rival, inherits)
+
+    def _early_end(self) -> TrialState | None:
+        if not self._job.schedule.decay:
+            return "pruned" if self._is_pruned(self.progress) else None
+        curve = [point.nats_per_word for point in self.progress.curve]
+        overfits = min(curve[-_PATIENCE_CHECKS:]) > min(curve) + _OVERFIT_NATS
+        return "complete" if overfits else None
+
+    def _snapshot(self, path: Path) -> None:
+        started = time.monotonic()
+        write_checkpoint(
+            path, self._trainer.checkpoint(to_json(self.progress), True, self._job.exact)
+        )
+        self._snapshot_due = time.monotonic() + self._snapshot_interval(time.monotonic() - started)
+
+    def _snapshot_interval(self, cost_seconds: float) -> float:
+        cheap = max(_MIN_SNAPSHOT_SECONDS, _SNAPSHOT_COST_MULTIPLE * cost_seconds)
+        return min(cheap, 0.95 * self._job.max_loss_seconds - self._step_seconds)
+
+
+def _starting_point(job: TrainJob) -> tuple[Checkpoint, Progress] | None:
+    """What this trial wrote in an earlier run, else its parent's checkpoint."""
+    kept, snapshot = _own(job.checkpoint), _own(job.snapshot)
+    if kept and kept[1].fraction >= 1:
+        return kept
+    if snapshot:
+        return snapshot[0], replace(snapshot[1], metrics=kept[1].metrics if kept else None)
+    return (read_checkpoint(job.parent), Progress()) if job.parent else None
+
+
+def _own(path: Path | None) -> tuple[Checkpoint, Progress] | None:
+    if path is None:
+        return None
+    try:
+        checkpoint = read_checkpoint(path)
+    except DamagedFileError:
+        return None
+    return checkpoint, from_json(Progress, checkpoint.progress, str(path))
