@@ -1,0 +1,114 @@
+"""From the names of bases and data to pinned weights and cached tokens."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cas.app.observer import Observer
+from cas.controller.budget import Meter
+from cas.corpus.lexicon import Conventions, Lexicon, Loss
+from cas.corpus.sources import DataSpec, fetch, open_corpus
+from cas.corpus.summary import Summary, summarise
+from cas.corpus.text import Corpus
+from cas.corpus.tokens import tokenise
+from cas.lm.base import Base
+from cas.lm.hub import ALIASES, Source, locate
+from cas.lm.pinning import pin_published, pin_scratch
+from cas.lm.scratch import SCRATCH
+from cas_workers.training.jobs import Materials
+
+_log = logging.getLogger("cas")
+_UNKNOWN_RATE_TO_WARN = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    corpus: Corpus
+    materials: list[Materials]
+    """One for each base."""
+
+
+def prepare(
+    names: Sequence[str], data: DataSpec, seed: int, meter: Meter, observer: Observer
+) -> Prepared:
+    """The data comes first: a mistake in it should not wait for a model's download."""
+    corpus = read_corpus(data, meter, observer)
+    observer.doing("Fetching the base")
+    with meter.paused():
+        sources = [None if name in SCRATCH else locate(name) for name in names]
+    observer.doing("Tokenising")
+    bases = [_pin(name, source, corpus, seed) for name, source in zip(names, sources, strict=True)]
+    materials = []
+    for base, conventions in zip(bases, _conventions(bases, corpus), strict=True):
+        lexicon = Lexicon(base.tokenizer_file, conventions)
+        materials.append(gather(base, lexicon, corpus))
+        summary = summarise(corpus, lexicon, materials[-1].tokens_folder)
+        observer.corpus(base.name, summary)
+        _warn(base.name, summary)
+    return Prepared(corpus, materials)
+
+
+def read_corpus(data: DataSpec, meter: Meter, observer: Observer) -> Corpus:
+    with meter.paused():
+        fetch(data, observer.downloading)
+    observer.doing("Reading the text")
+    return open_corpus(data)
+
+
+def gather(base: Base, lexicon: Lexicon, corpus: Corpus) -> Materials:
+    return Materials(
+        base_name=base.name,
+        base_folder=base.folder,
+        tokens_folder=tokenise(corpus, lexicon),
+        conventions=lexicon.conventions,
+    )
+
+
+def _pin(name: str, source: Source | None, corpus: Corpus, seed: int) -> Base:
+    if source is None:
+        return pin_scratch(name, corpus, seed)
+    # A folder goes by its full path, so that a printed command works from anywhere.
+    own_folder = name not in ALIASES and source.folder == Path(name).expanduser().resolve()
+    return pin_published(str(source.folder) if own_folder else name, source)
+
+
+def _conventions(bases: Sequence[Base], corpus: Corpus) -> list[Conventions]:
+    """Bases that race must be charged for the same text, so all lose what any one loses."""
+    losses = [Lexicon(b.tokenizer_file, b.manifest.conventions).losses for b in bases]
+    drop: tuple[Loss, ...] = ()
+    if len(set(losses)) > 1:
+        drop = tuple(dict.fromkeys(loss for own in losses for loss in own))
+        _log.warning(
+            "To compare the bases on the same text, all of them read it without %s.", _listed(drop)
+        )
+    verbatim = corpus.unit == "byte" and not any(losses) and not any(map(_is_pretrained, bases))
+    return [
+        replace(base.manifest.conventions, unit=corpus.unit, drop=drop, verbatim=verbatim)
+        for base in bases
+    ]
+
+
+def _is_pretrained(base: Base) -> bool:
+    return base.manifest.pretrained
+
+
+def _warn(base: str, summary: Summary) -> None:
+    if summary.losses:
+        _log.warning(
+            "%s is lossy on this text: %s will be lost, and not charged for.",
+            base,
+            _listed(summary.losses),
+        )
+    if summary.unknown_rate > _UNKNOWN_RATE_TO_WARN:
+        _log.warning(
+            "%s cannot spell %.0f%% of this text's tokens. A multilingual or byte-level base, "
+            "such as gpt2, would suit it better.",
+            base,
+            100 * summary.unknown_rate,
+        )
+
+
+def _listed(losses: Sequence[Loss]) -> str:
+    *first, last = ("the spacing around punctuation" if x == "spacing" else x for x in losses)
+    return f"{', '.join(first)} and {last}" if first else last

@@ -1,0 +1,184 @@
+"""Architectures, plans and results as terminal text."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+
+from cas.app.views import View
+from cas.cli.output import errors
+from cas.controller.budget import format_seconds
+from cas.corpus.summary import Summary
+from cas.values import from_json
+from cas_spaces.architecture import Architecture
+from cas_spaces.notation import cells, train_flags
+
+_GLYPHS = {
+    "embeddings": ("E", "E", "green"),
+    "frozen embeddings": ("e", "e", "blue"),
+    "trained": ("■", "#", "green"),
+    "frozen": ("□", ".", "blue"),
+    "lstm": ("L", "L", "bold magenta"),
+    "gru": ("G", "G", "bold magenta"),
+}
+_STATES = {"running": "cyan", "failed": "red", "pruned": "dim", "waiting": "dim"}
+
+
+def _glyph(cell: str) -> tuple[str, str]:
+    fancy, plain, style = _GLYPHS[cell]
+    return fancy if errors.encoding.startswith("utf") else plain, style
+
+
+def _parsed(architecture: View) -> Architecture:
+    return from_json(Architecture, architecture, "An architecture")
+
+
+def strip(architecture: View) -> Text:
+    parsed = _parsed(architecture)
+    head = "" if parsed.head == "pretrained" else f" {parsed.head}"
+    return Text.assemble(*map(_glyph, cells(parsed)), (f" {parsed.readout}{head}", "dim"))
+
+
+def legend() -> Text:
+    parts = (part for cell in _GLYPHS for part in (_glyph(cell), (f" {cell}  ", "dim")))
+    return Text.assemble(*parts)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.2f}" if value < 1e6 else f"{value:.2e}"
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{max(1, count / 1e6):.0f} MB"
+
+
+def _pairs(rows: Iterable[tuple[str, str | Text]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def trial_line(trial: View) -> Text:
+    curve = trial["curve"]
+    latest = trial["word_perplexity"] or (curve[-1]["word_perplexity"] if curve else None)
+    kept = " *" if trial["verdict"] and trial["verdict"]["kept"] else ""
+    return Text.assemble(
+        f"{trial['number']:>4}  ",
+        (f"{trial['state']:<9}", _STATES.get(trial["state"], "")),
+        f"{number(None if trial['state'] == 'failed' else latest):>9} ",
+        (f"{format_seconds(trial['device_seconds']):>7}  ", "dim"),
+        strip(trial["architecture"]),
+        f"  {trial['move']}{kept}",
+        (f"  {trial['error']}" if trial["error"] else "", "red"),
+    )
+
+
+def corpus_table(base: str, summary: Summary) -> Table:
+    sizes = ", ".join(f"{words:,} {split}" for split, words in summary.words.items())
+    layout = "one stream" if summary.layout == "stream" else "separate documents"
+    pieces = (
+        f"{summary.pieces_per_word:.2f} pieces per {summary.unit} for {Path(base).name}, "
+        f"{summary.unknown_rate:.2%} unknown, loses {', '.join(summary.losses) or 'nothing'}"
+    )
+    overlap = f"{summary.overlap_removed:,} duplicates kept out of validation and test"
+    return _pairs(
+        [
+            ("Corpus  ", f"{summary.name}, {layout}: {sizes} {summary.unit}s"),
+            ("", pieces),
+            *([("", overlap)] if summary.overlap_removed else []),
+            *(("", note) for note in summary.notes),
+        ]
+    )
+
+
+def plan_table(plan: View) -> Table:
+    workers = f"{plan['workers']} worker{'s' * (plan['workers'] > 1)} on {plan['device']}"
+    needs = f"{_size(plan['memory_bytes'])} of memory each, {_size(plan['disk_bytes'])} of disk"
+    rows: list[tuple[str, str | Text]] = [("Plan", f"{workers}; about {needs}")]
+    if len(plan["bases"]) > 1:
+        each = f"{plan['steps']} steps" if plan["steps"] else format_seconds(plan["race_seconds"])
+        rows.append(("Race", f"{each} for each base; the winner goes on as follows"))
+    for base in plan["bases"]:
+        rows += _base_rows(base, plan)
+    return _pairs(rows)
+
+
+def _base_rows(base: View, plan: View) -> list[tuple[str, str | Text]]:
+    start = base["architecture"]
+    length = f"{plan['steps']} steps" if plan["steps"] else format_seconds(base["slice_seconds"])
+    rounds = f"{len(base['rounds'])} rounds of slices of {length}: "
+    rounds += ", ".join(dict.fromkeys(base["rounds"]))
+    recipe = f"learning rate {start['learning_rate']:g}, dropout {start['dropout']:g}"
+    training = (
+        f"about {base['tokens']:,} tokens ({base['epochs']:.2f} epochs) at "
+        f"{base['tokens_per_second']:,.0f} tokens/s, in batches of {base['batch_tokens']:,}"
+    )
+    scoring = (
+        f"window {base['window']}, stride {base['stride']}; trials on up to "
+        f"{plan['sample_words']:,} words; the winner "
+        + ("in full" if base["full_evaluation"] else "on a part, as all would take too long")
+    )
+    return [
+        ("Start", Text.assemble(f"{Path(start['base']).name}  ", strip(start), f"  {recipe}")),
+        ("Search", rounds if base["rounds"] else "no rounds: all of the budget goes to training"),
+        ("Training", training),
+        ("Scoring", scoring),
+    ]
+
+
+def figures(metrics: View, unit: str) -> str:
+    part = "" if metrics["complete"] else " (a part of the split)"
+    if unit == "byte":
+        return f"{metrics['bits_per_byte']:.4f} bits per character on {metrics['bytes']:,}{part}"
+    return (
+        f"{unit} perplexity {number(metrics['word_perplexity'])} on {metrics['words']:,} {unit}s"
+        f"{part}; per token {number(metrics['token_perplexity'])}; "
+        f"{metrics['bits_per_byte']:.3f} bits per byte"
+    )
+
+
+def model_lines(model: View, unit: str) -> list[Text]:
+    """An architecture with its figures. Lines are left unwrapped, so the flags can be copied."""
+    rows: list[tuple[str, str | Text]] = [
+        ("Model", strip(model["architecture"])),
+        ("", train_flags(_parsed(model["architecture"]))),
+        ("Valid", figures(model["valid"], unit)),
+        *([("Test", figures(model["test"], unit))] if model["test"] else []),
+    ]
+    return [Text.assemble((f"{label:<8}", "bold"), value) for label, value in rows]
+
+
+def spending(budget: View) -> str:
+    return f"{format_seconds(budget['spent_seconds'])} of {format_seconds(budget['total_seconds'])}"
+
+
+def study_lines(study: View) -> list[Text]:
+    count, best = len(study["trials"]), study["best"]
+    headline = f"{study['study']}: {study['state']}, {count} trials, {spending(study['budget'])}"
+    lines = [Text.assemble(("Study   ", "bold"), headline)]
+    if best:
+        label = "Winner  " if study["state"] == "finished" else "Best    "
+        lines.append(Text.assemble((label, "bold"), f"trial {best['trial']}"))
+        lines += model_lines(best, study["unit"])
+    return lines
+
+
+def studies_table(studies: list[View]) -> Table:
+    table = Table("Study", "State", "Budget", "Perplexity", "Best", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    for study in studies:
+        best = study["best"]
+        table.add_row(
+            Text(study["study"]),
+            study["state"],
+            spending(study["budget"]),
+            number(best and best["valid"]["word_perplexity"]),
+            strip(best["architecture"]) if best else "",
+        )
+    return table

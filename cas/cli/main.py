@@ -1,0 +1,46 @@
+"""The entry point. Commands import what they need when they run, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from cas.cli import model, search, studies
+from cas.cli.output import errors, show_notices
+from cas.errors import CasError, InputError
+
+app = typer.Typer(
+    help="Turn a pretrained model into the best left-to-right language model that your text "
+    "and budget allow. Add --debug to any command for a traceback.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (search, studies, model):
+    app.add_typer(group.app)
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    options = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    debug = "--debug" in options
+    if debug:
+        arguments.remove("--debug")
+    show_notices(debug)
+    try:
+        app(arguments, prog_name="cas")
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        if debug:
+            raise
+        sys.exit(_explain(error))
+
+
+def _explain(error: Exception) -> int:
+    """Print the error, and return the exit status."""
+    known = isinstance(error, CasError | OSError)
+    message = str(error) if known else f"{type(error).__name__}: {error} (--debug shows where)"
+    errors.print(f"Error: {message}", style="red", soft_wrap=True)
+    return 2 if isinstance(error, InputError) else 1

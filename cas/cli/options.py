@@ -1,0 +1,59 @@
+"""Flags that several commands share."""
+
+import time
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Context, Option
+
+from cas.errors import InputError
+
+if TYPE_CHECKING:
+    from cas.corpus.sources import DataSpec
+
+_STARTED = time.monotonic()
+
+TAKES_PATHS: dict[str, Any] = {"context_settings": {"allow_extra_args": True}}
+"""For a command on which `--data a.txt b.txt` works, as a shell's glob gives it."""
+
+Budget = Annotated[
+    str, Option(help="Wall time (45s, 10min, 2h, 1d) or device time (3gpu-hours, 0.5gpu-days).")
+]
+Data = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME|PATH...",
+        help="ptb (the default), wikitext-2, wikitext-103, enwik8, text8, or files and folders.",
+    ),
+]
+Field = Annotated[str | None, Option(help="The column or key that holds the text.")]
+Unit = Annotated[
+    Literal["word", "character", "byte"] | None,
+    Option(help="What perplexity is counted in, if not what suits the text."),
+]
+Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto takes a GPU if there is one.")]
+Seed = Annotated[int, Option(help="Seeds the moves, the order of the text and dropout.")]
+Storage = Annotated[
+    str | None,
+    Option(metavar="URL", help="The database, if not CAS_STORAGE or SQLite in CAS_HOME."),
+]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON value.")]
+StudyName = Annotated[str, Argument(metavar="STUDY", show_default=False)]
+Model = Annotated[
+    str,
+    Argument(metavar="MODEL", help="A study, an exported folder or a base.", show_default=False),
+]
+
+
+def seconds_since_start() -> float:
+    """Start-up is part of what a budget pays for."""
+    return time.monotonic() - _STARTED
+
+
+def data_spec(
+    context: Context, data: list[str] | None, field: str | None, unit: Any = None
+) -> "DataSpec":
+    from cas.corpus.sources import DataSpec
+
+    if context.args and not data:
+        raise InputError(f"Unexpected argument {context.args[0]!r}: files go after --data.")
+    return DataSpec(paths=(*(data or ["ptb"]), *context.args), field=field, unit=unit)

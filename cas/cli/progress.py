@@ -1,0 +1,99 @@
+"""Live progress on standard error: redrawn in a terminal, and line by line in a log."""
+
+import time
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Self
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from cas.app.observer import Observer
+from cas.app.views import View, trial_view
+from cas.cli import drawing
+from cas.cli.output import errors
+from cas.corpus.summary import Summary
+from cas.store.trial import Trial
+
+_REDRAW_SECONDS = 0.5
+_LOG_SECONDS = 30
+
+
+class Display(Observer):
+    def __init__(self, prints_plan: bool = True) -> None:
+        self._prints_plan = prints_plan
+        self._live = Live(console=errors, transient=True, auto_refresh=False, redirect_stdout=False)
+        self._printed: set[int] = set()
+        self._kept: set[int] = set()
+        self._drawn = self._logged = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if errors.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        self._live.stop()
+
+    def doing(self, what: str) -> None:
+        self._live.update(Text(f"{what}...", "dim"), refresh=errors.is_terminal)
+
+    def downloading(self, label: str, done_bytes: int, total_bytes: int) -> None:
+        self._bar(f"Downloading {label}: {done_bytes / 1e6:.1f} MB", done_bytes, total_bytes)
+
+    def scoring(self, done_tokens: int, total_tokens: int) -> None:
+        self._bar(f"Scored {done_tokens:,} of {total_tokens:,} tokens", done_tokens, total_tokens)
+
+    def corpus(self, base: str, summary: Summary) -> None:
+        errors.print(drawing.corpus_table(base, summary))
+
+    def planned(self, plan: View) -> None:
+        if self._prints_plan:
+            errors.print(drawing.plan_table(plan))
+
+    def studying(self, name: str) -> None:
+        errors.print(Text.assemble(("Study     ", "bold"), name, ("  (Ctrl-C stops it)", "dim")))
+        errors.print(drawing.legend(), soft_wrap=True)
+
+    def trials(self, trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> None:
+        self._print_finished(trials)
+        if time.monotonic() < self._drawn + _REDRAW_SECONDS:
+            return
+        scores = [score for trial in trials if (score := trial.word_perplexity)]
+        spent = drawing.spending({"spent_seconds": spent_seconds, "total_seconds": total_seconds})
+        running = [drawing.trial_line(trial_view(t)) for t in trials if t.state == "running"]
+        label = f"Budget {spent}, best so far {drawing.number(min(scores, default=None))}"
+        self._bar(label, spent_seconds, total_seconds, running)
+
+    def _print_finished(self, trials: Sequence[Trial]) -> None:
+        for trial in trials:
+            if trial.finished and trial.number not in self._printed:
+                self._printed.add(trial.number)
+                errors.print(drawing.trial_line(trial_view(trial)), soft_wrap=True)
+                if trial.verdict:
+                    self._kept.add(trial.number)
+            if trial.verdict and trial.verdict.kept and trial.number not in self._kept:
+                self._kept.add(trial.number)
+                if trial.proposal.coordinate:
+                    kept = f"      {trial.proposal.coordinate}: kept trial {trial.number}"
+                    errors.print(kept, style="dim")
+
+    def _bar(
+        self, label: str, done: float, total: float, above: Sequence[RenderableType] = ()
+    ) -> None:
+        now = time.monotonic()
+        if errors.is_terminal and now >= self._drawn + _REDRAW_SECONDS:
+            bar = Table.grid(padding=(0, 2))
+            bar.add_row(ProgressBar(total=total or None, completed=done, width=24), Text(label))
+            self._live.update(Group(*above, bar), refresh=True)
+        elif not errors.is_terminal and now >= self._logged + _LOG_SECONDS:
+            for line in (*above, label):
+                errors.print(line, soft_wrap=True)
+            self._logged = now
+        if now >= self._drawn + _REDRAW_SECONDS:
+            self._drawn = now

@@ -1,0 +1,70 @@
+"""`cas status`, `cas stop` and `cas delete`, none of which imports torch or Ray."""
+
+from typing import Annotated
+
+from typer import Argument, Typer
+
+from cas.cli import options
+from cas.cli.output import errors, print_json, results
+
+app = Typer()
+
+
+@app.command()
+def status(
+    study: Annotated[str | None, Argument(metavar="[STUDY]", show_default=False)] = None,
+    storage: options.Storage = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """List the studies, or show one with its trials."""
+    from cas.app.views import study_summary, study_view
+    from cas.cli import drawing
+    from cas.store.studies import open_studies
+
+    with open_studies(storage) as studies:
+        one = None if study is None else study_view(studies, study)
+        every = [] if one else [study_summary(each) for each in studies.all()]
+    if as_json:
+        print_json(one or every)
+    elif one:
+        trials = sorted(one["trials"] + one["waiting"], key=lambda trial: trial["number"])
+        lines = (drawing.legend(), *map(drawing.trial_line, trials), *drawing.study_lines(one))
+        for line in (*lines, *filter(None, [one["error"]])):
+            results.print(line, soft_wrap=True)
+    elif every:
+        results.print(drawing.studies_table(every))
+    else:
+        errors.print("No studies yet. Start one: cas search --base bert-tiny --budget 5min")
+
+
+@app.command()
+def stop(
+    study: options.StudyName, storage: options.Storage = None, as_json: options.AsJson = False
+) -> None:
+    """Stop a running study, keeping all that it has finished."""
+    from cas.app import manage
+    from cas.app.views import study_summary
+    from cas.store.studies import open_studies
+
+    with open_studies(storage) as studies:
+        stopped = manage.stop(studies, study)
+    if as_json:
+        print_json(study_summary(stopped))
+    else:
+        results.print(f"{study} is {stopped.state}.", soft_wrap=True)
+
+
+@app.command()
+def delete(
+    study: options.StudyName, storage: options.Storage = None, as_json: options.AsJson = False
+) -> None:
+    """Remove a study's trials and checkpoints for good. Exported models stay."""
+    from cas.app import manage
+    from cas.store.studies import open_studies
+
+    with open_studies(storage) as studies:
+        manage.delete(studies, study)
+    if as_json:
+        print_json({"study": study, "deleted": True})
+    else:
+        results.print(f"{study} is deleted.", soft_wrap=True)

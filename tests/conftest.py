@@ -1,0 +1,72 @@
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from tests import tiny
+
+# Tiny models gain nothing from threads, and tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+for name in ("CAS_STORAGE", "CAS_DATA_DIR"):
+    os.environ.pop(name, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_home(tmp_path_factory):
+    """No test, and no fixture of any scope, touches the user's own `CAS_HOME`."""
+    os.environ["CAS_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def fresh_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAS_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny_base(tmp_path_factory):
+    """Gives the folder of a tiny random model of a family, as transformers would save it."""
+
+    @cache
+    def folder(family="bert"):
+        path = tmp_path_factory.mktemp(f"tiny-{family}")
+        tiny.MAKERS[family](path)
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus_folder(tmp_path_factory):
+    return tiny.write_corpus(tmp_path_factory.mktemp("text"))
+
+
+class Cas:
+    """The `cas` command, in a process of its own."""
+
+    def command(self, *arguments):
+        return [sys.executable, "-m", "cas", *map(str, arguments)]
+
+    def __call__(self, *arguments, status=0, **options):
+        done = subprocess.run(
+            self.command(*arguments), capture_output=True, text=True, timeout=400, **options
+        )
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
+
+
+@pytest.fixture(scope="session")
+def cas():
+    return Cas()

@@ -1,0 +1,129 @@
+"""Tiny real models in their published layouts, and text with something to learn."""
+
+import json
+import random
+import string
+from pathlib import Path
+
+SUBJECTS = ["the cat", "a dog", "my card", "the bank", "her friend", "our team"]
+VERBS = ["was", "is", "likes", "sees", "lost", "found"]
+OBJECTS = ["declined", "the river", "a house", "working", "new money", "green apples"]
+TAILS = ["", "today", "in the city", "again", "at night", "after lunch"]
+WORDS = sorted({w for part in (SUBJECTS, VERBS, OBJECTS, TAILS) for w in " ".join(part).split()})
+DEPTH, WIDTH = 3, 32
+
+
+def sentences(count, seed=0):
+    rng = random.Random(seed)
+    parts = (SUBJECTS, VERBS, OBJECTS, TAILS, TAILS)
+    return [" ".join(" ".join(map(rng.choice, parts)).split()) for _ in range(count)]
+
+
+def write_corpus(folder, lines=2000):
+    """A folder with train, valid and test files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    distinct = list(dict.fromkeys(sentences(2 * lines)))[:lines]
+    tenth = len(distinct) // 10
+    parts = {"valid": distinct[:tenth], "test": distinct[tenth : 2 * tenth]}
+    for split, text in (parts | {"train": distinct[2 * tenth :]}).items():
+        (folder / f"{split}.txt").write_text("\n".join(text) + "\n")
+    return folder
+
+
+def wordpiece_tokenizer():
+    from tokenizers import BertWordPieceTokenizer
+
+    letters = [*string.ascii_lowercase, *string.digits]
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.punctuation, *letters]
+    pieces += [f"##{letter}" for letter in letters] + ["work", "##ing"]
+    pieces += [word for word in WORDS if word != "working"]
+    vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
+    return BertWordPieceTokenizer(vocabulary, lowercase=True)
+
+
+def byte_tokenizer(*special):
+    from tokenizers import ByteLevelBPETokenizer
+
+    tokenizer = ByteLevelBPETokenizer()
+    texts = [f" {text}" for text in sentences(200)]
+    tokenizer.train_from_iterator(texts, 360, show_progress=False, special_tokens=list(special))
+    return tokenizer
+
+
+def _save(folder, model_class, tokenizer, **config):
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model_class = getattr(transformers, model_class)
+    torch.manual_seed(0)
+    size = tokenizer.get_vocab_size()
+    # Weights well away from zero make a leak or a misplaced tensor show in the scores.
+    model = model_class(model_class.config_class(vocab_size=size, initializer_range=0.1, **config))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+_SHAPE = {
+    "hidden_size": WIDTH,
+    "num_hidden_layers": DEPTH,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+    "max_position_embeddings": 96,
+}
+
+
+def _bert(folder):
+    _save(folder, "BertForMaskedLM", wordpiece_tokenizer(), **_SHAPE)
+
+
+def _roberta(folder):
+    tokenizer = byte_tokenizer("<s>", "<pad>", "</s>", "<unk>", "<mask>")
+    _save(folder, "RobertaForMaskedLM", tokenizer, type_vocab_size=1, **_SHAPE)
+
+
+def _gpt2(folder):
+    shape = {"n_embd": WIDTH, "n_layer": DEPTH, "n_head": 4, "n_positions": 96}
+    tokenizer = byte_tokenizer("<|endoftext|>")
+    _save(folder, "GPT2LMHeadModel", tokenizer, bos_token_id=0, eos_token_id=0, **shape)
+
+
+def _decoder(model_class, **config):
+    def make(folder):
+        ids = {"bos_token_id": 0, "eos_token_id": 0}
+        tokenizer = byte_tokenizer("</s>")
+        _save(folder, model_class, tokenizer, num_key_value_heads=2, **ids, **_SHAPE, **config)
+
+    return make
+
+
+def _xlnet(folder):
+    shape = {"d_model": WIDTH, "n_layer": DEPTH, "n_head": 4, "d_inner": 48, "mem_len": 12}
+    _save(folder, "XLNetLMHeadModel", byte_tokenizer("<unk>", "<s>", "</s>"), **shape)
+
+
+def _transfo_xl(folder):
+    """The oracle with adaptive clusters, and a word list in the published form."""
+    import torch
+
+    oracle = Path(__file__).parent / "oracles" / "transfo-xl-wt103-like"
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).write_bytes((oracle / name).read_bytes())
+    size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    words = ["<eos>", "<unk>", *WORDS, *(f"w{index}" for index in range(size))][:size]
+    torch.save({"idx2sym": words}, folder / "vocab.bin")
+
+
+MAKERS = {
+    "bert": _bert,
+    "roberta": _roberta,
+    "gpt2": _gpt2,
+    "llama": _decoder("LlamaForCausalLM", tie_word_embeddings=True),
+    "mistral": _decoder("MistralForCausalLM"),
+    "qwen2": _decoder("Qwen2ForCausalLM"),
+    "transfo-xl": _transfo_xl,
+    "xlnet": _xlnet,
+}
