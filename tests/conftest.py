@@ -9,6 +9,8 @@ from hypothesis import settings
 
 from tests import tiny
 
+pytest_plugins = ["tests.postgres"]
+
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
