@@ -1,0 +1,38 @@
+# `make demo` and `make test` each create .venv first, from the versions in constraints.txt.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test lint install constraints
+
+demo: $(INSTALLED)
+	$(BIN)/cas search --base bert-tiny --data ptb --budget 5min
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadscope
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "CAS needs Python 3.11 or later: try make PYTHON=python3.11" >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[ptb,postgres,dev]'
+	@touch $@
+
+# Pin what a new environment resolves to today, keeping the line for torch.
+constraints:
+	rm -rf build/pins
+	$(PYTHON) -m venv build/pins
+	grep -E '^(#|torch==)' constraints.txt > build/pins/kept.txt
+	build/pins/bin/pip install --quiet --constraint build/pins/kept.txt --editable '.[ptb,postgres,dev]'
+	build/pins/bin/pip freeze --exclude-editable | grep -viE '^(torch==|nvidia|cuda|triton)' \
+		| cat build/pins/kept.txt - > constraints.txt

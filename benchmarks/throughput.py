@@ -1,0 +1,74 @@
+"""Training tokens per second, CAS beside the stock loop, taking turns in one run.
+
+    python -m benchmarks.throughput
+
+Both train every weight, with the shift readout, no RNN, dropout 0.1 and 16 windows of 64 a step.
+CAS is also timed in float32, which is what a CPU without bfloat16 instructions gets.
+"""
+
+import argparse
+import json
+import time
+from dataclasses import replace
+from statistics import median
+
+import torch
+
+from benchmarks import stock
+from cas.app.observer import Observer
+from cas.app.preparation import prepare
+from cas.controller.budget import Budget, Meter
+from cas.controller.recipe import make_recipe, plain_architecture
+from cas.corpus.sources import DataSpec
+from cas.corpus.tokens import open_tokens
+from cas.lm.base import Base
+from cas_workers.training.trainer import Trainer, first_checkpoint
+from cas_workers.training.worker import model_spec, set_up
+
+
+def cas_trainer(materials, precision):
+    train = open_tokens(materials.tokens_folder, "train")
+    traits = Base(materials.base_name, materials.base_folder).traits
+    recipe = make_recipe(traits, len(train), 3e6, gpu=False)
+    recipe = replace(recipe, window=stock.WINDOW, batch_tokens=stock.ROWS * stock.WINDOW)
+    spec = model_spec(materials, replace(plain_architecture(traits, 1, 0), dropout=0.1), recipe)
+    base = set_up(materials, "cpu", sharing=1)
+    return Trainer(spec, base, first_checkpoint(spec, train), train, recipe, 0, precision)
+
+
+def cas_speed(trainer, seconds):
+    began, tokens = time.perf_counter(), trainer.tokens
+    while time.perf_counter() < began + seconds:
+        trainer.train_step(0.5)
+        trainer.average.update(trainer.step, recency=4)
+    return (trainer.tokens - tokens) / (time.perf_counter() - began)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--base", default="bert-tiny")
+    parser.add_argument("--seconds", type=float, default=5, help="for each turn")
+    parser.add_argument("--turns", type=int, default=5)
+    options = parser.parse_args()
+    prepared = prepare([options.base], DataSpec(), 0, Meter(Budget(1)), Observer())
+    model, tokenizer = stock.load(options.base)
+    ids, _ = stock.read(tokenizer, prepared.corpus, "train")
+    usual, full = (cas_trainer(prepared.materials[0], kind) for kind in (None, torch.float32))
+    loops = {
+        "stock": lambda: stock.train(model, ids, options.seconds, 2e-3),
+        "cas": lambda: cas_speed(usual, options.seconds),
+        "cas_float32": lambda: cas_speed(full, options.seconds),
+    }
+    turns = [{name: loop() for name, loop in loops.items()} for _ in range(options.turns)]
+    for name in loops:
+        ratios = sorted(turn[name] / turn["stock"] for turn in turns)
+        figures = {
+            "tokens_per_second": round(median(turn[name] for turn in turns)),
+            "times_stock": round(median(ratios), 1),
+            "range": [round(ratios[0], 1), round(ratios[-1], 1)],
+        }
+        print(json.dumps({"loop": name} | figures))
+
+
+if __name__ == "__main__":
+    main()
