@@ -24,12 +24,27 @@ studies = sa.Table(
     sa.Column("best", sa.JSON),
 )
 
-# `record` is the whole trial. The other columns repeat what queries filter and sort by.
+# `record` is the whole trial. The other columns repeat what queries filter and sort by, and come
+# first so that SQLite can test them without reading it.
 trials = sa.Table(
     "cas_trials",
     metadata,
     sa.Column("study_id", sa.Integer, sa.ForeignKey("cas_studies.id"), primary_key=True),
     sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("state", sa.String(16), nullable=False),
+    sa.Column("stage", sa.String(16), nullable=False),
+    sa.Column("move", sa.Text, nullable=False),
+    sa.Column("base", sa.Text, nullable=False),
+    sa.Column("frozen", sa.Text, nullable=False),
+    sa.Column("rnns", sa.Text, nullable=False),
+    sa.Column("readout", sa.String(16), nullable=False),
+    sa.Column("head", sa.String(16), nullable=False),
+    sa.Column("word_perplexity", sa.Double),
+    sa.Column("device_seconds", sa.Double),
+    sa.Column("trainable_parameters", sa.BigInteger),
     sa.Column("record", sa.JSON, nullable=False),
+    *(
+        sa.Index(f"cas_trials_by_{column}", "study_id", column, "number")
+        for column in ("state", "word_perplexity", "device_seconds", "trainable_parameters")
+    ),
 )

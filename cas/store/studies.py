@@ -1,5 +1,6 @@
 """Reading and writing studies and their trials."""
 
+import math
 import os
 import socket
 import time
@@ -161,12 +162,28 @@ def read_trial(record: object, study: Study) -> Trial:
 
 
 def trial_row(study: Study, trial: Trial) -> dict[str, Any]:
+    architecture, progress = trial.architecture, trial.progress
     return {
         "study_id": study.id,
         "number": trial.number,
         "state": trial.state,
+        "stage": trial.proposal.stage,
+        "move": trial.proposal.move,
+        "base": architecture.base,
+        "frozen": "".join(f"[{block}]" for block in sorted(architecture.frozen)),
+        "rnns": " ".join(map(str, architecture.rnns)),
+        "readout": architecture.readout,
+        "head": architecture.head,
+        "word_perplexity": _sortable(trial.word_perplexity),
+        "device_seconds": _sortable(progress.device_seconds),
+        "trainable_parameters": progress.trainable_parameters,
         "record": to_json(trial),
     }
+
+
+def _sortable(value: float | None) -> float | None:
+    """The two databases disagree on where NaN sorts."""
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _running() -> dict[str, Any]:

@@ -31,5 +31,17 @@ def upgrade() -> None:
         sa.Column("study_id", sa.Integer, sa.ForeignKey("cas_studies.id"), primary_key=True),
         sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
         sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("stage", sa.String(16), nullable=False),
+        sa.Column("move", sa.Text, nullable=False),
+        sa.Column("base", sa.Text, nullable=False),
+        sa.Column("frozen", sa.Text, nullable=False),
+        sa.Column("rnns", sa.Text, nullable=False),
+        sa.Column("readout", sa.String(16), nullable=False),
+        sa.Column("head", sa.String(16), nullable=False),
+        sa.Column("word_perplexity", sa.Double),
+        sa.Column("device_seconds", sa.Double),
+        sa.Column("trainable_parameters", sa.BigInteger),
         sa.Column("record", sa.JSON, nullable=False),
     )
+    for column in ("state", "word_perplexity", "device_seconds", "trainable_parameters"):
+        op.create_index(f"cas_trials_by_{column}", "cas_trials", ["study_id", column, "number"])

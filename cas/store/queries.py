@@ -1,0 +1,160 @@
+"""Filtering, sorting and paging a study's trials, at a cost that follows the page's size."""
+
+import base64
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
+
+import sqlalchemy as sa
+
+from cas.errors import InputError, NotFoundError
+from cas.store import schema
+from cas.store.studies import Studies, read_trial
+from cas.store.study import Study
+from cas.store.trial import Stage, Trial, TrialState
+from cas_spaces.architecture import HeadKind, Readout
+
+MAX_NUMBER = 2**31 - 1
+
+Sort = Literal[
+    "number", "-number",
+    "word_perplexity", "-word_perplexity",
+    "device_seconds", "-device_seconds",
+    "trainable_parameters", "-trainable_parameters",
+]  # fmt: skip
+"""A minus means descending. Trials with no value come last either way, and ties go by number."""
+
+_CURSOR = struct.Struct(">Bdi")
+_LARGEST_COUNT = 2**53
+_columns = schema.trials.c
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TrialQuery:
+    """A trial has to meet every condition that is given."""
+
+    state: tuple[TrialState, ...] = ()
+    stage: Stage | None = None
+    move: str | None = None
+    """Text that the move contains."""
+    base: str | None = None
+    frozen: int | None = None
+    """A block that is frozen."""
+    rnn: Literal["lstm", "gru", "none"] | None = None
+    readout: Readout | None = None
+    head: HeadKind | None = None
+    since: int | None = None
+    """The lowest trial number."""
+    sort: Sort = "number"
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    trials: list[Trial]
+    next: str | None
+    """The cursor of the following page, if there is one."""
+
+
+class _Place(NamedTuple):
+    """Where the last page ended."""
+
+    value: float | None
+    number: int
+
+
+def page(
+    studies: Studies, study: Study, query: TrialQuery, limit: int, cursor: str | None = None
+) -> Page:
+    place = None if cursor is None else _decode(cursor, query.sort)
+    rows: list[Any] = []
+    with studies.database.engine.connect() as connection:
+        for part in _parts(query.sort, place):
+            if missing := limit + 1 - len(rows):
+                rows += connection.execute(part.where(*_conditions(study, query)).limit(missing))
+    last = rows[limit - 1] if len(rows) > limit else None
+    following = last and _encode(_Place(last.value, last.number), query.sort)
+    return Page([read_trial(row.record, study) for row in rows[:limit]], following)
+
+
+def matching(studies: Studies, study: Study, query: TrialQuery) -> Iterator[Trial]:
+    """Every match, without holding them all in memory."""
+    cursor = None
+    while True:
+        found = page(studies, study, query, 500, cursor)
+        yield from found.trials
+        if (cursor := found.next) is None:
+            return
+
+
+def numbered(studies: Studies, study: Study, number: int) -> Trial:
+    if 0 <= number <= MAX_NUMBER:
+        found = page(studies, study, TrialQuery(since=number), 1).trials
+        if found and found[0].number == number:
+            return found[0]
+    raise NotFoundError(f"The study {study.name!r} has no trial {number}.")
+
+
+def _conditions(study: Study, query: TrialQuery) -> Iterator[sa.ColumnElement[bool]]:
+    yield _columns.study_id == study.id
+    if query.state:
+        yield _columns.state.in_(_stored_states(study, query.state))
+    for name in ("stage", "base", "readout", "head"):
+        if (value := getattr(query, name)) is not None:
+            yield _columns[name] == value
+    if query.move:
+        yield _columns.move.icontains(query.move, autoescape=True)
+    if query.frozen is not None:
+        yield _columns.frozen.contains(f"[{query.frozen}]")
+    if query.rnn:
+        yield _columns.rnns == "" if query.rnn == "none" else _columns.rnns.contains(query.rnn)
+    if query.since:
+        yield _columns.number >= query.since
+
+
+def _stored_states(study: Study, wanted: tuple[TrialState, ...]) -> list[str]:
+    """Without a driver, a trial that is stored as running counts as waiting."""
+    if study.state == "running":
+        return list(wanted)
+    orphans = ["running"] if "waiting" in wanted else []
+    return [*(state for state in wanted if state != "running"), *orphans]
+
+
+def _parts(sort: Sort, place: _Place | None) -> Iterator[sa.Select[Any]]:
+    """Trials with a value, then those without: apart, each is one run of an index."""
+    column, number = _columns[sort.removeprefix("-")], _columns.number
+    direction, beyond = (sa.desc, "<") if sort.startswith("-") else (sa.asc, ">")
+    rows = sa.select(column.label("value"), number, _columns.record)
+    by_number = rows.order_by(direction(number))
+    later = by_number.where(number.bool_op(beyond)(place.number)) if place else by_number
+    if column is number:
+        yield later
+    elif place and place.value is None:
+        yield later.where(column.is_(None))
+    else:
+        valued = rows.where(column.is_not(None)).order_by(direction(column), direction(number))
+        if place:
+            last = sa.tuple_(
+                sa.literal(column.type.python_type(place.value), column.type), place[1]
+            )
+            valued = valued.where(sa.tuple_(column, number).bool_op(beyond)(last))
+        yield valued
+        yield by_number.where(column.is_(None))
+
+
+def _encode(place: _Place, sort: Sort) -> str:
+    value = math.nan if place.value is None else place.value
+    packed = _CURSOR.pack(get_args(Sort).index(sort), value, place.number)
+    return base64.urlsafe_b64encode(packed).decode().rstrip("=")
+
+
+def _decode(cursor: str, sort: Sort) -> _Place:
+    with suppress(ValueError, struct.error):
+        _, value, number = _CURSOR.unpack(base64.urlsafe_b64decode(f"{cursor}=="))
+        place = _Place(None if math.isnan(value) else value, number)
+        overflows = "trainable" in sort and abs(value) > _LARGEST_COUNT
+        if _encode(place, sort) == cursor and not overflows:
+            return place
+    raise InputError("The cursor must be the `next` of an earlier page with the same sort.")
