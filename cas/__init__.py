@@ -5,11 +5,14 @@ Importing this package is quick: each function imports what it needs when it is 
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cas.errors import CasError, InputError
 
-__all__ = ["CasError", "InputError", "resume", "search"]
+if TYPE_CHECKING:
+    from cas.app.using import Model
+
+__all__ = ["CasError", "InputError", "load", "resume", "search"]
 
 _Path = str | os.PathLike[str]
 
@@ -69,6 +72,14 @@ def resume(
     hardware = {"workers": workers, "device": device, "ray_address": ray_address}
     with open_studies(storage) as studies:
         return run(study, studies, Observer(), add_budget, 0, **hardware)
+
+
+def load(model: _Path, *, device: str = "auto", storage: str | None = None) -> "Model":
+    """Open an exported folder, a study's best model so far, or an untuned base."""
+    from cas.app.models import open_model
+    from cas.app.using import Model
+
+    return Model(open_model(os.fspath(model), device, storage))
 
 
 def _strings(paths: _Path | Sequence[_Path]) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""What a loaded model does: score texts, predict the next word and generate."""
