@@ -18,7 +18,8 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
 
 def to_json(value: object) -> Any:
     """`value` as dicts, lists, strings and numbers."""
-    return _adapter(type(value)).dump_python((value,), mode="json")[0]
+    kind: type = type(value)
+    return _adapter(kind).dump_python((value,), mode="json")[0]
 
 
 def from_json(kind: type[T], data: object, source: str) -> T:

@@ -150,8 +150,8 @@ class Driver:
                 for number, proposal in enumerate(proposals, first)
             )
         )
-        needed = {proposal.parent for proposal in proposals} | {ledger.best and ledger.best.trial}
-        ledger.folder.keep_only({number for number in needed if number is not None}, snapshots=())
+        needed = [proposal.parent for proposal in proposals if proposal.parent is not None]
+        ledger.folder.keep_only(needed + ([ledger.best.trial] if ledger.best else []), snapshots=())
         self.searching = bool(proposals)
         if not proposals and not ledger.best:
             self._end()

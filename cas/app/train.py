@@ -1,6 +1,7 @@
 """Training one architecture of the user's choice, in this process."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,7 @@ def _plan(request: TrainRequest, workload: Workload, left: Allowance) -> Plan:
     track, traits = plain_track(workload, left), workload.traits
     permutes = request.choices.get("objective") == "permutation"
     readout = "query" if permutes else usual_readout(traits, track.tokens)
-    start = replace(track.start, **{"readout": readout} | request.choices)
+    start = replace(replace(track.start, readout=readout), **request.choices)
     traits.check(start)
     slowdown = track.seconds(start, 1) / track.seconds(track.start, 1)
     tokens = track.tokens if track.saturated else round(track.tokens / slowdown)
@@ -116,7 +117,7 @@ def _train_and_score(
     return Best(trial=0, architecture=trial.architecture, valid=scores.valid, test=scores.test)
 
 
-def _succeed(job: Job, listen: Any) -> Report:
+def _succeed(job: Job, listen: Callable[[Report], None]) -> Report:
     report = run_job(job, listen)
     if report.error:
         raise CasError(report.error)

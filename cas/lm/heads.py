@@ -76,7 +76,8 @@ class Shortlist(Vocabulary):
     def _learn_classes(
         self, features: Tensor, classes: Tensor, weight: float
     ) -> tuple[Tensor, Tensor]:
-        rows, bias = self.rows, self.bias
+        rows: Tensor = self.rows
+        bias: Tensor = self.bias
         drawn = None if self._sampler is None else self._sampler.draw(classes)
         if drawn is not None:
             rows, bias = rows.index_select(0, drawn.classes), bias[drawn.classes] + drawn.correction

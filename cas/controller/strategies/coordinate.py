@@ -22,6 +22,7 @@ _OPENINGS = ("readout", "head")
 
 _SLICE_SHARE = 0.02
 _LOSERS_SHARE = 0.14
+_FIRST_ROUNDS_SHARE = 0.4
 _WARMUP_SHARE = 0.15
 _MAX_ROUNDS = 12
 
@@ -47,9 +48,11 @@ class Coordinate(Strategy):
         spare = max(_LOSERS_SHARE, min(0.5, 1 - lineage / allowance.alone_seconds))
         waves = candidates // workers
         cost = (waves - 1) * seconds + 2 * waves * check_seconds
-        count = min(_MAX_ROUNDS, int(spare * allowance.together_seconds / cost))
+        affordable = allowance.together_seconds / cost
+        # The paper's two coordinates get a round each even at a higher price.
+        count = max(int(spare * affordable), min(2, int(_FIRST_ROUNDS_SHARE * affordable)))
         repeated = cycle(name for name in open_to if name not in _OPENINGS)
-        chosen = [*open_to, *islice(repeated, _MAX_ROUNDS)][:count]
+        chosen = [*open_to, *islice(repeated, _MAX_ROUNDS)][: min(count, _MAX_ROUNDS)]
         # The first steps all go to adapting, whatever the move. Idle workers would cost more.
         warmup = _WARMUP_SHARE * lineage if chosen and workers == 1 else 0
         shape = Shape(candidates=candidates, slice_seconds=seconds, warmup_seconds=warmup)
@@ -90,7 +93,7 @@ def _opening(situation: Situation) -> list[Proposal]:
         coordinate=todo[0],
         move="control" if incumbent else "start",
         architecture=at,
-        parent=incumbent and incumbent.number,
+        parent=situation.parent,
         schedule=schedule,
     )
     if incumbent and incumbent.proposal.schedule == schedule:
@@ -113,7 +116,7 @@ def _train_on(situation: Situation, seconds: float) -> Proposal:
         round=situation.round,
         move="control" if incumbent else "start",
         architecture=situation.architecture,
-        parent=incumbent and incumbent.number,
+        parent=situation.parent,
         inherits=incumbent is not None,
         schedule=situation.plan.slice(seconds),
     )

@@ -57,8 +57,8 @@ class Independent(Strategy):
                 coordinate="all",
                 move=describe_move(at, other) if incumbent or other != at else "start",
                 architecture=other,
-                parent=incumbent and incumbent.number,
-                control=incumbent and incumbent.number,
+                parent=situation.parent,
+                control=situation.parent,
                 schedule=schedule,
             )
             for other in (others if incumbent else [at, *others[1:]])

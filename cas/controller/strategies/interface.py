@@ -55,10 +55,16 @@ class Situation:
     @property
     def incumbent(self) -> Trial | None:
         """The trial kept last, or failing its weights, the best that there is."""
-        kept = [t.number for t in self.leg if t.verdict and t.verdict.kept] or [self.plan.origin]
-        if kept[-1] is None:
+        kept = [t.number for t in self.leg if t.verdict and t.verdict.kept]
+        number = kept[-1] if kept else self.plan.origin
+        if number is None:
             return None
-        return self.trials[kept[-1]] if kept[-1] in self.checkpoints else self.best
+        return self.trials[number] if number in self.checkpoints else self.best
+
+    @property
+    def parent(self) -> int | None:
+        """The incumbent's number."""
+        return self.incumbent.number if self.incumbent else None
 
     @property
     def architecture(self) -> Architecture:
@@ -119,7 +125,7 @@ class Situation:
             round=self.round,
             move="final training",
             architecture=architecture,
-            parent=incumbent and incumbent.number,
+            parent=self.parent,
             inherits=incumbent is not None,
             schedule=self.full_schedule(
                 architecture, max(steps, 1 if self.left.steps else MIN_STEPS), 1

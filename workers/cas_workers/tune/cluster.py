@@ -18,7 +18,6 @@ from cas.errors import InputError
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_BACKEND_LOG_LEVEL": "error",
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -99,12 +98,28 @@ def _session(**options: object) -> Iterator[None]:
         raise InputError("This process already uses Ray: call ray.shutdown() before searching.")
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **options)
+        with _silenced():
+            ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **options)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place of ours.
         yield
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Ray's native code writes past Python's logging, and its processes inherit our streams."""
+    copies = {stream: os.dup(stream) for stream in (1, 2)}
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            for stream in copies:
+                os.dup2(nowhere.fileno(), stream)
+        yield
+    finally:
+        for stream, copy in copies.items():
+            os.dup2(copy, stream)
+            os.close(copy)
 
 
 @contextmanager

@@ -1,0 +1,164 @@
+from dataclasses import replace
+from itertools import groupby
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cas.controller.plan import check_affordable
+from cas.controller.search import later_plan
+from cas.controller.strategies import STRATEGIES
+from cas.errors import InputError
+from cas_spaces.space import Space
+from tests.controller.world import World, workload
+
+every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
+
+
+def rounds(trials, stage):
+    chosen = (trial for trial in trials if trial.proposal.stage == stage)
+    return [list(group) for _, group in groupby(chosen, lambda trial: trial.proposal.round)]
+
+
+@every_strategy
+@settings(max_examples=12)
+@given(seconds=st.integers(30, 20_000), workers=st.integers(1, 4), depth=st.integers(1, 12))
+def test_a_search_ends_with_a_model_and_one_winner_a_round(strategy, seconds, workers, depth):
+    world = World(strategy, seconds, [workload(depth=depth)], workers)
+    trials = world.play()
+    assert world.best is not None
+    assert [t.proposal.stage for t in trials].count("final") == 1
+    for _, group in groupby(trials, lambda trial: trial.proposal.round):
+        assert sum(trial.verdict.kept for trial in group) <= 1
+
+
+@every_strategy
+def test_with_steps_the_seed_fixes_the_search_whatever_the_speed(strategy):
+    def proposals(speed, seed):
+        world = World(strategy, 10**6, [workload(speed=speed)], steps=20, seed=seed)
+        return [trial.proposal for trial in world.play()]
+
+    assert proposals(4e10, 1) == proposals(1e9, 1)
+    assert (proposals(4e10, 1) == proposals(4e10, 2)) == (strategy == "none")
+
+
+@every_strategy
+def test_a_search_in_which_all_fails_gives_up_early(strategy):
+    world = World(strategy, 3600)
+    world.penalty = lambda architecture: None
+    assert len({trial.proposal.round for trial in world.play()}) == 3
+    assert world.best is None
+
+
+@every_strategy
+def test_a_start_that_diverges_is_tried_again_at_a_lower_rate(strategy):
+    world = World(strategy, 600)
+    planned = world.plan.tracks[0].start.learning_rate
+    world.penalty = lambda architecture: None if architecture.learning_rate >= planned else 0
+    world.play()
+    assert world.best.architecture.learning_rate < planned
+
+
+@every_strategy
+def test_bases_race_and_the_better_goes_on(strategy):
+    world = World(strategy, 1200, [workload("one"), workload("other")])
+    world.penalty = lambda architecture: 0.3 * (architecture.base == "one")
+    bases = [trial.architecture.base for trial in world.play()]
+    assert bases[:2] == ["one", "other"]
+    assert set(bases[2:]) == {"other"}
+
+
+def test_each_round_has_a_control_and_all_inherit_the_same_weights_and_time():
+    found = rounds(World("coordinate", 1800).play(), "round")
+    assert {"rnn", "freeze"} <= {group[0].proposal.coordinate for group in found}
+    for control, *others in found:
+        assert control.proposal.move == "control"
+        for trial in others:
+            assert (trial.proposal.control, trial.proposal.inherits) == (control.number, True)
+            assert trial.proposal.parent == control.proposal.parent
+            assert trial.proposal.schedule == control.proposal.schedule
+
+
+def test_readout_and_head_are_decided_first_from_pretrained_weights():
+    world = World("coordinate", 10**6, steps=20)
+    world.penalty = lambda a: -0.2 * (a.head == "mixture") - 0.2 * (a.readout == "shift")
+    trials = world.play()
+    openings = [trial for group in rounds(trials, "opening") for trial in group]
+    assert openings == trials[: len(openings)]
+    assert not any(trial.proposal.inherits for trial in openings)
+    assert (world.best.architecture.head, world.best.architecture.readout) == ("mixture", "shift")
+
+
+def test_a_helpful_move_is_kept_and_noise_is_not():
+    world = World("coordinate", 10**6, steps=20)
+    world.penalty = lambda architecture: -0.05 * architecture.frozen_embeddings
+    kept = [
+        t.proposal.move for group in rounds(world.play(), "round") for t in group if t.verdict.kept
+    ]
+    moves = [move for move in kept if move != "control"]
+    assert len(moves) == 1
+    assert moves[0].startswith("freeze embeddings")
+
+
+@pytest.mark.parametrize(("seconds", "rnns"), [(40, 0), (600, 1)])
+def test_the_search_starts_with_an_rnn_once_the_budget_buys_a_million_tokens(seconds, rnns):
+    assert len(World("coordinate", seconds).plan.tracks[0].start.rnns) == rnns
+
+
+def test_rounds_fill_all_workers():
+    found = rounds(World("coordinate", 1800, workers=4).play(), "round")
+    assert found
+    assert all(len(group) % 4 == 0 for group in found)
+
+
+def test_a_budget_far_past_what_the_corpus_can_use_goes_to_full_reruns():
+    world = World("coordinate", 43200, [workload(train_tokens=100_000)])
+    world.penalty = lambda architecture: abs(architecture.dropout - 0.4)
+    trials = world.play()
+    assert rounds(trials, "rerun")
+    assert world.best.architecture.dropout == pytest.approx(0.4, abs=0.05)
+    assert (
+        max(t.progress.curve[-1].tokens for t in trials) <= 2 * world.plan.tracks[0].useful_tokens
+    )
+
+
+def test_the_paper_strategy_never_inherits_and_uses_plain_lstms():
+    candidates = [t for group in rounds(World("paper", 1800).play(), "round") for t in group]
+    assert not any(trial.proposal.inherits for trial in candidates)
+    assert {(r.kind, r.residual) for t in candidates for r in t.architecture.rnns} == {
+        ("lstm", False)
+    }
+
+
+def test_no_search_is_one_plain_trial():
+    (trial,) = World("none", 3600, [workload(depth=12, width=768)]).play()
+    architecture = trial.architecture
+    assert (architecture.readout, architecture.frozen, architecture.rnns) == ("shift", set(), ())
+
+
+@pytest.mark.parametrize("strategy", ["coordinate", "random", "tpe"])
+def test_the_space_bounds_every_trial(strategy):
+    space = Space(
+        heads=("mixture",), readouts=("query",), learning_rates=(1e-3, 10), dropouts=(0.2,)
+    )
+    for trial in World(strategy, 3600, space=space).play():
+        a = trial.architecture
+        assert (a.head, a.readout, a.dropout) == ("mixture", "query", 0.2)
+        assert a.learning_rate in (1e-3, 10)
+
+
+def test_added_budget_goes_on_from_the_best_weights():
+    world = World("coordinate", 300)
+    count, best = len(world.play()), world.best
+    world.left = replace(world.left, alone_seconds=300, together_seconds=300)
+    world.plan = later_plan(world.plan, best, count, world.strategy, world.space, world.left)
+    first = world.play()[count].proposal
+    assert (first.parent, first.inherits) == (best.number, True)
+    assert world.best.word_perplexity < best.word_perplexity
+
+
+def test_a_budget_that_is_too_small_says_what_is_needed():
+    large = workload("large", depth=24, width=1024, speed=1e11)
+    with pytest.raises(InputError, match=r"too small .* Give at least [\d.]+(s|min)"):
+        check_affordable(World("coordinate", 20, [large]).plan, 20)
+    check_affordable(World("coordinate", 900, [large]).plan, 900)

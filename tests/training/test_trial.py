@@ -1,0 +1,213 @@
+import errno
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cas.controller.recipe import Recipe
+from cas.corpus.tokens import open_tokens
+from cas.lm.base import Base
+from cas.lm.checkpoint import read_checkpoint
+from cas.lm.evaluation import evaluate
+from cas.lm.loading import load_checkpoint
+from cas.lm.model import LanguageModel
+from cas.store.trial import Schedule
+from cas_spaces.architecture import Architecture
+from cas_spaces.notation import parse_rnn
+from cas_workers.training import trial as loop
+from cas_workers.training.finishing import score_within
+from cas_workers.training.jobs import TrainJob
+from cas_workers.training.trainer import Trainer, first_checkpoint
+from cas_workers.training.worker import AbandonedError, loaded_base, model_spec, run_job, set_up
+
+RECIPE = Recipe(window=16, stride=16, batch_tokens=128, warmup_steps=3)
+
+
+def architecture(**changes):
+    plain = {"learning_rate": 3e-3, "dropout": 0.1, "rnns": (parse_rnn("lstm:8@1"),)}
+    return Architecture(base="tiny", depth=3, **plain | changes)
+
+
+@pytest.fixture
+def job(materials, tmp_path):
+    def make(name="one", family="bert", **changes):
+        usual = {"architecture": architecture(), "schedule": Schedule(steps=20, checks=2)}
+        return TrainJob(
+            materials=materials(family),
+            device="cpu",
+            checkpoint=tmp_path / f"{name}.safetensors",
+            snapshot=tmp_path / f"{name}.snapshot",
+            recipe=RECIPE,
+            seed=0,
+            sample_words=300,
+            check_seconds=0.1,
+            **{"limit_seconds": 1000, "exact": True} | usual | changes,
+        )
+
+    return make
+
+
+@pytest.fixture
+def trainer(materials):
+    def make(precision=torch.float32, device="cpu"):
+        made = materials()
+        spec = model_spec(made, architecture(dropout=0), RECIPE)
+        train, base = open_tokens(made.tokens_folder, "train"), set_up(made, device, 1)
+        return Trainer(spec, base, first_checkpoint(spec, train), train, RECIPE, 0, precision)
+
+    return make
+
+
+def run(job):
+    return run_job(job, lambda report: None)
+
+
+def reloaded(job):
+    base = Base(job.materials.base_name, job.materials.base_folder)
+    return load_checkpoint(base, job.checkpoint).model, open_tokens(
+        job.materials.tokens_folder, "valid"
+    )
+
+
+@pytest.mark.parametrize("decay", [0, 1])
+def test_training_learns_and_the_checkpoint_scores_what_was_reported(job, decay):
+    made = job(schedule=Schedule(steps=60, checks=3, decay=decay))
+    progress = run(made).progress
+    assert progress.curve[-1].nats_per_word < progress.curve[0].nats_per_word
+    assert (progress.steps, progress.tokens) == (60, 60 * 128)
+    assert evaluate(*reloaded(made), 300).metrics.nats == pytest.approx(progress.metrics.nats)
+
+
+@pytest.mark.parametrize(("family", "memory"), [("bert", 0), ("xlnet", 12)])
+def test_a_trial_abandoned_and_run_again_ends_as_if_in_one_go(job, family, memory):
+    given = {"family": family, "architecture": architecture(memory=memory), "max_loss_seconds": 0}
+    whole, steps = run(job("whole", **given)), []
+
+    def abandon(report):
+        if report.progress.steps == 14:
+            raise AbandonedError
+
+    with pytest.raises(AbandonedError):
+        run_job(job("broken", **given), abandon)
+    again = run_job(job("broken", **given), lambda report: steps.append(report.progress.steps))
+    assert min(steps) == 14
+    assert again.progress.metrics == whole.progress.metrics
+
+
+def test_a_finished_trial_is_not_trained_again(job):
+    first, reports = run(job()), []
+    assert run_job(job(), reports.append).progress.metrics == first.progress.metrics
+    assert not reports
+
+
+def test_a_damaged_snapshot_is_passed_over(job):
+    job().snapshot.write_bytes(b"half a fi")
+    assert run(job()).progress.steps == 20
+
+
+def test_a_child_goes_on_with_its_parents_place_and_optimiser(job):
+    run(job("parent"))
+    frozen = architecture(frozen=frozenset({1}))
+    child = job("child", parent=job("parent").checkpoint, architecture=frozen)
+    assert run(child).progress.curve[-1].tokens == 40 * 128
+    before, after = (read_checkpoint(path) for path in (child.parent, child.checkpoint))
+    assert after.optimiser["backbone.blocks.0.feed.up.weight/step"] == 40
+    name = "backbone.blocks.1.feed.up.weight"
+    assert torch.equal(before.weights[name], after.weights[name])
+
+
+def test_the_base_stays_loaded_and_unchanged_between_trials(job):
+    run(job("one"))
+    base, loads = set_up(job().materials, "cpu", 1), loaded_base.cache_info().misses
+    copy = {name: tensor.clone() for name, tensor in base.items()}
+    run(job("other"))
+    assert loaded_base.cache_info().misses == loads
+    assert all(torch.equal(base[name], copy[name]) for name in copy)
+
+
+def test_learning_rate_10_fails_as_diverged(job):
+    made = job(architecture=architecture(learning_rate=10))
+    report = run(made)
+    assert (report.state, "diverged" in report.error) == ("failed", True)
+    assert not made.checkpoint.exists()
+
+
+def test_a_clear_loser_stops_halfway(job):
+    control = run(job("control")).progress.curve[0]
+    rival = replace(control, blocks=tuple(nats - 1 for nats in control.blocks))
+    report = run(job(rival=rival))
+    assert (report.state, report.progress.steps) == ("pruned", 10)
+    assert report.progress.metrics
+
+
+def test_a_leaking_candidate_fails_before_it_trains(job, monkeypatch):
+    monkeypatch.setattr("cas.lm.backbones.layers.additive", lambda visible: 0.0 * visible)
+    report = run(job(architecture=architecture(readout="query")))
+    assert (report.state, report.progress.steps) == ("failed", 0)
+    assert "sees later tokens" in report.error
+
+
+def test_the_time_limit_ends_a_trial_with_a_model(job):
+    made = job(schedule=Schedule(steps=10**9, decay=1), limit_seconds=1, exact=False)
+    assert run(made).state == "complete"
+    assert made.checkpoint.exists()
+
+
+def test_a_full_disk_leaves_the_trial_waiting(job, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(loop, "write_checkpoint", full)
+    report = run(job())
+    assert (report.state, "No space left" in report.error) == ("waiting", True)
+
+
+def starve(monkeypatch, most_rows):
+    forward = LanguageModel.forward
+
+    def limited(model, ids, *rest):
+        if model.training and len(ids) > most_rows:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(model, ids, *rest)
+
+    monkeypatch.setattr(LanguageModel, "forward", limited)
+
+
+def test_running_out_of_memory_splits_the_batch_and_changes_nothing_else(trainer, monkeypatch):
+    roomy = trainer()
+    expected = [roomy.train_step(1) for _ in range(6)]
+    starve(monkeypatch, most_rows=3)
+    cramped = trainer()
+    assert [cramped.train_step(1) for _ in range(6)] == pytest.approx(expected, rel=1e-4)
+    assert cramped.micro_batch_tokens == 2 * RECIPE.window
+
+
+def test_if_one_window_does_not_fit_only_that_trial_fails(job, monkeypatch):
+    with monkeypatch.context() as patched:
+        starve(patched, most_rows=0)
+        report = run(job())
+    assert (report.state, "Out of memory" in report.error) == ("failed", True)
+    assert run(job()).state == "complete"
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
+def test_16_bit_training_follows_float32(trainer, precision, device):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # Its 16-bit RNNs need certain processors.
+        losses = [
+            [made.train_step(1) for _ in range(15)][-1]
+            for made in (trainer(device=device), trainer(precision, device))
+        ]
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)
+
+
+def test_scoring_that_cannot_finish_in_time_scores_a_stated_part(job):
+    run(job())
+    model, valid = reloaded(job())
+    train = open_tokens(job().materials.tokens_folder, "train")
+    assert score_within(model, valid, None, 1000, lambda: None).complete
+    part = score_within(model, train, None, 0, lambda: None)
+    assert (part.complete, 200 <= part.words < 400) == (False, True)
