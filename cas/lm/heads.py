@@ -83,6 +83,8 @@ class Shortlist(Vocabulary):
             rows, bias = rows.index_select(0, drawn.classes), bias[drawn.classes] + drawn.correction
             classes = torch.searchsorted(drawn.classes, classes)
         total, gradients = softmax_gradients(features, _centred(rows), bias, classes)
+        if drawn is not None:  # The correction must not flatter the reported loss.
+            total += drawn.correction[classes].sum()
         for parameter, gradient in ((self.rows, gradients.rows), (self.bias, gradients.bias)):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
