@@ -37,6 +37,12 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def clear_partials(path: Path) -> None:
+    """Remove what killed writers of the folder `path` left. The caller must be its only writer."""
+    for scratch in path.parent.glob(f".{path.name}.*{PARTIAL}"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     """Share a file that is never changed in place; across file systems, copy it."""
     try:

@@ -3,6 +3,7 @@
 import json
 import random
 import string
+from functools import partial
 from pathlib import Path
 
 SUBJECTS = ["the cat", "a dog", "my card", "the bank", "her friend", "our team"]
@@ -11,6 +12,7 @@ OBJECTS = ["declined", "the river", "a house", "working", "new money", "green ap
 TAILS = ["", "today", "in the city", "again", "at night", "after lunch"]
 WORDS = sorted({w for part in (SUBJECTS, VERBS, OBJECTS, TAILS) for w in " ".join(part).split()})
 DEPTH, WIDTH = 3, 32
+ORACLES = Path(__file__).parent / "oracles"
 
 
 def sentences(count, seed=0):
@@ -76,8 +78,8 @@ _SHAPE = {
 }
 
 
-def _bert(folder):
-    _save(folder, "BertForMaskedLM", wordpiece_tokenizer(), **_SHAPE)
+def _bert(folder, **config):
+    _save(folder, "BertForMaskedLM", wordpiece_tokenizer(), **_SHAPE, **config)
 
 
 def _roberta(folder):
@@ -85,33 +87,36 @@ def _roberta(folder):
     _save(folder, "RobertaForMaskedLM", tokenizer, type_vocab_size=1, **_SHAPE)
 
 
-def _gpt2(folder):
+def _gpt2(folder, **config):
     shape = {"n_embd": WIDTH, "n_layer": DEPTH, "n_head": 4, "n_positions": 96}
     tokenizer = byte_tokenizer("<|endoftext|>")
-    _save(folder, "GPT2LMHeadModel", tokenizer, bos_token_id=0, eos_token_id=0, **shape)
+    _save(folder, "GPT2LMHeadModel", tokenizer, bos_token_id=0, eos_token_id=0, **shape, **config)
 
 
-def _decoder(model_class, **config):
-    def make(folder):
-        ids = {"bos_token_id": 0, "eos_token_id": 0}
-        tokenizer = byte_tokenizer("</s>")
-        _save(folder, model_class, tokenizer, num_key_value_heads=2, **ids, **_SHAPE, **config)
+def _decoder(model_class, **usual):
+    def make(folder, **config):
+        fixed = {"bos_token_id": 0, "eos_token_id": 0, "num_key_value_heads": 2}
+        _save(folder, model_class, byte_tokenizer("</s>"), **_SHAPE | fixed | usual | config)
 
     return make
 
 
-def _xlnet(folder):
+def _xlnet(folder, **config):
     shape = {"d_model": WIDTH, "n_layer": DEPTH, "n_head": 4, "d_inner": 48, "mem_len": 12}
-    _save(folder, "XLNetLMHeadModel", byte_tokenizer("<unk>", "<s>", "</s>"), **shape)
+    _save(folder, "XLNetLMHeadModel", byte_tokenizer("<unk>", "<s>", "</s>"), **shape, **config)
 
 
-def _transfo_xl(folder):
-    """The oracle with adaptive clusters, and a word list in the published form."""
+def edit_config(folder, drop=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: config[k] for k in config if k not in drop}))
+
+
+def copy_oracle(oracle, folder):
+    """An oracle's model, with a word list in Transformer-XL's published form."""
     import torch
 
-    oracle = Path(__file__).parent / "oracles" / "transfo-xl-wt103-like"
     for name in ("config.json", "model.safetensors"):
-        (folder / name).write_bytes((oracle / name).read_bytes())
+        (folder / name).write_bytes((ORACLES / oracle / name).read_bytes())
     size = json.loads((folder / "config.json").read_text())["vocab_size"]
     words = ["<eos>", "<unk>", *WORDS, *(f"w{index}" for index in range(size))][:size]
     torch.save({"idx2sym": words}, folder / "vocab.bin")
@@ -124,6 +129,6 @@ MAKERS = {
     "llama": _decoder("LlamaForCausalLM", tie_word_embeddings=True),
     "mistral": _decoder("MistralForCausalLM"),
     "qwen2": _decoder("Qwen2ForCausalLM"),
-    "transfo-xl": _transfo_xl,
+    "transfo-xl": partial(copy_oracle, "transfo-xl-wt103-like"),
     "xlnet": _xlnet,
 }

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Encoding, Tokenizer, models
 
 from cas.corpus.text import Unit
 from cas.errors import InputError
@@ -76,14 +76,18 @@ class Lexicon:
     def __init__(self, tokenizer_file: Path, conventions: Conventions) -> None:
         self.file, self.conventions = tokenizer_file, conventions
         self.tokenizer = read_tokenizer(tokenizer_file)
+        model = self.tokenizer.model
+        if isinstance(model, models.BPE) and model.unk_token is None:
+            # Otherwise it skips, free of charge, any character that it has no piece for.
+            model.unk_token = model.id_to_token(conventions.end_id)
         added = self.tokenizer.get_added_tokens_decoder()
         self.reserved_ids = frozenset(
             {conventions.end_id, conventions.unknown_id}
             | {index for index, token in added.items() if token.special}
         )
         # Some tokenizers add a word's opening space themselves, and would spell ours as well.
-        doubles = len(self._ids(" the")) > len(self._ids("the"))
-        self._space = "" if doubles or conventions.verbatim else " "
+        adds_space = self._ids("the the") == 2 * self._ids("the")
+        self._space = "" if adds_space or conventions.verbatim else " "
         self._remembered: dict[str, Spelling] = {}
 
     @property

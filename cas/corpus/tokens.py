@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from cas.corpus.lexicon import Lexicon
 from cas.corpus.text import Corpus, Layout, Segment, Split
-from cas.files import atomic_folder, short_hash
+from cas.files import atomic_folder, clear_partials, short_hash
 from cas.home import cache_folder
 
 FORMAT = 1
@@ -68,6 +68,7 @@ def tokenise(corpus: Corpus, lexicon: Lexicon) -> Path:
     folder = cache_folder("tokens") / key
     with FileLock(f"{folder}.lock"):
         if not _is_whole(folder):
+            clear_partials(folder)
             with atomic_folder(folder) as scratch:
                 for split, segments in corpus.splits.items():
                     _write_split(scratch, split, segments(), lexicon)
@@ -89,7 +90,7 @@ def _is_whole(folder: Path) -> bool:
     try:
         sizes = json.loads((folder / "manifest.json").read_text())["sizes"]
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError):
         return False
 
 

@@ -1,5 +1,6 @@
 """A base pinned in a folder of our own, which no later download or edit changes."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,8 @@ from cas_spaces.architecture import Traits
 
 FORMAT = 1
 MANIFEST = "base.json"
+
+_ADDED_TOKEN_CHANCE = 1e-5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,14 +92,25 @@ def blank_tensors(config: dict[str, Any], vocabulary_size: int) -> dict[str, Ten
 def convert(config: dict[str, Any], published: Published, size: int) -> dict[str, Tensor]:
     """Published weights under our names. No weight may be missing, stray or of another shape."""
     backbone = outline(config)
-    tensors = backbone.convert(published)
+    try:
+        tensors = backbone.convert(published)
+    except (RuntimeError, IndexError):  # What torch raises on joining or slicing a wrong shape.
+        raise published.mismatch("has a weight of the wrong shape") from None
     published.check_all_taken()
     wanted = blank_tensors(config, backbone.config.vocab_size)
     for name in sorted(wanted.keys() | tensors.keys()):
         if name not in wanted or name not in tensors or wanted[name].shape != tensors[name].shape:
             raise published.mismatch(f"has no fitting weight for {name}")
-    if size > backbone.config.vocab_size:
-        # An added <unk> starts as the average token, which takes almost no probability.
-        for name in tensors.keys() & {"vocabulary.input", "vocabulary.output", "vocabulary.bias"}:
-            tensors[name] = torch.cat([tensors[name], tensors[name].mean(0, keepdim=True)])
-    return tensors
+    return _with_unknown(tensors) if size > backbone.config.vocab_size else tensors
+
+
+def _with_unknown(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Add `<unk>` as the average token, too unlikely to move the other tokens' scores."""
+    grown = {
+        name: torch.cat([tensors[name], tensors[name].mean(0, keepdim=True)])
+        for name in tensors.keys() & {"vocabulary.input", "vocabulary.output", "vocabulary.bias"}
+    }
+    bias = grown["vocabulary.bias"]
+    # The average of n logits never gets more than 1/n of the probability.
+    bias[-1] += min(0, math.log(_ADDED_TOKEN_CHANCE * len(bias)))
+    return tensors | grown

@@ -40,11 +40,16 @@ def weight_files(folder: Path) -> list[Path]:
         index = folder / f"{name}.index.json"
         files = [folder / name]
         if index.is_file() and not files[0].is_file():
-            shards = read_json(index).get("weight_map", {}).values()
-            files = [folder / Path(shard).name for shard in sorted(set(shards))]
+            files = _shards(index)
         if files and all(file.is_file() for file in files):
             return files
     return []
+
+
+def _shards(index: Path) -> list[Path]:
+    places = read_json(index).get("weight_map")
+    names = {Path(str(shard)).name for shard in places.values()} if isinstance(places, dict) else ()
+    return [index.parent / name for name in sorted(names)]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from cas.corpus.lexicon import UNKNOWN_WORD, Conventions
 from cas.corpus.text import Corpus
 from cas.errors import InputError
-from cas.files import atomic_folder, link_or_copy, short_hash
+from cas.files import atomic_folder, clear_partials, link_or_copy, short_hash
 from cas.home import cache_folder
 from cas.lm.backbones import outline
 from cas.lm.base import FORMAT, MANIFEST, Base, Manifest
@@ -29,7 +29,10 @@ def pin_published(name: str, source: Source) -> Base:
     outline(config)
     weights = weight_files(source.folder)
     if not weights:
-        raise InputError(f"{source.folder} has no model.safetensors. Give a whole model folder.")
+        raise InputError(
+            f"{source.folder} has no model.safetensors or pytorch_model.bin, or lacks one of "
+            "their shards. Give a whole model folder."
+        )
 
     def write(folder: Path) -> None:
         tokenizer = load_tokenizer(source.folder, config)
@@ -64,6 +67,7 @@ def _pin(name: str, key: str, write: Callable[[Path], None]) -> Base:
     folder = cache_folder("bases") / key
     with FileLock(f"{folder}.lock"):
         if not _is_whole(folder):
+            clear_partials(folder)
             with atomic_folder(folder) as scratch:
                 write(scratch)
     return Base(name, folder)
@@ -89,7 +93,7 @@ def _describe(
     end = _special_id(tokenizer, outline(config).end_tokens)
     if end is None:
         listed = config.get("eos_token_id")
-        end = listed[0] if isinstance(listed, list) else listed
+        end = listed[0] if listed and isinstance(listed, list) else listed
     if not isinstance(end, int) or not 0 <= end < config["vocab_size"]:
         raise InputError("The base has no end token: set eos_token_id in its config.json.")
     unknown = tokenizer.get_vocab_size() if unknown is None else unknown

@@ -1,7 +1,7 @@
 """Reading and writing tensors, never through pickle code."""
 
 import json
-import pickle
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,8 +59,11 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
 def read_torch_data(path: Path) -> dict[str, Any]:
     """A `torch.save` of plain data. A file that asks for any code to run is refused."""
     try:
-        data = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, IndexError, KeyError):
+        with warnings.catch_warnings(action="ignore"):
+            data = torch.load(path, map_location="cpu", weights_only=True)
+    except (MemoryError, PermissionError):
+        raise
+    except Exception:  # A damaged file can fail anywhere in the reader, with any kind of error.
         data = None
     if not isinstance(data, dict):
         raise DamagedFileError(

@@ -59,13 +59,20 @@ def token_nats(
 
 
 def _lanes(ids: Ids, nats: Nats, protocol: Protocol) -> Iterator[_Lane]:
-    """Cut a long sequence on the window grid, so that its parts can be scored side by side."""
+    """Cut a long sequence on the window grid, so that its parts can be scored side by side.
+
+    Each part first reads enough of the one before to fill its memory.
+    """
     overlap = protocol.window - protocol.stride
-    length = max(_LANE_TOKENS, _LANE_MEMORIES * protocol.memory)
-    length = -(-length // protocol.stride) * protocol.stride
+    length = _round_up(max(_LANE_TOKENS, _LANE_MEMORIES * protocol.memory), protocol.stride)
+    lead_in = _round_up(protocol.memory, protocol.stride)
     for start in range(0, max(len(nats) - overlap, min(len(nats), 1)), length):
-        stop = start + length + overlap
-        yield _Lane(ids[start : stop + 1], nats[start + overlap if start else 0 : stop])
+        stop, first_scored = start + length + overlap, start + overlap if start else 0
+        yield _Lane(ids[max(0, start - lead_in) : stop + 1], nats[first_scored:stop])
+
+
+def _round_up(tokens: int, stride: int) -> int:
+    return -(-tokens // stride) * stride
 
 
 @torch.no_grad()

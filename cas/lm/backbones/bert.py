@@ -5,6 +5,7 @@ from functools import partial
 from typing import ClassVar, Literal
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from cas.lm.backbones.flat import FlatVocabulary
@@ -32,11 +33,11 @@ _SINKS = 2
 
 
 class BertConfig(Config):
-    hidden_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    intermediate_size: int
-    max_position_embeddings: int = 512
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    intermediate_size: PositiveInt
+    max_position_embeddings: PositiveInt = 512
     hidden_act: Activation = "gelu"
     layer_norm_eps: float = 1e-12
     position_embedding_type: Literal["absolute"] = "absolute"
@@ -137,7 +138,7 @@ class Bert(Backbone[BertConfig]):
         return tensors | self._convert_head(published)
 
     def _convert_head(self, published: Published) -> dict[str, Tensor]:
-        if "head.dense.weight" in published:
+        if "head.dense.weight" in published or "head.LayerNorm.weight" in published:
             return {
                 "vocabulary.bias": published.take("head.decoder.bias", "head.bias"),
                 **published.module("backbone.output.dense", "head.dense"),

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Literal
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from cas.lm.backbones.flat import FlatVocabulary
@@ -15,11 +16,11 @@ _LINEAR_KEYS = {"attention.out": "attn.c_proj", "feed.up": "mlp.c_fc", "feed.dow
 
 
 class Gpt2Config(Config):
-    n_embd: int
-    n_layer: int
-    n_head: int
-    n_inner: int | None = None
-    n_positions: int = 1024
+    n_embd: PositiveInt
+    n_layer: PositiveInt
+    n_head: PositiveInt
+    n_inner: PositiveInt | None = None
+    n_positions: PositiveInt = 1024
     activation_function: Activation = "gelu_new"
     layer_norm_epsilon: float = 1e-5
     scale_attn_weights: Literal[True] = True

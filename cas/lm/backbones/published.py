@@ -10,13 +10,22 @@ from cas.errors import InputError
 
 
 class Published:
-    def __init__(self, tensors: Mapping[str, Tensor], token_ids: Callable[[str], int], source: str):
-        self._tensors, self._source = dict(tensors), source
+    def __init__(
+        self, tensors: Mapping[str, Tensor], token_ids: Callable[[str], int | None], source: str
+    ) -> None:
+        self._tensors, self._token_ids, self._source = dict(tensors), token_ids, source
         self._taken: set[str] = set()
-        self.token_id = token_ids
 
     def __contains__(self, key: str) -> bool:
         return key in self._tensors
+
+    def token_id(self, token: str) -> int:
+        if (found := self._token_ids(token)) is None:
+            raise InputError(
+                f"The tokenizer of {self._source} lacks {token}. "
+                "Save the model's own tokenizer into its folder."
+            )
+        return found
 
     def rename(self, pattern: str, replacement: str) -> None:
         self._tensors = {re.sub(pattern, replacement, k): v for k, v in self._tensors.items()}

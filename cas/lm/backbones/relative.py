@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from cas.lm.backbones.interface import Config, Frame, Reading
@@ -20,11 +21,11 @@ MAX_WINDOW = 4096
 
 
 class RelativeConfig(Config):
-    d_model: int
-    d_inner: int
-    d_head: int
-    n_head: int
-    n_layer: int
+    d_model: PositiveInt
+    d_inner: PositiveInt
+    d_head: PositiveInt
+    n_head: PositiveInt
+    n_layer: PositiveInt
     clamp_len: int = -1
 
 

@@ -3,6 +3,7 @@
 from typing import Literal
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from cas.lm.backbones.adaptive import AdaptiveVocabulary
@@ -23,10 +24,10 @@ _BLOCK_KEYS = {
 
 
 class TransfoXlConfig(RelativeConfig):
-    d_embed: int
+    d_embed: PositiveInt
     mem_len: int
     cutoffs: tuple[int, ...] = ()
-    div_val: int = 1
+    div_val: PositiveInt = 1
     tie_projs: tuple[bool, ...] = ()
     same_length: bool = False
     layer_norm_epsilon: float = 1e-5
