@@ -1,9 +1,16 @@
 """The model that `cas.load` returns."""
 
+import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import compress
+from pathlib import Path
 from typing import Any
 
+from cas.app.filtering import parse_cut, select
+from cas.app.observer import Observer
+from cas.app.rescoring.lists import NBest, read_lists
+from cas.app.rescoring.rescore import rescore
 from cas.corpus.segments import clean_line
 from cas.errors import InputError
 from cas.lm.loading import Loaded
@@ -14,6 +21,8 @@ from cas.lm.use.scoring import score_texts
 
 MAX_PREDICTIONS = 100
 
+_Lists = str | os.PathLike[str] | Iterable[dict[str, Any]]
+
 
 class Model:
     """Each method does what the command of its name does."""
@@ -21,7 +30,7 @@ class Model:
     def __init__(self, loaded: Loaded) -> None:
         self._loaded = loaded
 
-    def score(self, texts: str | Iterable[str], per_word: bool = False) -> list[dict[str, Any]]:
+    def score(self, texts: Iterable[str], per_word: bool = False) -> list[dict[str, Any]]:
         """`logprob`, `words`, `tokens` and `unknown` for each text, read from a fresh start."""
         return [score.report() for score in score_texts(self._loaded, _cleaned(texts), per_word)]
 
@@ -47,13 +56,45 @@ class Model:
         rest = continuation(self._loaded, self._pieces, prompt, sampling)
         return prompt + rest if prompt else rest.lstrip()
 
+    def filter(
+        self,
+        texts: Iterable[str],
+        keep: str | float | None = None,
+        *,
+        threshold: float | None = None,
+        against: "Model | None" = None,
+    ) -> list[str]:
+        """The texts of lowest perplexity, in their order. `keep` is a share: "20%" or 0.2."""
+        if not isinstance(against, Model | None):
+            raise InputError("`against` must be a model: open it with cas.load.")
+        cut, given = parse_cut(keep, threshold), list(_several(texts))
+        other = against._loaded if against else None
+        selection = select(_cleaned(given), self._loaded, other, cut, Observer())
+        return list(compress(given, selection.kept))
+
+    def rescore(self, lists: _Lists, *, tune_on: _Lists) -> dict[str, Any]:
+        """The figures, and under `chosen` the choices. Lists come from a file or as dicts."""
+        given, tuning = list(_read(lists)), list(_read(tune_on, for_tuning=True))
+        chosen: list[dict[str, Any]] = []
+        figures = rescore(self._loaded, given, tuning, chosen.append, Observer())
+        return figures | {"chosen": chosen}
+
     @cached_property
     def _pieces(self) -> Pieces:
         return Pieces(self._loaded.lexicon, self._loaded.model.spec.vocabulary_size)
 
 
-def _cleaned(texts: str | Iterable[str]) -> Iterator[str]:
-    return map(_clean, [texts] if isinstance(texts, str) else texts)
+def _read(lists: _Lists, for_tuning: bool = False) -> Iterator[NBest]:
+    return read_lists(Path(lists) if isinstance(lists, str | os.PathLike) else lists, for_tuning)
+
+
+def _several(texts: Iterable[str]) -> Iterable[str]:
+    """A lone string is one text, not a text for each character."""
+    return [texts] if isinstance(texts, str) else texts
+
+
+def _cleaned(texts: Iterable[str]) -> Iterator[str]:
+    return map(_clean, _several(texts))
 
 
 def _clean(text: object) -> str:

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cas.corpus.lexicon import Lexicon
 from cas.errors import InputError
 from cas.lm.base import Base, blank_tensors
-from cas.lm.checkpoint import read_checkpoint
+from cas.lm.checkpoint import Checkpoint, read_checkpoint
 from cas.lm.hub import read_json
 from cas.lm.model import LanguageModel, ModelSpec
 from cas.lm.tensor_files import read_tensors, write_tensors
@@ -25,8 +26,11 @@ class Loaded:
     lexicon: Lexicon
 
 
-def load_checkpoint(base: Base, path: Path, device: str = "cpu") -> Loaded:
-    checkpoint = read_checkpoint(path)
+def load_checkpoint(
+    base: Base, path: Path, device: str = "cpu", checkpoint: Checkpoint | None = None
+) -> Loaded:
+    """`checkpoint` is what `path` holds, if that has been read already."""
+    checkpoint = checkpoint or read_checkpoint(path)
     model = LanguageModel(checkpoint.spec, base.load(device), checkpoint.weights)
     _check_whole(model, path)
     return Loaded(model, Lexicon(base.tokenizer_file, checkpoint.spec.conventions))
@@ -61,13 +65,20 @@ def save_export(folder: Path, loaded: Loaded) -> None:
     config = {"model_type": MODEL_TYPE, "format": FORMAT, "spec": to_json(loaded.model.spec)}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     write_tensors(folder / "model.safetensors", loaded.model.state_dict())
-    shutil.copyfile(loaded.lexicon.file, folder / "tokenizer.json")
+    copy_tokenizer(loaded.lexicon, folder)
+
+
+def copy_tokenizer(lexicon: Lexicon, folder: Path) -> None:
+    with suppress(shutil.SameFileError):
+        shutil.copyfile(lexicon.file, folder / "tokenizer.json")
+
+
+def export_lexicon(folder: Path) -> Lexicon:
+    return Lexicon(folder / "tokenizer.json", _export_spec(folder).conventions)
 
 
 def load_export(folder: Path, device: str = "cpu") -> Loaded:
-    config, weights = read_json(folder / "config.json"), folder / "model.safetensors"
-    check_format(config.get("format"), FORMAT, f"The model in {folder}")
-    spec = from_json(ModelSpec, config.get("spec"), str(folder / "config.json"))
+    spec, weights = _export_spec(folder), folder / "model.safetensors"
     tuned = {name: tensor.to(device) for name, tensor in read_tensors(weights)[0].items()}
     blanks = blank_tensors(spec.config, spec.vocabulary_size)
     if any(name not in tuned or tuned[name].shape != blanks[name].shape for name in blanks):
@@ -77,7 +88,13 @@ def load_export(folder: Path, device: str = "cpu") -> Loaded:
     _check_whole(model, weights)
     if not tuned or tuned.keys() - model.state_dict().keys():
         raise _mismatch(weights)
-    return Loaded(model, Lexicon(folder / "tokenizer.json", spec.conventions))
+    return Loaded(model, export_lexicon(folder))
+
+
+def _export_spec(folder: Path) -> ModelSpec:
+    config = read_json(folder / "config.json")
+    check_format(config.get("format"), FORMAT, f"The model in {folder}")
+    return from_json(ModelSpec, config.get("spec"), str(folder / "config.json"))
 
 
 def _check_whole(model: LanguageModel, path: Path) -> None:

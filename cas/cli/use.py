@@ -1,0 +1,96 @@
+"""`cas export`, `cas score`, `cas predict` and `cas generate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+import cas
+from cas.cli import options
+from cas.cli.files import Lines, input_path
+from cas.cli.output import print_json, results
+
+app = Typer()
+
+
+@app.command()
+def export(
+    study: options.StudyName,
+    out: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
+    storage: options.Storage = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a study's best model so far as a folder that stands alone."""
+    from cas.app.export import export_study
+    from cas.cli.drawing import model_lines
+    from cas.store.studies import open_studies
+
+    with open_studies(storage) as studies:
+        result = export_study(studies, study, out)
+    if as_json:
+        print_json(result)
+        return
+    for line in (*model_lines(result, result["unit"]), f"Saved in {out}"):
+        results.print(line, soft_wrap=True)
+
+
+@app.command()
+def score(
+    model: options.Model,
+    file: Lines = None,
+    field: options.Field = None,
+    per_word: Annotated[bool, Option("--per-word", help="Add each word's share.")] = False,
+    device: options.Device = "auto",
+    storage: options.Storage = None,
+) -> None:
+    """Print the log-probability of each line or row, as JSON Lines."""
+    from cas.app.inputs import text_bursts
+
+    bursts = text_bursts(input_path(file), field)
+    from cas.app.models import open_model
+    from cas.lm.use.scoring import score_texts
+
+    loaded = open_model(model, device, storage)
+    for texts in bursts:
+        for each in score_texts(loaded, texts, per_word):
+            print_json(each.report())
+
+
+@app.command()
+def predict(
+    model: options.Model,
+    text: Annotated[str, Argument(metavar="TEXT", help="Its last word is taken as whole.")],
+    count: Annotated[int, Option(help="How many words to list.")] = 5,
+    device: options.Device = "auto",
+    storage: options.Storage = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """List the likeliest next words."""
+    words = cas.load(model, device=device, storage=storage).predict(text, count)
+    if as_json:
+        print_json(words)
+        return
+    for each in words:
+        results.print(f"{each['probability']:6.1%}  {each['word']}", soft_wrap=True)
+
+
+@app.command()
+def generate(
+    model: options.Model,
+    text: Annotated[str, Argument(metavar="[TEXT]", help="The start of a line.")] = "",
+    max_tokens: Annotated[int, Option(help="Stop here, if no end mark comes first.")] = 100,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 1.0,
+    top_p: Annotated[float, Option(help="Draw from this much of the probability.")] = 0.95,
+    seed: Annotated[int, Option(help="The same seed gives the same text.")] = 0,
+    device: options.Device = "auto",
+    storage: options.Storage = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Continue a text by sampling."""
+    whole = cas.load(model, device=device, storage=storage).generate(
+        text, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
+    )
+    if as_json:
+        print_json({"text": whole})
+    else:
+        results.print(whole, soft_wrap=True)

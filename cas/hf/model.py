@@ -1,0 +1,84 @@
+"""An exported model behind transformers' interface for causal language models."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from cas.errors import InputError
+from cas.hf.cache import CursorCache
+from cas.lm.devices import choose_device
+from cas.lm.loading import MODEL_TYPE, Loaded, load_export, save_export
+
+_FULL_PRECISION = (None, "auto", "float32", torch.float32)
+
+
+class CasConfig(PreTrainedConfig):  # type: ignore[misc]
+    model_type = MODEL_TYPE
+
+
+class CasForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    """For inference. Inputs may be of any length, and the logits are log-probabilities."""
+
+    config_class = CasConfig
+    _is_stateful = True  # RNN state cannot be wound back, as assisted decoding needs.
+
+    def __init__(self, loaded: Loaded) -> None:
+        spec = loaded.model.spec
+        marks = {f"{kind}_token_id": spec.conventions.end_id for kind in ("bos", "eos", "pad")}
+        super().__init__(CasConfig(vocab_size=spec.vocabulary_size, **marks))
+        self._loaded, self.model = loaded, loaded.model
+        self.eval()
+
+    @classmethod
+    def from_pretrained(cls, folder: str | os.PathLike[str], **options: Any) -> Self:
+        """Of the usual options, only a `device_map` that names one device has any effect."""
+        if (dtype := options.get("dtype", options.get("torch_dtype"))) not in _FULL_PRECISION:
+            raise InputError(f"A CAS model runs in float32, not {dtype}: leave out dtype.")
+        model = cls(load_export(Path(folder), _one_device(options.get("device_map"))))
+        model.config.name_or_path = model.name_or_path = os.fspath(folder)
+        return model
+
+    def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        save_export(Path(folder), self._loaded)
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    @torch.no_grad()
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: CursorCache | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        **ignored: Any,
+    ) -> Any:
+        """`attention_mask` may also cover the tokens that `cache` has read."""
+        cache = cache or CursorCache(self.model, len(input_ids))
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        features = cache.read(input_ids, mask[:, -input_ids.shape[1] :].bool())[:, -logits_to_keep:]
+        logits = self.model.softmax.log_probs(features.flatten(0, 1))
+        logits = logits.unflatten(0, features.shape[:2])
+        loss = None if labels is None else F.nll_loss(logits[:, :-1].mT, labels[:, 1:])
+        kept = None if use_cache is False else cache
+        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=kept)
+
+
+def _one_device(device_map: Any) -> str:
+    if device_map is None:
+        return "cpu"
+    devices = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
+    if len(devices) != 1:
+        raise InputError("A CAS model runs on one device: name only one in device_map.")
+    (device,) = devices
+    return choose_device("auto") if device == "auto" else str(torch.device(device))
