@@ -30,7 +30,7 @@ def what_is_missing():
     return None
 
 
-def _free_port():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
@@ -52,7 +52,7 @@ class PostgresServer:
 
     def __init__(self, durable=False):
         self.password = secrets.token_hex(12)
-        self.port = _free_port()
+        self.port = free_port()
         self._durable = durable
 
     def __enter__(self):

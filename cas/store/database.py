@@ -29,6 +29,8 @@ def storage_url(storage: str | None = None) -> sa.URL:
     except (sa.exc.ArgumentError, ValueError):
         url = sa.URL.create("unreadable")
     if url.get_backend_name() in ("postgres", "postgresql"):
+        if text.count("@") > 1:  # The password's tail would be taken for a host, and be shown.
+            raise InputError("In the storage URL's user and password, write @ as %40.")
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
         return url.set(database=str(Path(str(url.database)).expanduser().resolve()))
@@ -76,15 +78,19 @@ class Database:
         return {"pool_pre_ping": True, "connect_args": {"connect_timeout": _CONNECT_SECONDS}}
 
     def _revision(self) -> int:
+        """0 for a database without our tables. One that this CAS cannot read is refused."""
         with self.engine.connect() as connection:
             if not sa.inspect(connection).has_table(VERSION_TABLE):
                 return 0
             column = sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
-            return int(connection.scalar(column) or 0)
+            stored = connection.scalar(column) or "0"
+        found = int(stored) if stored.isdecimal() else None
+        if found != 0:
+            check_format(found, REVISION, f"The database {self}")
+        return found or 0
 
     def _upgrade(self) -> None:
-        if (found := self._revision()) >= REVISION:
-            check_format(found, REVISION, f"The database {self}")
+        if self._revision() == REVISION:
             return
         from alembic import command, config
 

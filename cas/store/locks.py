@@ -4,13 +4,19 @@ import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy as sa
 from filelock import FileLock, Timeout
 
 _NAMESPACE = 0x434153  # "CAS": keeps our advisory locks apart from other programs'.
+_KEEPALIVE = {
+    "tcp_keepalives_idle": "30",
+    "tcp_keepalives_interval": "10",
+    "tcp_keepalives_count": "3",
+}
+"""Otherwise the server keeps the lock of a machine that has lost power for over two hours."""
 
 
 class Held(ABC):
@@ -95,10 +101,14 @@ class _HeldSession(Held):
                 self._connection.execute(sa.select(1))
                 return True
             self.release()
-        self._connection = self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
         attempt = sa.func.pg_try_advisory_lock(_NAMESPACE, _number(self._name))
-        if not self._connection.scalar(sa.select(attempt)):
-            self.release()
+        settings = (sa.func.set_config(name, value, False) for name, value in _KEEPALIVE.items())
+        with ExitStack() as unless_taken:
+            connection = unless_taken.enter_context(self._engine.connect())
+            connection.execution_options(isolation_level="AUTOCOMMIT")
+            if connection.scalar(sa.select(attempt, *settings)):
+                self._connection = connection
+                unless_taken.pop_all()
         return self._connection is not None
 
     def release(self) -> None:

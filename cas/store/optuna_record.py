@@ -56,19 +56,29 @@ class OptunaRecord:
 
     def record(self, trial: Trial) -> None:
         """Trials must first be recorded in order of number."""
-        if trial.number not in self._states:
+        # A write that raises may still have been committed, so it must leave nothing remembered.
+        trial_id, state = self._states.pop(trial.number, None) or self._find_or_create(trial)
+        if state != _STATES[trial.state] and not state.is_finished():
+            state = self._advance(trial_id, state, trial)
+        self._states[trial.number] = (trial_id, state)
+
+    def _find_or_create(self, trial: Trial) -> tuple[int, TrialState]:
+        try:
+            found = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
+        except KeyError:
             created = self._storage.create_new_trial(self._id, self._template(trial))
-            self._states[trial.number] = (created, TrialState.WAITING)
-        (trial_id, old), new = self._states[trial.number], _STATES[trial.state]
-        if old == new or old.is_finished():
-            return
+            return created, TrialState.WAITING
+        return found, self._storage.get_trial(found).state
+
+    def _advance(self, trial_id: int, old: TrialState, trial: Trial) -> TrialState:
+        new = _STATES[trial.state]
         if old == TrialState.WAITING:
             self._storage.set_trial_state_values(trial_id, TrialState.RUNNING)
         if new.is_finished():
             self._add_results(trial_id, trial)
         value = trial.word_perplexity if new.is_finished() else None
         self._storage.set_trial_state_values(trial_id, new, None if value is None else [value])
-        self._states[trial.number] = (trial_id, new)
+        return new
 
     def record_best(self, best: Best) -> None:
         figures = {"valid": best.valid.report(), "test": best.test and best.test.report()}

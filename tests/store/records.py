@@ -1,0 +1,48 @@
+"""Studies and trials to store, and other processes to share a database with."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from cas.metrics import Metrics
+from cas.store.trial import Point, Progress, Proposal, Schedule, Trial
+from cas_spaces.architecture import Architecture, Rnn
+
+ARCHITECTURE = Architecture(
+    base="bert", depth=2, frozen=frozenset({1}), rnns=(Rnn(kind="gru", width=8, position=2),)
+)
+METRICS = Metrics(nats=500.0, words=100, tokens=120, bytes=600)
+BUDGET = {"budget_kind": "wall", "total_seconds": 60.0, "spent_seconds": 0.0}
+
+
+def create(studies, name="study", key="key"):
+    return studies.create(name, key, **BUDGET, settings={"bases": ["bert"]}, plan={})
+
+
+def trial(number, state="complete"):
+    proposal = Proposal(
+        stage="round", round=1, move="add a GRU", architecture=ARCHITECTURE, schedule=Schedule()
+    )
+    point = Point(
+        tokens=2**40, train_seconds=1, train_nats_per_token=4, nats_per_word=5, blocks=(4.0, 6.0)
+    )
+    scored = Progress(tokens=2**40, curve=(point,), metrics=METRICS)
+    return Trial(
+        number=number,
+        state=state,
+        proposal=proposal,
+        seed=0,
+        progress=scored if state in ("complete", "pruned") else Progress(),
+        error="It diverged." if state == "failed" else None,
+    )
+
+
+@contextmanager
+def process(code, *arguments):
+    """Runs `code`, which talks to the test through its standard streams."""
+    command = [sys.executable, "-c", code, *arguments]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as run:
+        try:
+            yield run
+        finally:
+            run.kill()
