@@ -129,6 +129,7 @@ MAKERS = {
     "llama": _decoder("LlamaForCausalLM", tie_word_embeddings=True),
     "mistral": _decoder("MistralForCausalLM"),
     "qwen2": _decoder("Qwen2ForCausalLM"),
+    "qwen3": _decoder("Qwen3ForCausalLM", head_dim=12),
     "transfo-xl": partial(copy_oracle, "transfo-xl-wt103-like"),
     "xlnet": _xlnet,
 }

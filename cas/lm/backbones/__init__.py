@@ -9,6 +9,7 @@ from cas.lm.backbones.bert import Bert, Roberta
 from cas.lm.backbones.gpt2 import Gpt2
 from cas.lm.backbones.interface import Backbone
 from cas.lm.backbones.llama import Llama, Qwen2
+from cas.lm.backbones.qwen3 import Qwen3
 from cas.lm.backbones.transfo_xl import TransfoXl
 from cas.lm.backbones.xlnet import Xlnet
 
@@ -19,6 +20,7 @@ FAMILIES: dict[str, type[Backbone[Any]]] = {
     "llama": Llama,
     "mistral": Llama,
     "qwen2": Qwen2,
+    "qwen3": Qwen3,
     "transfo-xl": TransfoXl,
     "xlnet": Xlnet,
 }

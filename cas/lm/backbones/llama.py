@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -57,9 +57,18 @@ class LlamaConfig(Config):
 
 
 class RotaryAttention(Attention):
+    def __init__(self, config: LlamaConfig, size: int, bias: bool, out_bias: bool) -> None:
+        heads = config.num_attention_heads
+        key_heads = config.num_key_value_heads or heads
+        super().__init__(config.hidden_size, heads, size, key_heads, bias, out_bias)
+
+    def before_rotation(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        return query, key
+
     def project(self, rows: Tensor, frame: Frame, wanted: int) -> tuple[Tensor, Tensor]:
         query, key_value = super().project(rows, frame, wanted)
         key, value = key_value.chunk(2, -1)
+        query, key = self.before_rotation(query, key)
         return self._rotate(query, frame), torch.cat([self._rotate(key, frame), value], -1)
 
     def _rotate(self, rows: Tensor, frame: Frame) -> Tensor:
@@ -81,6 +90,8 @@ class GatedFeedForward(nn.Module):
 
 class Llama(Backbone[LlamaConfig]):
     config_type = LlamaConfig
+    attention_type: ClassVar[type[RotaryAttention]] = RotaryAttention
+    block_keys: ClassVar[dict[str, list[str]]] = _BLOCK_KEYS
 
     def __init__(self, config: LlamaConfig, window: int) -> None:
         super().__init__(config, window)
@@ -90,10 +101,9 @@ class Llama(Backbone[LlamaConfig]):
         # Within a sliding window's reach, attention is plainly causal.
         self.max_window = min(config.max_position_embeddings, config.sliding_window or 1 << 30)
         self.embeddings = nn.Identity()
-        key_heads = config.num_key_value_heads or heads
         self.blocks = nn.ModuleList(
             PreNormBlock(
-                RotaryAttention(width, heads, self.head_size, key_heads, *self._biases()),
+                self.attention_type(config, self.head_size, *self._biases()),
                 GatedFeedForward(width, config.intermediate_size),
                 make_norm,
             )
@@ -133,7 +143,7 @@ class Llama(Backbone[LlamaConfig]):
         }
         if not self.config.tie_word_embeddings:
             tensors["vocabulary.output"] = published.take("lm_head.weight")
-        return tensors | published.blocks("layers", len(self.blocks), _BLOCK_KEYS)
+        return tensors | published.blocks("layers", len(self.blocks), self.block_keys)
 
 
 class Qwen2(Llama):
