@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from cas.cli import model, ranking, search, studies, use
+from cas.cli import model, ranking, search, serve, studies, use
 from cas.cli.output import errors, show_notices
 from cas.errors import CasError, InputError
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (search, studies, model, use, ranking):
+for group in (search, studies, model, use, ranking, serve):
     app.add_typer(group.app)
 
 

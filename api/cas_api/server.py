@@ -1,0 +1,80 @@
+"""Putting the application together, and serving it."""
+
+import mimetypes
+import socket
+from importlib.metadata import version
+
+import uvicorn
+from fastapi import Depends, FastAPI
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+
+from cas.errors import InputError
+from cas_api.guards import Guard, KeepEncodedSlashes, is_loopback
+from cas_api.page import STATIC
+from cas_api.problems import documented, explain_errors
+from cas_api.routes import models, site, studies, trials
+from cas_api.service import PREFIX, Service
+
+_SHUTDOWN_SECONDS = 5
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPIOffline(
+        title="CAS",
+        version=version("cas-lm"),
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service = service
+    # The guard checks the token. Naming the scheme here lets the interactive docs send it.
+    scheme = [Depends(HTTPBearer(auto_error=False))] if service.token else []
+    for routes in (studies, trials, models):
+        responses = documented(401, 403, 422, 503)
+        app.include_router(routes.router, prefix=PREFIX, dependencies=scheme, responses=responses)
+    app.include_router(site.router)
+    mimetypes.add_type("text/javascript", ".js")  # Some systems' tables say otherwise.
+    app.mount("/static", StaticFiles(directory=STATIC))
+    explain_errors(app)
+    app.add_middleware(Guard, token=service.token)
+    app.add_middleware(KeepEncodedSlashes)
+    return app
+
+
+def listen(host: str, port: int, token: str | None) -> socket.socket:
+    """Bound before anything slow is loaded, so that a mistake shows at once."""
+    if token is None and not is_loopback(host):
+        raise InputError(
+            f"Other machines could reach {host!r}, so it needs a token: set CAS_TOKEN to a long "
+            "random string, or leave out --host."
+        )
+    if token is not None and not (token.isascii() and token.isprintable()):
+        raise InputError("CAS_TOKEN travels in a header, so it must be printable ASCII.")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
+        ) from None
+    # Connections inherit this. Without it, an answer's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def run(service: Service, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        create_app(service),
+        log_level="warning",
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    uvicorn.Server(config).run([listener])

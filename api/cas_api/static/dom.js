@@ -1,0 +1,63 @@
+// Building elements. Strings only ever become text nodes, so users' text cannot become markup.
+
+/** `h("a.button", {href, onclick}, "Text")`. Children and attributes that are absent are skipped. */
+export function h(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag || "div");
+  element.classList.add(...classes.filter(Boolean));
+  const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (isPresent(value)) element.setAttribute(name, value === true ? "" : value);
+  }
+  return fill(element, rest);
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter(isPresent));
+  return element;
+}
+
+function isPresent(value) {
+  return value !== null && value !== undefined && value !== false;
+}
+
+/** A part of the page that is drawn again only when its data changes, which keeps selections. */
+export function region(selector, render) {
+  const element = h(selector);
+  let shown;
+  function update(...data) {
+    const key = JSON.stringify(data);
+    if (key === shown) return;
+    shown = key;
+    const focused = element.contains(document.activeElement) && document.activeElement.dataset.key;
+    fill(element, render(...data));
+    if (focused) element.querySelector(`[data-key="${focused}"]`)?.focus({ preventScroll: true });
+  }
+  return { element, update };
+}
+
+export function card(title, note, ...content) {
+  return h("section.card", h("header", h("h2", title), note && h("p.note", note)), content);
+}
+
+export function pill(state) {
+  return h(`span.pill.${state}`, state);
+}
+
+export function tile(label, value, ...notes) {
+  return h(
+    ".tile",
+    h(".label", label),
+    h(".value", value),
+    notes.map((n) => n && h(".note", n)),
+  );
+}
+
+export function failure(message) {
+  return message ? h("p.failure", { role: "alert" }, message) : null;
+}
+
+export function embeddedData() {
+  return JSON.parse(document.getElementById("data").textContent);
+}

@@ -1,0 +1,65 @@
+// Numbers and names as people read them.
+
+const NONE = "–";
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export function perplexity(value) {
+  if (!Number.isFinite(value)) return NONE;
+  if (value >= 1e6) return value.toExponential(1);
+  const digits = value < 1000 ? 2 : 0;
+  return value.toLocaleString("en", {
+    minimumFractionDigits: digits,
+    maximumFractionDigits: digits,
+  });
+}
+
+export function duration(seconds) {
+  if (!Number.isFinite(seconds)) return NONE;
+  const [size, unit] = timeUnit(seconds);
+  const value = seconds / size;
+  return `${Number(value.toFixed(unit === "s" && value >= 9.5 ? 0 : 1))} ${unit}`;
+}
+
+export function timeUnit(seconds) {
+  if (seconds < 120) return [1, "s"];
+  return seconds < 7200 ? [60, "min"] : [3600, "h"];
+}
+
+export function count(value) {
+  return value ? compact.format(value) : NONE;
+}
+
+export function bytes(value) {
+  if (!value) return NONE;
+  return value >= 1e9 ? `${(value / 1e9).toFixed(1)} GB` : `${Math.ceil(value / 1e6)} MB`;
+}
+
+/** A gain in nats per word, as the percentage by which it lowers perplexity. */
+export function percent(nats) {
+  return -100 * Math.expm1(-nats);
+}
+
+export function signed(value) {
+  if (!Number.isFinite(value)) return NONE;
+  const size = Math.abs(value);
+  return (value < 0 ? "−" : "+") + (size < 100 ? size.toFixed(1) : compact.format(size));
+}
+
+/** A base's folder goes by its last part. */
+export function baseName(base) {
+  return base.startsWith("/") ? base.split("/").at(-1) : base;
+}
+
+export function subject(study) {
+  return `${study.bases.map(baseName).join(", ")} on ${study.data}`;
+}
+
+export function measure(study) {
+  return `${study.unit ?? "word"} perplexity`;
+}
+
+/** A running trial has no figure of its own until it saves weights, so its curve stands in. */
+export function latestPerplexity(trial) {
+  if (trial.state === "failed") return null;
+  return trial.word_perplexity ?? trial.curve.at(-1)?.word_perplexity ?? null;
+}

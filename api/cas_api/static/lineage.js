@@ -1,0 +1,78 @@
+// The search round by round: what was tried, what it gained, and what was kept.
+
+import { card, h, pill, region } from "./dom.js";
+import { latestPerplexity, perplexity } from "./format.js";
+import { decidingGain, gainAxis, gainPlot, gainText, intervalText, tone } from "./gain.js";
+import { trialLink } from "./links.js";
+import { strip, stripLegend } from "./strip.js";
+
+const NOTE =
+  "How much each move lowers perplexity against its control, with a 95% interval. Where a gain " +
+  "is projected to the end of the budget, a ring marks what was measured.";
+const STAGES = { "warm-up": "Warm-up", final: "Final training", rerun: "Full-length rerun" };
+const RECENT_ROUNDS = 20;
+
+export function lineage() {
+  let everything = false;
+  let data;
+  const rounds = region(".lineage", (name, best, shown, earlier) => {
+    if (!shown.length) return h("p.empty", "No round has begun.");
+    const more = h("button.more", { onclick: showAll }, `Show ${earlier} earlier rounds`);
+    return [earlier > 0 && more, heading(), shown.map((trials) => round(name, best, trials))];
+  });
+  function showAll() {
+    everything = true;
+    update(...data);
+  }
+  function update(study, trials) {
+    data = [study, trials];
+    const all = [...Map.groupBy(trials, (trial) => trial.round).values()];
+    const shown = everything ? all : all.slice(-RECENT_ROUNDS);
+    rounds.update(study.study, study.best?.trial, shown, all.length - shown.length);
+  }
+  return { element: card("Lineage", NOTE, rounds.element, stripLegend()), update };
+}
+
+function heading() {
+  const labels = [h("span", "Move"), h("span", "Architecture"), h("span.number", "Perplexity")];
+  return h(".round.heading", h("div"), h(".move", labels, gainAxis(), h("span", "Gain")));
+}
+
+function round(name, best, trials) {
+  const { stage, coordinate, round: number } = trials[0];
+  const topic = { rnn: "RNN", all: "All coordinates" }[coordinate] ?? (coordinate || stage);
+  const title = h(".topic", h("b", STAGES[stage] ?? topic), h("span.note", `round ${number}`));
+  return h(
+    ".round",
+    title,
+    trials.map((trial) => move(name, best, trial)),
+  );
+}
+
+function move(name, best, trial) {
+  const { number, verdict } = trial;
+  const pruned = trial.state === "pruned" && "pruned";
+  const mark = number === best ? "best" : verdict?.kept ? "kept" : pruned;
+  return h(
+    `a.move.${verdict?.kept ? "chosen" : ""}`,
+    { href: trialLink(name, number), "data-key": `move-${number}` },
+    h("span.what", h("span.index", number), h("span", trial.move), mark ? pill(mark) : null),
+    strip(trial),
+    h("span.number", perplexity(latestPerplexity(trial))),
+    gainPlot(trial),
+    outcome(trial),
+  );
+}
+
+function outcome(trial) {
+  const gain = decidingGain(trial);
+  if (gain) {
+    const figure = h(`b.${tone(gain)}`, gainText(gain));
+    return h("span.outcome", figure, " ", h("span.note", intervalText(gain)));
+  }
+  if (!["complete", "pruned"].includes(trial.state)) return h("span.outcome", pill(trial.state));
+  return h(
+    "span.outcome.note",
+    trial.control !== null && !trial.verdict ? "awaiting its round" : "",
+  );
+}

@@ -1,0 +1,116 @@
+// A plotly chart in the page's colours, which follows the theme and its own width.
+
+import { h } from "./dom.js";
+
+const COLOURS = ["muted", "line", "card", "text", "accent", "faint", "good", "warn"];
+let loading;
+
+/** A report has plotly inside it. The dashboard fetches it for the first chart. */
+function plotly() {
+  loading ??= new Promise((resolve) => {
+    if (window.Plotly) return resolve(window.Plotly);
+    const onload = () => resolve(window.Plotly);
+    const onerror = () => (loading = undefined);
+    document.head.append(h("script", { src: "plotly.min.js", onload, onerror }));
+  });
+  return loading;
+}
+
+/**
+ * `figure(colours, ...data)` gives `{traces, xTitle, yTitle, xRange}`.
+ * A click on a point goes to the link in its `customdata`.
+ */
+export function plot(figure) {
+  const canvas = h(".canvas");
+  const empty = h("p.empty", { hidden: true }, "Nothing has been scored yet.");
+  const element = h(".plot", canvas, empty);
+  const closed = new AbortController();
+  let data, shown;
+
+  async function draw() {
+    const Plotly = await plotly();
+    if (!data || closed.signal.aborted) return;
+    const colours = palette();
+    const { traces, ...axes } = figure(colours, ...data);
+    const values = traces.flatMap((trace) => trace.y).filter((value) => value > 0);
+    const key = JSON.stringify([traces, axes, canvas.clientWidth]);
+    empty.hidden = values.length > 0;
+    if (key === shown || !values.length || !canvas.clientWidth) return;
+    shown = key;
+    const size = { width: canvas.clientWidth, height: canvas.clientHeight };
+    const settings = { ...layout(colours, axes, values), ...size };
+    await Plotly.react(canvas, traces, settings, { displayModeBar: false, showTips: false });
+    canvas.removeAllListeners?.("plotly_click");
+    canvas.on?.("plotly_click", ({ points }) => (location.hash = points[0].customdata));
+  }
+
+  const observer = new ResizeObserver(draw);
+  observer.observe(element);
+  addEventListener("themechange", draw, { signal: closed.signal });
+  return {
+    element,
+    update(...given) {
+      data = given;
+      draw();
+    },
+    close() {
+      closed.abort();
+      observer.disconnect();
+      window.Plotly?.purge(canvas);
+    },
+  };
+}
+
+/** plotly reads some HTML in labels. */
+export function plain(text) {
+  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+function palette() {
+  const probe = document.body.appendChild(h("span"));
+  const resolved = COLOURS.map((name) => {
+    probe.style.color = `var(--${name})`;
+    return [name, getComputedStyle(probe).color];
+  });
+  probe.remove();
+  return Object.fromEntries(resolved);
+}
+
+function layout(colours, { xTitle, yTitle, xRange }, values) {
+  const font = { family: getComputedStyle(document.body).fontFamily, size: 12 };
+  const axis = (text) => ({
+    title: { text, standoff: 8, font },
+    gridcolor: colours.line,
+    zeroline: false,
+    automargin: true,
+    ticklabelstandoff: 5,
+  });
+  return {
+    font: { ...font, color: colours.muted },
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    margin: { l: 48, r: 8, t: 28, b: 40 },
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+    hovermode: "closest",
+    hoverlabel: {
+      bgcolor: colours.card,
+      bordercolor: colours.faint,
+      font: { ...font, color: colours.text },
+    },
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+    uirevision: "keep the zoom",
+    xaxis: { ...axis(xTitle), showgrid: false, rangemode: "tozero", range: xRange },
+    yaxis: { ...axis(yTitle), ...scale(values) },
+  };
+}
+
+/** Logarithmic once the values span a wide range, with ticks at round numbers. */
+function scale(values) {
+  const low = values.reduce((a, b) => Math.min(a, b));
+  const span = values.reduce((a, b) => Math.max(a, b)) / low;
+  if (span < 2.5) return { type: "linear" };
+  if (span > 1000) return { type: "log", exponentformat: "power" };
+  const steps = span < 12 ? [1, 1.5, 2, 3, 4, 5, 7] : [1, 2, 5];
+  const decades = [0, 1, 2, 3, 4].map((power) => 10 ** (Math.floor(Math.log10(low)) + power));
+  return { type: "log", tickvals: decades.flatMap((decade) => steps.map((step) => step * decade)) };
+}

@@ -1,0 +1,86 @@
+// One study: its figures, charts, lineage and trials.
+
+import { budgetBar, budgetTotal } from "./budget.js";
+import { card, failure, h, pill, region, tile } from "./dom.js";
+import { curvesFigure, progressFigure } from "./figures.js";
+import { duration, measure, perplexity, subject } from "./format.js";
+import { lineage } from "./lineage.js";
+import { trialLink } from "./links.js";
+import { plot } from "./plot.js";
+import { strip } from "./strip.js";
+import { trialTable } from "./trial-table.js";
+
+/** `live` holds what needs a server, and so is missing from a report. */
+export function studyView(live = {}) {
+  const title = region(".heading", heading);
+  const notice = region("div", message);
+  const tiles = region(".tiles", figures);
+  const [progress, curves] = [plot(progressFigure), plot(curvesFigure)];
+  const [rounds, table] = [lineage(), trialTable(live.download)];
+  const charts = h(
+    ".pair",
+    card("Perplexity against budget", "On the validation sample", progress.element),
+    card("Learning curves", null, curves.element),
+  );
+  const below = [rounds.element, live.surprise?.element, table.element];
+  const results = h(".stack", { hidden: true }, tiles.element, charts, below);
+
+  function update(study, trials) {
+    title.update(study.study, study.state, subject(study), study.strategy, study.seed);
+    notice.update(study.state, study.error);
+    live.controls?.update(study.study, study.state, study.protocol !== null);
+    live.surprise?.update(study.best && study.study);
+    results.hidden = study.protocol === null;
+    tiles.update(study);
+    for (const part of [progress, curves, rounds, table]) part.update(study, trials);
+  }
+  function close() {
+    progress.close();
+    curves.close();
+  }
+  const top = h(".title", title.element, live.controls?.element);
+  return { element: h(".stack", top, notice.element, results), update, close };
+}
+
+function heading(name, state, about, strategy, seed) {
+  return [
+    h("h1", name),
+    pill(state),
+    h("p.note", `${about} · strategy ${strategy} · seed ${seed}`),
+  ];
+}
+
+function message(state, error) {
+  if (state === "starting") {
+    return h("p.notice", "Reading the text, fetching the base and measuring its speed…");
+  }
+  if (state === "interrupted" && !error) {
+    return h("p.notice", "Its process is gone. No finished trial is lost, and it can be resumed.");
+  }
+  return failure(error);
+}
+
+function figures(study) {
+  const { best, budget } = study;
+  const spent = [duration(budget.spent_seconds), h("small", budgetTotal(study))];
+  const link = best && h("a", { href: trialLink(study.study, best.trial) }, `Trial ${best.trial}`);
+  return [
+    scored(`${measure(study)}, valid`, best?.valid, study, "No trial has been scored"),
+    scored(`${measure(study)}, test`, best?.test, study, "Scored when the search finishes"),
+    tile("Budget spent", spent, budgetBar(study)),
+    tile("Best architecture", best ? strip(best) : "–", best && [link, recipe(best.architecture)]),
+  ];
+}
+
+function scored(label, metrics, study, otherwise) {
+  if (!metrics) return tile(label, "–", otherwise);
+  const part = metrics.complete ? "" : "A sample of ";
+  const size = `${part}${metrics.words.toLocaleString("en")} ${study.unit}s`;
+  const bits =
+    metrics.bits_per_byte === null ? "" : ` · ${metrics.bits_per_byte.toFixed(3)} bits/byte`;
+  return tile(label, perplexity(metrics.word_perplexity), size + bits);
+}
+
+function recipe(architecture) {
+  return ` · rate ${architecture.learning_rate} · dropout ${architecture.dropout}`;
+}

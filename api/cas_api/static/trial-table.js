@@ -1,0 +1,117 @@
+// Every trial, to sort and to filter.
+
+import { card, h, pill, region } from "./dom.js";
+import { bytes, count, duration, latestPerplexity, perplexity } from "./format.js";
+import { decidingGain, gainText, tone } from "./gain.js";
+import { trialLink } from "./links.js";
+import { strip } from "./strip.js";
+
+const PAGE_ROWS = 100;
+const STATES = ["waiting", "running", "complete", "pruned", "failed"];
+const SHAPES = {
+  "With an RNN": (architecture) => architecture.rnns.length > 0,
+  "Without an RNN": (architecture) => !architecture.rnns.length,
+  "Something frozen": (architecture) =>
+    architecture.frozen.length || architecture.frozen_embeddings,
+  "Nothing frozen": (architecture) =>
+    !architecture.frozen.length && !architecture.frozen_embeddings,
+  "Query readout": (architecture) => architecture.readout === "query",
+  "Shift readout": (architecture) => architecture.readout === "shift",
+};
+
+const numeric = (title, value, format) => ({
+  title,
+  value,
+  style: "number",
+  show: (trial) => format(value(trial)),
+});
+const COLUMNS = [
+  { title: "Trial", value: (trial) => trial.number, show: numberLink },
+  { title: "Architecture", value: (trial) => trial.layers.join(), show: strip },
+  numeric("Perplexity", latestPerplexity, perplexity),
+  { title: "State", value: (trial) => trial.state, show: (trial) => pill(trial.state) },
+  { title: "Move", value: (trial) => trial.move, show: (trial) => trial.move, style: "text" },
+  { ...numeric("Gain", (trial) => decidingGain(trial)?.mean ?? null), show: gainCell },
+  numeric("Tokens", (trial) => trial.tokens, count),
+  numeric("Time", (trial) => trial.device_seconds, duration),
+  numeric("Trainable", (trial) => trial.trainable_parameters, count),
+  numeric("Memory", (trial) => trial.peak_memory_bytes, bytes),
+];
+
+export function trialTable(...extras) {
+  let order = { column: 0, sign: 1 };
+  let rows = PAGE_ROWS;
+  let data;
+  const text = h("input", { type: "search", placeholder: "Filter by move", "aria-label": "Move" });
+  const state = choice("State", "Any state", STATES);
+  const shape = choice("Architecture", "Any architecture", Object.keys(SHAPES));
+  const filters = h(".filters", { oninput: () => update(...data) }, text, state, shape, extras);
+  const table = region("div", (name, best, shown, left) => [
+    h(".scroll", h("table.trials", head(order, sortBy), body(name, best, shown))),
+    !shown.length && h("p.empty", "No trial to show."),
+    left > 0 && h("button.more", { onclick: showMore }, `Show more (${left} left)`),
+  ]);
+
+  function sortBy(column) {
+    order = { column, sign: order.column === column ? -order.sign : 1 };
+    update(...data);
+  }
+  function showMore() {
+    rows += PAGE_ROWS;
+    update(...data);
+  }
+  function matches(trial) {
+    return (
+      trial.move.toLowerCase().includes(text.value.trim().toLowerCase()) &&
+      (!state.value || trial.state === state.value) &&
+      (!shape.value || SHAPES[shape.value](trial.architecture))
+    );
+  }
+  function update(study, trials) {
+    data = [study, trials];
+    const found = trials.filter(matches).sort(comparing(order));
+    table.update(study.study, study.best?.trial, found.slice(0, rows), found.length - rows, order);
+  }
+  return { element: card("Trials", null, filters, table.element), update };
+}
+
+function choice(label, any, values) {
+  const options = values.map((value) => h("option", value));
+  return h("select", { "aria-label": label }, h("option", { value: "" }, any), options);
+}
+
+/** Trials with no value come last in either direction. */
+function comparing({ column, sign }) {
+  return (first, second) => {
+    const [a, b] = [COLUMNS[column].value(first), COLUMNS[column].value(second)];
+    if (a === null || b === null) return (a === null) - (b === null);
+    return sign * ((a > b) - (a < b));
+  };
+}
+
+function head(order, sortBy) {
+  const direction = order.sign > 0 ? "ascending" : "descending";
+  const cells = COLUMNS.map(({ title, style }, index) => {
+    const button = h("button", { onclick: () => sortBy(index), "data-key": title }, title);
+    return h(`th.${style ?? ""}`, { "aria-sort": order.column === index && direction }, button);
+  });
+  return h("thead", h("tr", cells));
+}
+
+function body(name, best, trials) {
+  const cells = (trial) =>
+    COLUMNS.map(({ show, style }) => h(`td.${style ?? ""}`, show(trial, name)));
+  return h(
+    "tbody",
+    trials.map((trial) => h(trial.number === best ? "tr.chosen" : "tr", cells(trial))),
+  );
+}
+
+function numberLink({ number }, name) {
+  return h("a.row-link", { href: trialLink(name, number), "data-key": `trial-${number}` }, number);
+}
+
+function gainCell(trial) {
+  const gain = decidingGain(trial);
+  return gain ? h(`span.${tone(gain)}`, gainText(gain)) : "–";
+}

@@ -1,0 +1,110 @@
+// One trial: what it was, what it cost, and how to train it again.
+
+import { card, failure, h, pill, region, tile } from "./dom.js";
+import { trialFigure } from "./figures.js";
+import { bytes, count, duration, latestPerplexity, measure, perplexity } from "./format.js";
+import { gainText, intervalText, tone, usable } from "./gain.js";
+import { trialLink } from "./links.js";
+import { plot } from "./plot.js";
+import { describeRnn, strip, stripLegend } from "./strip.js";
+
+export function trialView(number) {
+  const top = region(".stack", summary);
+  const facts = region("div", describe);
+  const command = region(".command", commandLine);
+  const curve = plot(trialFigure);
+  const details = h(
+    ".stack",
+    { hidden: true },
+    h(
+      ".pair",
+      card("Architecture", null, facts.element),
+      card("Learning curve", null, curve.element),
+    ),
+    card("Train it", "From the base's weights, on the study's text and budget.", command.element),
+  );
+
+  function update(study, trials) {
+    const trial = trials[number];
+    details.hidden = !trial;
+    top.update(number, trial, study.study, measure(study), study.best?.trial === number);
+    if (!trial) return;
+    facts.update(trial);
+    command.update(trial.command);
+    curve.update(study, trials, trial);
+  }
+  return { element: h(".stack", top.element, details), update, close: curve.close };
+}
+
+function summary(number, trial, name, measureName, isBest) {
+  if (!trial) return failure(`This study has no trial ${number}.`);
+  const relative = (role, other) =>
+    other !== null && [` · ${role} `, h("a", { href: trialLink(name, other) }, `trial ${other}`)];
+  const relatives = [relative("from", trial.parent), relative("against", trial.control)];
+  const mark = isBest ? "best" : trial.verdict?.kept && "kept";
+  const time = `${duration(trial.train_seconds)} training, ${duration(trial.evaluation_seconds)} scoring`;
+  return [
+    h(
+      ".heading",
+      h("h1", `Trial ${number}: ${trial.move}`),
+      pill(trial.state),
+      mark ? pill(mark) : null,
+      h("p.note", `Round ${trial.round}`, relatives),
+    ),
+    failure(trial.error),
+    h(
+      ".tiles",
+      tile(measureName, perplexity(latestPerplexity(trial)), "On the validation sample"),
+      gainTile(trial),
+      tile("Device time", duration(trial.device_seconds), time),
+      tile("Peak memory", bytes(trial.peak_memory_bytes)),
+    ),
+  ];
+}
+
+function gainTile({ verdict, control }) {
+  const [measured, projected] = [usable(verdict?.measured), usable(verdict?.projected)];
+  const gain = projected ?? measured;
+  if (!gain) return tile("Gain", "–", control === null ? "It has no control" : "Not compared");
+  return tile(
+    projected ? "Projected gain" : "Gain",
+    [h(`span.${tone(gain)}`, gainText(gain)), h("small", intervalText(gain))],
+    projected && measured && `Measured ${gainText(measured)} (${intervalText(measured)})`,
+  );
+}
+
+function describe(trial) {
+  const { architecture } = trial;
+  const frozen = [
+    ...(architecture.frozen_embeddings ? ["embeddings"] : []),
+    ...architecture.frozen,
+  ];
+  const rows = {
+    Base: architecture.base,
+    Frozen: frozen.join(", ") || "nothing",
+    RNNs: architecture.rnns.map(describeRnn).join("; ") || "none",
+    "Readout and head": `${architecture.readout}, ${architecture.head}`,
+    Memory: architecture.memory > 0 && `${architecture.memory} tokens`,
+    Objective: architecture.objective !== "causal" && architecture.objective,
+    Recipe: `learning rate ${architecture.learning_rate}, dropout ${architecture.dropout}`,
+    "Trainable parameters": count(trial.trainable_parameters),
+    "Tokens trained on": count(trial.tokens),
+    Seed: String(trial.seed),
+  };
+  const terms = Object.entries(rows).map(([term, text]) => text && [h("dt", term), h("dd", text)]);
+  return [h(".large", strip(trial)), stripLegend(), h("dl", terms)];
+}
+
+function commandLine(command) {
+  const code = h("code", command);
+  async function copy({ target }) {
+    getSelection().selectAllChildren(code);
+    // Only secure pages have a clipboard. Elsewhere, the command is left selected.
+    const copied = await navigator.clipboard?.writeText(command).then(
+      () => true,
+      () => false,
+    );
+    target.textContent = copied ? "Copied" : "Selected";
+  }
+  return [code, h("button", { onclick: copy }, "Copy")];
+}

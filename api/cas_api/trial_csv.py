@@ -1,0 +1,55 @@
+"""Trials as a table for a spreadsheet."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from cas.app.views import trial_view
+from cas.store.trial import Trial
+from cas_spaces.notation import format_freeze
+
+_COLUMNS = (
+    "number", "state", "stage", "round", "coordinate", "parent", "control", "move",
+    "word_perplexity", "kept", "gain", "gain_low", "gain_high",
+    "projected_gain", "projected_gain_low", "projected_gain_high",
+    "base", "freeze", "rnns", "readout", "head", "memory", "objective", "learning_rate", "dropout",
+    "seed", "tokens", "device_seconds", "spent_seconds", "peak_memory_bytes",
+    "trainable_parameters", "error",
+)  # fmt: skip
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_CHUNK_ROWS = 500
+
+
+def csv_chunks(trials: Iterable[Trial]) -> Iterator[str]:
+    rows = map(_row, trials)
+    yield _text([_COLUMNS])
+    while chunk := list(islice(rows, _CHUNK_ROWS)):
+        yield _text(chunk)
+
+
+def _text(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue()
+
+
+def _row(trial: Trial) -> list[object]:
+    view, architecture, verdict = trial_view(trial), trial.architecture, trial.verdict
+    values = view | view["architecture"]
+    values["freeze"] = format_freeze(architecture.frozen, architecture.frozen_embeddings)
+    values["rnns"] = " ".join(map(str, architecture.rnns))
+    if verdict:
+        values["kept"] = verdict.kept
+        for name, gain in (("gain", verdict.measured), ("projected_gain", verdict.projected)):
+            if gain:
+                values |= {name: gain.mean, f"{name}_low": gain.low, f"{name}_high": gain.high}
+    return [_cell(values.get(column)) for column in _COLUMNS]
+
+
+def _cell(value: object) -> object:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return None if isinstance(value, float) and not math.isfinite(value) else value

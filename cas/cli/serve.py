@@ -1,0 +1,68 @@
+"""`cas serve` and `cas report`, neither of which imports torch or Ray unless given a model."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, Typer
+
+from cas.cli import options
+from cas.cli.output import errors, print_json, results
+
+app = Typer()
+
+
+@app.command()
+def serve(
+    host: Annotated[str, Option(help="Any address but loopback needs CAS_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    model: Annotated[
+        str | None, Option(help="A study, an exported folder or a base, to score with.")
+    ] = None,
+    data_root: Annotated[
+        Path | None, Option(metavar="DIR", help="The folder whose files requests may name.")
+    ] = None,
+    max_searches: Annotated[int, Option(min=0, help="How many may run at once.")] = 2,
+    ray_address: Annotated[str | None, Option(help="HOST:PORT of a Ray cluster to use.")] = None,
+    storage: options.Storage = None,
+) -> None:
+    """Serve the dashboard and the REST API. If CAS_TOKEN is set, requests must bear it."""
+    import cas
+    from cas.app.confinement import DataRoot
+    from cas.app.launching import Launcher
+    from cas.app.serving import ServedModels
+    from cas.store.studies import open_studies
+    from cas_api import server
+    from cas_api.service import Service
+
+    token, root = os.environ.get("CAS_TOKEN", "").strip() or None, DataRoot.at(data_root)
+    with server.listen(host, port, token) as listener, open_studies(storage) as studies:
+        service = Service(
+            studies=studies,
+            launcher=Launcher(studies, max_searches),
+            models=ServedModels(studies, cas.load(model, storage=storage) if model else None),
+            root=root,
+            ray_address=ray_address,
+            token=token,
+        )
+        errors.print(f"Serving {studies.database} at {server.address(listener)}", soft_wrap=True)
+        server.run(service, listener)
+
+
+@app.command()
+def report(
+    study: options.StudyName,
+    out: Annotated[Path, Option(metavar="FILE.html", help="Where to write it.")],
+    storage: options.Storage = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a study's dashboard as one file that needs no server and no network."""
+    from cas.store.studies import open_studies
+    from cas_api.report import write_report
+
+    with open_studies(storage) as studies:
+        write_report(studies, study, out)
+    if as_json:
+        print_json({"study": study, "out": str(out)})
+    else:
+        results.print(f"Wrote {out}.", soft_wrap=True)
