@@ -31,7 +31,7 @@ def cas_trainer(materials, precision):
     traits = Base(materials.base_name, materials.base_folder).traits
     recipe = make_recipe(traits, len(train), 3e6, gpu=False)
     recipe = replace(recipe, window=stock.WINDOW, batch_tokens=stock.ROWS * stock.WINDOW)
-    spec = model_spec(materials, replace(plain_architecture(traits, 1, 0), dropout=0.1), recipe)
+    spec = model_spec(materials, replace(plain_architecture(traits, recipe), dropout=0.1), recipe)
     base = set_up(materials, "cpu", sharing=1)
     return Trainer(spec, base, first_checkpoint(spec, train), train, recipe, 0, precision)
 

@@ -86,5 +86,5 @@ def _strings(paths: _Path | Sequence[_Path]) -> tuple[str, ...]:
     return (
         (os.fspath(paths),)
         if isinstance(paths, str | os.PathLike)
-        else tuple(map(os.fspath, paths))
+        else tuple(os.fspath(path) for path in paths)
     )

@@ -126,7 +126,8 @@ class Driver:
         best = (
             self._ledger.best.architecture if self._ledger.best else self._jobs.plan.tracks[0].start
         )
-        return self._jobs.finish_seconds(best, *(trial.architecture for trial in trials))
+        others = (trial.architecture for trial in trials)
+        return self._jobs.finish_seconds(best, *others, trials=self._ledger.trials)
 
     def _advance(self) -> None:
         """If the round is complete, judge it and ask for the next."""

@@ -13,6 +13,7 @@ from cas_workers.tune.pool import Pool
 
 _MAX_LOSS_SECONDS = 60
 _MAX_LOSS_SHARE = 0.02
+_TRIALS_TIMED = 8
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,10 +27,21 @@ class JobMaker:
     def _materials(self, architecture: Architecture) -> Materials:
         return next(each for each in self.materials if each.base_name == architecture.base)
 
-    def finish_seconds(self, *architectures: Architecture) -> float:
-        """To set aside for the full figures, whichever of these wins."""
-        budget = self.plan.allowance.alone_seconds
-        return max(self.plan.track(each).finish_seconds(each, budget) for each in architectures)
+    def finish_seconds(self, *architectures: Architecture, trials: Sequence[Trial] = ()) -> float:
+        """To set aside for the full figures, whichever of these architectures wins."""
+        budget, slowdown = self.plan.allowance.alone_seconds, self._slowdown(trials)
+        return max(self.plan.track(a).finish_seconds(a, budget, slowdown) for a in architectures)
+
+    def _slowdown(self, trials: Sequence[Trial]) -> float:
+        """How much longer the latest checks took than the plan's brief timing foretold."""
+        taken = foretold = 0.0
+        for trial in trials[-_TRIALS_TIMED:]:
+            if metrics := trial.progress.metrics:
+                track = self.plan.track(trial.architecture)
+                tokens = metrics.tokens * len(trial.progress.curve)
+                foretold += track.workload.scoring_seconds(trial.architecture, track.recipe, tokens)
+                taken += trial.progress.evaluation_seconds
+        return min(3, max(1, taken / foretold)) if foretold else 1
 
     def train(self, trial: Trial, trials: Sequence[Trial], running: int, aside: float) -> TrainJob:
         """For one of `running` workers, leaving `aside` seconds of the budget."""

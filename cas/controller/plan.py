@@ -75,12 +75,14 @@ class Track:
         saving = workload.checkpoint_bytes(architecture) / _DISK_BYTES_PER_SECOND
         return scoring + saving + _DISPATCH_SECONDS
 
-    def finish_seconds(self, architecture: Architecture, budget_seconds: float) -> float:
+    def finish_seconds(
+        self, architecture: Architecture, budget_seconds: float, slowdown: float = 1
+    ) -> float:
         """Set aside for the full figures, or for a part where all would take a quarter."""
         tokens = self.workload.held_out_tokens
         full = self.workload.scoring_seconds(architecture, self.recipe, tokens)
-        scoring = 1.4 * full if full <= budget_seconds / 4 else budget_seconds / 8
-        return scoring + 1 + SHUTDOWN_SECONDS
+        scoring = 1.4 * slowdown * full if full <= budget_seconds / 4 else budget_seconds / 8
+        return min(scoring, 0.35 * budget_seconds) + 2 + SHUTDOWN_SECONDS
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -112,12 +114,12 @@ def plain_track(workload: Workload, allowance: Allowance, trained_tokens: int = 
     recipe = make_recipe(traits, corpus, corpus if allowance.steps else useful, workload.gpu)
     if allowance.steps:
         tokens = float(2 * FINAL_SLICES * allowance.steps * recipe.batch_tokens)
-        recipe = replace(recipe, warmup_steps=min(recipe.warmup_steps, -(-allowance.steps // 2)))
+        recipe = replace(recipe, warmup_steps=min(recipe.warmup_steps, allowance.steps))
     else:
-        speed = workload.tokens_per_second(plain_architecture(traits, corpus, 0), recipe)
+        speed = workload.tokens_per_second(plain_architecture(traits, recipe), recipe)
         tokens = min(useful - trained_tokens, 0.8 * max(allowance.alone_seconds, 1) * speed)
         recipe = make_recipe(traits, corpus, tokens, workload.gpu)
-    start = plain_architecture(traits, corpus, trained_tokens + tokens)
+    start = plain_architecture(traits, recipe, (trained_tokens + tokens) / corpus)
     total = round(trained_tokens + tokens)
     return Track(workload=workload, recipe=recipe, start=start, tokens=total, useful_tokens=useful)
 

@@ -48,22 +48,23 @@ def make_recipe(traits: Traits, corpus_tokens: int, planned_tokens: float, gpu: 
     window, stride = usual_window(traits)
     batch = _power_of_two(0.6 * planned_tokens**0.5, *((2048, 16384) if gpu else (256, 4096)))
     batch = min(batch, _power_of_two(corpus_tokens / 16, window, batch))
+    steps = max(1, planned_tokens / batch)
     large = traits.parameters > _LARGE_PARAMETERS
     return Recipe(
         window=window,
         stride=stride,
         batch_tokens=batch,
-        warmup_steps=max(1, min(500, round(0.03 * planned_tokens / batch))),
+        warmup_steps=math.ceil(min(500, max(0.03 * steps, min(40, 0.1 * steps)))),
         weight_decay=0.01 if planned_tokens < 2 * corpus_tokens else 0.1,
         sampled_classes=max(2048 if large else 1024, batch),
         low_precision_checks=large,
     )
 
 
-def plain_architecture(traits: Traits, corpus_tokens: int, planned_tokens: float) -> Architecture:
+def plain_architecture(traits: Traits, recipe: Recipe, epochs: float = 0) -> Architecture:
     """The shift readout, nothing frozen and no RNN, with a plausible learning rate and dropout."""
-    rate = min(5e-3, 4e-3 * (128 / traits.width) ** 1.8)
-    epochs = planned_tokens / corpus_tokens
+    by_width = min(2, (128 / traits.width) ** 1.3) if traits.pretrained else 1
+    rate = 2e-3 * by_width * min(2, recipe.batch_tokens / 1024) ** 0.5
     return Architecture(
         base=traits.name,
         depth=traits.depth,

@@ -58,7 +58,7 @@ def judge(finished: Sequence[Trial], trials: Sequence[Trial], plan: Plan) -> lis
 
 def _compare(trial: Trial, trials: Sequence[Trial], plan: Plan) -> Verdict:
     number = trial.proposal.control
-    if number is None or trials[number].state != "complete" or trial.state == "failed":
+    if number is None or trials[number].state != "complete" or trial.word_perplexity is None:
         return Verdict(kept=False)
     ours, theirs = trial.progress.curve, trials[number].progress.curve
     if trial.proposal.schedule.decay:

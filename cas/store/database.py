@@ -82,8 +82,7 @@ class Database:
         with self.engine.connect() as connection:
             if not sa.inspect(connection).has_table(VERSION_TABLE):
                 return 0
-            column = sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
-            stored = connection.scalar(column) or "0"
+            stored = connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}")) or "0"
         found = int(stored) if stored.isdecimal() else None
         if found != 0:
             check_format(found, REVISION, f"The database {self}")

@@ -57,7 +57,8 @@ class OptunaRecord:
     def record(self, trial: Trial) -> None:
         """Trials must first be recorded in order of number."""
         # A write that raises may still have been committed, so it must leave nothing remembered.
-        trial_id, state = self._states.pop(trial.number, None) or self._find_or_create(trial)
+        remembered = self._states.pop(trial.number, None)
+        trial_id, state = remembered or self._find_or_create(trial)
         if state != _STATES[trial.state] and not state.is_finished():
             state = self._advance(trial_id, state, trial)
         self._states[trial.number] = (trial_id, state)

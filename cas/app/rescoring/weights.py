@@ -12,8 +12,9 @@ Column = NDArray[np.float64]
 
 _RELATIVE_WEIGHTS = np.geomspace(0.01, 100, 57)
 """At 1, both kinds of score vary equally within a list."""
-_RELATIVE_BONUSES = np.linspace(-1, 2, 31)
-"""At 1, the bonus pays back what the model charges for an average word."""
+_RELATIVE_BONUSES = np.linspace(-2, 2, 41)
+"""At 1, the bonus pays back the model's charge for an average word, and also outweighs a usual
+difference in the recogniser's scores, which may have a bias of their own about length."""
 
 
 class Evidence(NamedTuple):
@@ -64,11 +65,10 @@ def tune(lists: Sequence[Evidence], errors: Sequence[Sequence[int]]) -> Weights:
     """
     joined = _Lists(lists, errors)
     first_pass, logprob, words = joined.evidence
-    scale = joined.spread(first_pass) / joined.spread(logprob)
-    nats_per_word = -logprob.sum() / (words + 1).sum()
+    spread, nats_per_word = joined.spread(first_pass), -logprob.sum() / (words + 1).sum()
     grid = [
-        Weights(float(weight), float(weight * bonus * nats_per_word))
-        for weight in scale * _RELATIVE_WEIGHTS
+        Weights(float(weight), float(bonus * (spread + weight * nats_per_word)))
+        for weight in spread / joined.spread(logprob) * _RELATIVE_WEIGHTS
         for bonus in _RELATIVE_BONUSES
     ]
     counts = np.array([joined.errors_with(weights) for weights in grid])

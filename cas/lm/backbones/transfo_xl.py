@@ -92,7 +92,8 @@ class TransfoXl(Backbone[TransfoXlConfig]):
         return table, published.take(f"{out}.bias")
 
     def _convert_clusters(self, published: Published) -> dict[str, Tensor]:
-        config, tensors = self.config, {}
+        config = self.config
+        tensors: dict[str, Tensor] = {}
         bounds = [0, *config.cutoffs, config.vocab_size]
         for index in range(len(bounds) - 1):
             # With div_val 1, all clusters are slices of one table and share its projection.

@@ -41,7 +41,7 @@ def _measure(materials: Materials, device: str, sharing: int) -> Workload:
     }
     gpu = next(iter(base.values())).is_cuda
     recipe = make_recipe(traits, len(train), 1e8 if gpu else 4e8 / traits.width, gpu)
-    architecture = replace(plain_architecture(traits, len(train), 0), depth=depth)
+    architecture = replace(plain_architecture(traits, recipe), depth=depth)
     spec = model_spec(materials, architecture, recipe)
     start = replace(first_checkpoint(spec, train), step=1)
     trainer = Trainer(spec, base, start, train, recipe, seed=0)

@@ -16,7 +16,9 @@ import psutil
 
 from cas.errors import InputError
 
-_QUIET = {
+_SETTINGS = {
+    # Ray lowers its workers' priority, and any other busy program would then eat the budget.
+    "RAY_worker_niceness": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -37,7 +39,7 @@ def keep_ray_on_loopback() -> None:
     By default a head listens on the routable address, and starts an API server that probes cloud
     metadata addresses even with usage statistics off. No public setting stops that server.
     """
-    os.environ.update(_QUIET, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ.update(_SETTINGS, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     from ray._private import node, ray_constants
 
     if not hasattr(node.Node, "start_api_server"):
@@ -67,7 +69,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[None]:
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
     host = _check_reachable(address)
-    os.environ.update(_QUIET)
+    os.environ.update(_SETTINGS)
     loopback = host in ("127.0.0.1", "localhost")
     if loopback:
         keep_ray_on_loopback()
