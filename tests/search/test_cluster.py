@@ -1,0 +1,104 @@
+"""Searches on a real cluster of several nodes, each with a declared GPU."""
+
+import ipaddress
+import json
+import subprocess
+import sys
+from unittest.mock import patch
+
+import psutil
+import pytest
+import ray
+
+import cas
+from cas.controller.budget import Meter
+from cas.controller.plan import Shape
+from cas.errors import InputError
+from cas_workers.tune import pool, searcher
+from cas_workers.tune.cluster import keep_ray_on_loopback
+from tests import clusters, stand_in
+
+pytestmark = pytest.mark.usefixtures("fresh_home")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with clusters.loopback_cluster(gpus=3) as started:
+        yield started
+
+
+@pytest.fixture
+def search(cluster, tiny_base, corpus_folder):
+    def run(budget="10min", **options):
+        return cas.search(
+            tiny_base(), budget, data=corpus_folder, ray_address=cluster.address, **options
+        )
+
+    return run
+
+
+def test_nothing_listens_beyond_loopback_and_no_api_server_starts(cluster):
+    family = psutil.Process().children(recursive=True)
+    commands = [" ".join(child.cmdline()) for child in family]
+    assert any("raylet" in command for command in commands)
+    assert not any("dashboard/dashboard.py" in command for command in commands)
+    for child in family:
+        for socket in child.net_connections("tcp"):
+            address = ipaddress.ip_address(socket.laddr.ip)
+            assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def test_a_ray_without_the_method_that_we_replace_is_refused(monkeypatch):
+    monkeypatch.delattr(ray._private.node.Node, "start_api_server")
+    with patch.dict("os.environ"), pytest.raises(InputError, match="loopback"):
+        keep_ray_on_loopback()
+
+
+def test_ray_still_starts_its_api_server_through_that_method():
+    code = "import inspect, ray._private.node as n; print(inspect.getsource(n.Node))"
+    source = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert "self.start_api_server(" in source
+    assert source.count("services.start_api_server(") == 1
+
+
+def test_real_trials_run_across_the_nodes(search, tmp_path):
+    (tmp_path / "space.toml").write_text('heads = ["pretrained"]\ndropouts = [0]')
+    study = search(steps=2, workers=2, space=tmp_path / "space.toml")
+    assert study["best"]["test"]["complete"]
+    assert {trial["state"] for trial in study["trials"]} <= {"complete", "pruned"}
+
+
+def test_workers_live_through_the_rounds_and_device_time_sums_over_them(search, monkeypatch):
+    held, hold = [], Meter.hold
+    monkeypatch.setattr(
+        Meter, "hold", lambda meter, count: held.append(count) or hold(meter, count)
+    )
+    shape = Shape(rounds=("rnn",) * 8, candidates=3, slice_seconds=1)
+    with stand_in.workers(shape):
+        study = search("1gpu-hours")
+    assert len(study["trials"]) == 8 * 3 + 1
+    assert len({trial["peak_memory_bytes"] for trial in study["trials"]}) == 3
+    assert (max(held), held[-3]) == (3, 1)
+    assert study["budget"]["spent_seconds"] > sum(t["device_seconds"] for t in study["trials"])
+
+
+def test_a_hung_worker_is_replaced_and_then_its_trial_fails(search, monkeypatch):
+    monkeypatch.setattr(searcher, "HUNG_SECONDS", 1.5)
+    shape = Shape(rounds=("rnn",), candidates=1, slice_seconds=100)
+    with stand_in.workers(shape):
+        study = search(workers=1)
+    assert [trial["state"] for trial in study["trials"]] == ["failed", "complete"]
+    assert "hung" in json.dumps(study["trials"][0])
+
+
+def test_more_workers_than_gpus_are_refused(search):
+    with pytest.raises(InputError, match="--workers 3"):
+        search(workers=4)
+
+
+def test_a_home_that_the_nodes_do_not_share_is_refused(search, tmp_path, monkeypatch):
+    # This path names a different folder in each process, as an unshared disk would on each node.
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(pool, "cache_folder", lambda kind: type(tmp_path)("/proc/self/cwd"))
+    with pytest.raises(InputError, match="Mount one CAS_HOME"):
+        search()

@@ -1,0 +1,182 @@
+"""Resuming under changed circumstances."""
+
+import errno
+import shutil
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import cas
+from cas.app import manage
+from cas.app.driver import Driver
+from cas.errors import InputError
+from cas.lm import tensor_files
+from cas.store.studies import open_studies
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")
+
+
+@pytest.fixture
+def text(tmp_path):
+    return tiny.write_corpus(tmp_path / "text", lines=500)
+
+
+@pytest.fixture
+def search(tiny_base, text):
+    def run(base=None, budget="10min", **options):
+        return cas.search(
+            base or tiny_base(), budget, data=text, study="s", **{"steps": 2} | options
+        )
+
+    return run
+
+
+@contextmanager
+def stopping_after(count):
+    take = Driver.take
+
+    def take_or_stop(driver):
+        if sum(trial.finished for trial in driver._ledger.trials) < count:
+            return take(driver)
+        return None
+
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(Driver, "take", take_or_stop)
+        yield
+
+
+@pytest.fixture
+def stopped(search):
+    with stopping_after(6):
+        study = search(workers=2)
+    assert study["state"] == "stopped"
+    return study
+
+
+def folder():
+    with open_studies() as studies:
+        return studies.get("s").folder
+
+
+def test_fewer_workers_are_honoured(stopped):
+    assert cas.resume("s", workers=1)["state"] == "finished"
+    with open_studies() as studies:
+        assert studies.get("s").settings["hardware"]["workers"] == 1
+
+
+def test_changed_data_is_refused_until_it_is_restored(stopped, text):
+    original = (text / "train.txt").read_text()
+    (text / "train.txt").write_text(original + "one more line\n")
+    with pytest.raises(InputError, match="has changed"):
+        cas.resume("s")
+    (text / "train.txt").write_text(original)
+    assert cas.resume("s")["state"] == "finished"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_missing_gpu_is_refused_before_anything_is_spent(stopped):
+    with pytest.raises(InputError, match="--device cpu"):
+        cas.resume("s", device="cuda")
+    with open_studies() as studies:
+        assert studies.get("s").spent_seconds == stopped["budget"]["spent_seconds"]
+
+
+def test_a_moved_home_resumes_without_its_cache_or_the_bases_folder(
+    search, tiny_base, fresh_home, tmp_path, monkeypatch
+):
+    base = shutil.copytree(tiny_base(), tmp_path / "base")
+    with stopping_after(3):
+        search(base)
+    for gone in (base, fresh_home / "cache"):
+        shutil.rmtree(gone)
+    monkeypatch.setenv("CAS_HOME", str(fresh_home.rename(tmp_path / "moved")))
+    assert cas.resume("s")["best"]["test"]["complete"]
+
+
+def test_truncated_checkpoints_do_not_end_the_search(stopped):
+    for number in folder().checkpoints():
+        path = folder().checkpoint(number)
+        path.write_bytes(path.read_bytes()[:-100])
+    assert cas.resume("s")["best"]["test"]["complete"]
+
+
+def test_when_the_disk_fills_the_best_survives_and_resume_works(stopped, monkeypatch):
+    def half_written(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(tensor_files, "save_file", half_written)
+        full = cas.resume("s")
+    assert (full["state"], full["best"]) == ("stopped", stopped["best"])
+    assert "No space left" in full["error"]
+    assert cas.load("s").score(["the cat"])[0]["logprob"] < 0
+    resumed = cas.resume("s")
+    assert (resumed["state"], resumed["error"]) == ("finished", None)
+    assert all(trial["state"] != "failed" for trial in resumed["trials"])
+
+
+def test_added_budget_continues_a_finished_study_and_checkpoints_stay_few(search, monkeypatch):
+    counts, take = [], Driver.take
+    monkeypatch.setattr(
+        Driver, "take", lambda d: counts.append(len(folder().checkpoints())) or take(d)
+    )
+    first = search()
+    assert cas.resume("s") == first
+    more = cas.resume("s", add_budget="5min")
+    assert (more["state"], more["budget"]["total_seconds"]) == ("finished", 900)
+    assert more["trials"][: len(first["trials"])] == first["trials"]
+    assert more["best"]["valid"]["nats"] < first["best"]["valid"]["nats"]
+    assert (len(more["trials"]) >= 30, max(counts) <= 5) == (True, True)
+
+
+def test_with_the_budget_gone_resume_finishes_with_the_best_so_far(stopped):
+    with open_studies() as studies:
+        studies.update(studies.get("s"), spent_seconds=592)
+    resumed = cas.resume("s")
+    assert (resumed["state"], resumed["waiting"]) == ("finished", [])
+    assert resumed["best"]["trial"] == stopped["best"]["trial"]
+
+
+def test_a_search_in_which_every_trial_fails_says_why(search, tmp_path):
+    (tmp_path / "space.toml").write_text("learning_rates = [50]")
+    study = search(space=tmp_path / "space.toml", steps=12)
+    assert (study["state"], study["best"]) == ("failed", None)
+    assert "diverged" in study["error"]
+
+
+def test_bases_with_different_tokenizers_race_on_the_same_text(search, tiny_base, caplog):
+    study = search([tiny_base("bert"), tiny_base("gpt2")], strategy="none")
+    assert [trial["stage"] for trial in study["trials"]] == ["opening", "opening", "final"]
+    assert study["protocol"]["dropped"] == ["case", "accents", "spacing"]
+    assert "same text" in caplog.text
+
+
+@pytest.mark.parametrize("strategy", ["paper", "random", "tpe"])
+def test_every_strategy_runs_on_a_real_model(search, strategy):
+    study = search(strategy=strategy)
+    assert {trial["state"] for trial in study["trials"]} == {"complete"}
+    assert study["best"]["test"]["complete"]
+
+
+@pytest.mark.parametrize("base", ["transfo-xl-small", "xlnet-small"])
+def test_a_base_from_scratch_is_searched_stopped_and_resumed(search, base, tmp_path):
+    (tmp_path / "space.toml").write_text('heads = ["pretrained"]\nreadouts = ["shift", "query"]')
+    with stopping_after(2):
+        search(base, space=tmp_path / "space.toml", steps=1)
+    study = cas.resume("s")
+    assert "memory" in {trial["coordinate"] for trial in study["trials"]}
+    assert {trial["state"] for trial in study["trials"]} == {"complete"}
+
+
+def test_delete_removes_the_study_and_frees_its_name(search):
+    search(strategy="none")
+    path = folder().path
+    with pytest.raises(InputError, match="exists already"):
+        search()
+    with open_studies() as studies:
+        manage.delete(studies, "s")
+    assert not path.exists()
+    assert len(search(strategy="none")["trials"]) == 1
