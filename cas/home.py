@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
-import platformdirs
-
 
 def home() -> Path:
     """`CAS_HOME`, or the platform's user data folder."""
-    chosen = os.environ.get("CAS_HOME")
-    return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_data_path("cas")
+    if chosen := os.environ.get("CAS_HOME"):
+        return Path(chosen).expanduser().resolve()
+    import platformdirs  # The training loop imports this module, and must not need it.
+
+    return platformdirs.user_data_path("cas")
 
 
 def cache_folder(kind: str) -> Path:

@@ -1,14 +1,12 @@
 """Starting a search."""
 
-import re
 import uuid
 from contextlib import closing
 from dataclasses import replace
-from itertools import count
-from pathlib import Path
 from typing import Any
 
 from cas.app.jobs import JobMaker
+from cas.app.naming import unused_name
 from cas.app.observer import Observer
 from cas.app.planning import allowance, check_fits, measure_all, note_missing_gpu
 from cas.app.preparation import Prepared, prepare
@@ -94,7 +92,7 @@ def _begin(
                 materials.append(replace(each, base_folder=folder.base(index)))
             with studies.database.locks.waiting_for("naming"):
                 study = studies.create(
-                    name or _unused_name(settings, studies),
+                    name or unused_name(settings.bases[0], settings.corpus, studies.names()),
                     key,
                     budget_kind=meter.budget.kind,
                     total_seconds=meter.budget.seconds,
@@ -109,11 +107,3 @@ def _begin(
         jobs = JobMaker(plan=plan, materials=materials, folder=folder, pool=pool, meter=meter)
         drive(studies, study, held, settings, jobs, observer)
     return study.name
-
-
-def _unused_name(settings: Settings, studies: Studies) -> str:
-    parts = (Path(settings.bases[0]).name, Path(settings.corpus).stem)
-    stem = re.sub(r"[^\w.-]+", "-", "-".join(part[:40] for part in parts)).strip("-")
-    taken = set(studies.names())
-    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-    return next(name for name in names if name not in taken)

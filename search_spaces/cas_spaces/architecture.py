@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import PlainSerializer
-
 from cas.errors import InputError
+from cas.values import InOrder
 
 RnnKind = Literal["lstm", "gru"]
 Readout = Literal["shift", "query"]
@@ -53,7 +52,7 @@ class Architecture:
 
     base: str
     depth: int
-    frozen: Annotated[frozenset[int], PlainSerializer(sorted, list[int])] = frozenset()
+    frozen: Annotated[frozenset[int], InOrder] = frozenset()
     frozen_embeddings: bool = False
     rnns: tuple[Rnn, ...] = ()
     readout: Readout = "shift"

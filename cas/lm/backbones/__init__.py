@@ -34,5 +34,11 @@ def outline(config: dict[str, Any], window: int = 0) -> Backbone[Any]:
             f"CAS does not support models of type {config.get('model_type')!r}. "
             f"Choose a base of one of these types: {', '.join(FAMILIES)}."
         )
-    with torch.device("meta"):
-        return family(family.parse(config), window)
+    try:
+        with torch.device("meta"):
+            return family(family.config_type.read(config), window)
+    except ValueError as error:
+        raise InputError(
+            f"CAS cannot run this {config['model_type']} model: in its config.json, {error}. "
+            "Choose another base."
+        ) from None

@@ -5,11 +5,11 @@ from functools import partial
 from typing import ClassVar, Literal
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from cas.lm.backbones.config import Config
 from cas.lm.backbones.flat import FlatVocabulary
-from cas.lm.backbones.interface import Backbone, Config, Frame, Reading
+from cas.lm.backbones.interface import Backbone, Frame, Reading
 from cas.lm.backbones.layers import (
     ACTIVATIONS,
     Activation,
@@ -33,13 +33,13 @@ _SINKS = 2
 
 
 class BertConfig(Config):
-    hidden_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    intermediate_size: PositiveInt
-    max_position_embeddings: PositiveInt = 512
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    intermediate_size: int
+    max_position_embeddings: int = 512
     hidden_act: Activation = "gelu"
-    layer_norm_eps: float = 1e-12
+    layer_norm_eps: float | int = 1e-12
     position_embedding_type: Literal["absolute"] = "absolute"
     tie_word_embeddings: bool = True
 

@@ -4,11 +4,11 @@ from functools import partial
 from typing import Literal
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from cas.lm.backbones.config import Config
 from cas.lm.backbones.flat import FlatVocabulary
-from cas.lm.backbones.interface import Backbone, Config, Frame, Reading
+from cas.lm.backbones.interface import Backbone, Frame, Reading
 from cas.lm.backbones.layers import Activation, Attention, FeedForward, PreNormBlock, causal_frame
 from cas.lm.backbones.published import Published
 
@@ -16,13 +16,13 @@ _LINEAR_KEYS = {"attention.out": "attn.c_proj", "feed.up": "mlp.c_fc", "feed.dow
 
 
 class Gpt2Config(Config):
-    n_embd: PositiveInt
-    n_layer: PositiveInt
-    n_head: PositiveInt
-    n_inner: PositiveInt | None = None
-    n_positions: PositiveInt = 1024
+    n_embd: int
+    n_layer: int
+    n_head: int
+    n_inner: int | None = None
+    n_positions: int = 1024
     activation_function: Activation = "gelu_new"
-    layer_norm_epsilon: float = 1e-5
+    layer_norm_epsilon: float | int = 1e-5
     scale_attn_weights: Literal[True] = True
     scale_attn_by_inverse_layer_idx: Literal[False] = False
     tie_word_embeddings: bool = True

@@ -2,25 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from torch import Tensor, nn
 
-from cas.errors import InputError
+from cas.lm.backbones.config import Config
 from cas.lm.backbones.published import Published
 from cas.lm.vocabulary import BaseVocabulary
 from cas_spaces.architecture import Objective, Readout
-
-
-class Config(BaseModel):
-    """The part of a published `config.json` that a family reads."""
-
-    model_config = ConfigDict(frozen=True, extra="ignore")
-
-    model_type: str
-    vocab_size: PositiveInt
-
 
 C = TypeVar("C", bound=Config)
 
@@ -103,18 +92,6 @@ class Backbone(nn.Module, ABC, Generic[C]):
     def longest_window(self) -> int:
         """That this model can be evaluated with, now that it is built for `window`."""
         return self.max_window
-
-    @classmethod
-    def parse(cls, config: dict[str, Any]) -> Any:
-        try:
-            return cls.config_type.model_validate(config)
-        except ValidationError as error:
-            first = error.errors()[0]
-            key = ".".join(map(str, first["loc"]))
-            raise InputError(
-                f"CAS cannot run this {config['model_type']} model: in its config.json, "
-                f"{key}: {first['msg']}. Choose another base."
-            ) from None
 
     @abstractmethod
     def vocabulary(self, size: int) -> BaseVocabulary:

@@ -2,15 +2,15 @@
 
 import math
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 from torch import Tensor, nn
 
+from cas.lm.backbones.config import Config, Section
 from cas.lm.backbones.flat import FlatVocabulary
-from cas.lm.backbones.interface import Backbone, Config, Frame, Reading
+from cas.lm.backbones.interface import Backbone, Frame, Reading
 from cas.lm.backbones.layers import Attention, PreNormBlock, causal_frame
 from cas.lm.backbones.published import Published
 
@@ -25,35 +25,37 @@ _BLOCK_KEYS = {
 }
 
 
-class Rope(BaseModel):
-    rope_type: Literal["default", "linear", "llama3"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
-    )
-    rope_theta: float | None = None
-    factor: float = 1
-    low_freq_factor: float = 1
-    high_freq_factor: float = 4
+class Rope(Section):
+    rope_type: Literal["default", "linear", "llama3"] = "default"
+    rope_theta: float | int | None = None
+    factor: float | int = 1
+    low_freq_factor: float | int = 1
+    high_freq_factor: float | int = 4
     original_max_position_embeddings: int = 8192
 
 
 class LlamaConfig(Config):
-    hidden_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    intermediate_size: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt = 2048
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    intermediate_size: int
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    max_position_embeddings: int = 2048
     sliding_window: int | None = None
-    rms_norm_eps: float = 1e-6
-    rope_theta: float = 10000
-    rope: Rope | None = Field(
-        None, validation_alias=AliasChoices("rope_parameters", "rope_scaling")
-    )
+    rms_norm_eps: float | int = 1e-6
+    rope_theta: float | int = 10000
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None
     hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = False
     mlp_bias: Literal[False] = False
     tie_word_embeddings: bool = False
+
+    def read_rope(self) -> Rope:
+        """transformers has renamed both the section and its type key."""
+        given = self.rope_parameters or self.rope_scaling or {}
+        return Rope.read({"rope_type": given.get("type", "default")} | given)
 
 
 class RotaryAttention(Attention):
@@ -100,7 +102,7 @@ class Llama(Backbone[LlamaConfig]):
         self.width, self.head_size = width, config.head_dim or width // heads
         # Within a sliding window's reach, attention is plainly causal.
         self.max_window = min(config.max_position_embeddings, config.sliding_window or 1 << 30)
-        self.embeddings = nn.Identity()
+        self.embeddings, self._rope = nn.Identity(), config.read_rope()
         self.blocks = nn.ModuleList(
             PreNormBlock(
                 self.attention_type(config, self.head_size, *self._biases()),
@@ -124,7 +126,7 @@ class Llama(Backbone[LlamaConfig]):
         return vectors, causal_frame(vectors, reading, past, geometry=(angles.cos(), angles.sin()))
 
     def _frequencies(self) -> Tensor:
-        rope = self.config.rope or Rope.model_validate({})
+        rope = self._rope
         exponents = torch.arange(0, self.head_size, 2) / self.head_size
         plain = 1 / (rope.rope_theta or self.config.rope_theta) ** exponents
         if rope.rope_type != "llama3":

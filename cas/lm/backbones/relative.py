@@ -3,10 +3,10 @@
 from functools import partial
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from cas.lm.backbones.interface import Config, Frame, Reading
+from cas.lm.backbones.config import Config
+from cas.lm.backbones.interface import Frame, Reading
 from cas.lm.backbones.layers import (
     Activation,
     FeedForward,
@@ -21,11 +21,11 @@ MAX_WINDOW = 4096
 
 
 class RelativeConfig(Config):
-    d_model: PositiveInt
-    d_inner: PositiveInt
-    d_head: PositiveInt
-    n_head: PositiveInt
-    n_layer: PositiveInt
+    d_model: int
+    d_inner: int
+    d_head: int
+    n_head: int
+    n_layer: int
     clamp_len: int = -1
 
 

@@ -1,9 +1,9 @@
 """Transformer-XL (Dai et al. 2019), reading the layout of its published checkpoint."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from cas.lm.backbones.adaptive import AdaptiveVocabulary
@@ -24,13 +24,13 @@ _BLOCK_KEYS = {
 
 
 class TransfoXlConfig(RelativeConfig):
-    d_embed: PositiveInt
-    mem_len: int
-    cutoffs: tuple[int, ...] = ()
-    div_val: PositiveInt = 1
-    tie_projs: tuple[bool, ...] = ()
+    d_embed: int
+    mem_len: int = 0
+    cutoffs: Sequence[int] = ()
+    div_val: int = 1
+    tie_projs: Sequence[bool] = ()
     same_length: bool = False
-    layer_norm_epsilon: float = 1e-5
+    layer_norm_epsilon: float | int = 1e-5
     pre_lnorm: Literal[False] = False
     attn_type: Literal[0] = 0
     untie_r: Literal[True] = True

@@ -98,6 +98,8 @@ def _session(**options: object) -> Iterator[None]:
 
     if ray.is_initialized():
         raise InputError("This process already uses Ray: call ray.shutdown() before searching.")
+    # Whatever `log_to_driver` says, Ray would print a worker's death to standard output.
+    ray._private.worker._worker_logs_enabled = False
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         with _silenced():
