@@ -11,6 +11,7 @@ from cas.errors import CasError, InputError
 
 if TYPE_CHECKING:
     from cas.app.using import Model
+    from cas.corpus.text import Unit
 
 __all__ = ["CasError", "InputError", "load", "resume", "search"]
 
@@ -23,6 +24,7 @@ def search(
     *,
     data: _Path | Sequence[_Path] = "ptb",
     field: str | None = None,
+    unit: "Unit | None" = None,
     study: str | None = None,
     strategy: str = "coordinate",
     space: _Path | None = None,
@@ -43,7 +45,7 @@ def search(
     request = SearchRequest(
         base=",".join(_strings(base)),
         budget=budget,
-        data=DataSpec(paths=_strings(data), field=field),
+        data=DataSpec(paths=_strings(data), field=field, unit=unit),
         study=study,
         strategy=strategy,
         space=None if space is None else os.fspath(space),
@@ -59,6 +61,7 @@ def resume(
     study: str,
     *,
     add_budget: str | None = None,
+    data: _Path | Sequence[_Path] = (),
     workers: int | None = None,
     device: str | None = None,
     ray_address: str | None = None,
@@ -71,7 +74,7 @@ def resume(
 
     hardware = {"workers": workers, "device": device, "ray_address": ray_address}
     with open_studies(storage) as studies:
-        return run(study, studies, Observer(), add_budget, 0, **hardware)
+        return run(study, studies, Observer(), add_budget, 0, _strings(data), **hardware)
 
 
 def load(model: _Path, *, device: str = "auto", storage: str | None = None) -> "Model":

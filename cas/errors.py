@@ -15,3 +15,7 @@ class NotFoundError(InputError):
 
 class ConflictError(InputError):
     """The request is sound, but the study's present state rules it out."""
+
+
+class DamagedFileError(InputError):
+    """A stored file is missing, cut short or not what its name says."""

@@ -7,6 +7,8 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
+from cas_workers.dispatch import run_here
+from cas_workers.tune.pool import Pool
 from tests import tiny
 
 pytest_plugins = ["tests.postgres"]
@@ -49,6 +51,12 @@ def tiny_base(tmp_path_factory):
 @pytest.fixture(scope="session")
 def corpus_folder(tmp_path_factory):
     return tiny.write_corpus(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture
+def without_ray(monkeypatch):
+    """Jobs run in the test's own process, for tests of what is decided and not of where."""
+    monkeypatch.setattr(Pool, "run", lambda pool, dispatcher, scratch: run_here(dispatcher))
 
 
 class Cas:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
+from safetensors.numpy import save_file
+
 from cas.controller.strategies import coordinate
 from cas.metrics import Metrics
 from cas.store.trial import Point, Progress
@@ -22,7 +24,7 @@ def sleep_through(job, listen):
         return Report(state="complete", valid=METRICS, test=METRICS)
     seconds = job.schedule.seconds or 0.5
     time.sleep(seconds)
-    job.checkpoint.touch()
+    save_file({}, job.checkpoint)
     point = Point(
         tokens=1000, train_seconds=seconds, train_nats_per_token=5, nats_per_word=5, blocks=(5, 5)
     )

@@ -21,6 +21,7 @@ _SCORING = -1
 """The ticket for the full figures. A trial's ticket is its number."""
 _ATTEMPTS = 3
 _LAST_SECONDS = 1.5
+_ADVICE = "`cas resume` goes on from here."
 
 
 class Driver:
@@ -67,8 +68,12 @@ class Driver:
                 return trial.number, job
             self._put(_cut_short(trial))
             self._advance()
-        if self.searching or self._scoring or not (best := self._ledger.best_trial):
+        if self.searching or self._scoring or self.ending:
             return None
+        if not (best := self._ledger.best_trial):  # Its file has been damaged since.
+            self.searching = True
+            self._advance()
+            return self.take()
         self._scoring = True
         self._observer.doing("Scoring the winner")
         return _SCORING, self._jobs.score(best)
@@ -82,7 +87,7 @@ class Driver:
         progress = report.progress if report.progress.steps else trial.progress
         self._put(replace(trial, state=report.state, progress=progress, error=report.error))
         if report.state == "waiting":
-            self.ending = ("stopped", f"{report.error}. Put that right, then `cas resume`.")
+            self.ending = ("stopped", f"{(report.error or '').rstrip('.')}. {_ADVICE}")
         elif report.state != "running":
             self._advance()
 
@@ -165,7 +170,10 @@ class Driver:
     def _take_figures(self, report: Report) -> None:
         best = self._ledger.best
         if report.error:
-            self.ending = ("stopped", f"Scoring the winner failed: {report.error}")
+            self.ending = (
+                "stopped",
+                f"Scoring the winner failed: {report.error.rstrip('.')}. {_ADVICE}",
+            )
         elif best and report.valid:
             self._ledger.set_figures(
                 Best(

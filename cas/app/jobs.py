@@ -68,6 +68,7 @@ class JobMaker:
             sample_words=self.plan.sample_words,
             check_seconds=track.check_seconds(trial.architecture, self.plan.sample_words),
             limit_seconds=self.meter.wall_seconds_left(devices) - aside,
+            patience_seconds=track.patience_seconds(trial.architecture),
             max_loss_seconds=max(_MAX_LOSS_SECONDS, _MAX_LOSS_SHARE * budget_seconds),
             exact=self.plan.allowance.steps is not None,
         )
@@ -85,5 +86,6 @@ class JobMaker:
             device=self.pool.device,
             checkpoint=self.folder.checkpoint(trial.number),
             limit_seconds=seconds,
+            patience_seconds=track.patience_seconds(architecture),
             words=None if fits else max(200, int(0.4 * seconds / per_word)),
         )

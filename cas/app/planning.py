@@ -42,15 +42,16 @@ def note_missing_gpu(meter: Meter, pool: Pool) -> None:
 
 
 def check_fits(plan: Plan, view: dict[str, Any], budget_seconds: float) -> None:
-    check_affordable(plan, budget_seconds)
     memory = min(track.workload.device_memory_bytes for track in plan.tracks)
+    needs = (
+        f"Training needs about {view['memory_bytes'] / 1e9:.0f} GB of memory, "
+        f"and the device has {memory / 1e9:.0f} GB."
+    )
+    if view["memory_bytes"] > 3 * memory:
+        raise InputError(f"{needs} Choose a smaller base or RNN, or freeze more.")
     if view["memory_bytes"] > 1.25 * memory:
-        _log.warning(
-            "Training needs about %.0f GB of memory, and the device has %.0f GB. "
-            "Expect trials to fail; a smaller base would fit.",
-            view["memory_bytes"] / 1e9,
-            memory / 1e9,
-        )
+        _log.warning("%s Expect trials to fail; a smaller base would fit.", needs)
+    check_affordable(plan, budget_seconds)
     free = shutil.disk_usage(home()).free
     if view["disk_bytes"] > free:
         raise InputError(

@@ -19,8 +19,6 @@ from cas.controller.strategies.interface import best_trial
 from cas.corpus.lexicon import Lexicon
 from cas.errors import InputError
 from cas.lm.base import Base
-from cas.lm.checkpoint import read_checkpoint
-from cas.lm.tensor_files import DamagedFileError
 from cas.store.studies import Studies
 from cas.store.study import Study
 from cas.values import from_json, to_json
@@ -36,6 +34,7 @@ def resume(
     observer: Observer,
     add_budget: str | None = None,
     already_seconds: float = 0,
+    moved_data: tuple[str, ...] = (),
     **hardware: Any,
 ) -> dict[str, Any]:
     """`hardware` holds those fields of `Hardware` that are to differ from the last run's."""
@@ -47,12 +46,14 @@ def resume(
             return study_view(studies, name)
         settings = from_json(Settings, study.settings, f"The study {name!r}")
         settings = replace(settings, hardware=_hardware(settings.hardware, hardware))
+        if moved_data:
+            settings = replace(settings, data=replace(settings.data, paths=moved_data).absolute())
         meter = _meter(study, added, already_seconds)
         used = settings.hardware
         with open_pool(used.device, used.workers, used.ray_address) as pool:
             note_missing_gpu(meter, pool)
             materials = _materials(study, settings, meter, observer)
-            _discard_damage(study)
+            study.folder.clear_leftovers()
             plan = _plan(studies, study, settings, materials, pool, meter, observer)
             values = {"settings": to_json(settings), "plan": to_json(plan)}
             studies.mark_running(study, total_seconds=meter.budget.seconds, **values)
@@ -87,7 +88,7 @@ def _materials(
     if corpus.fingerprint != settings.fingerprint:
         raise InputError(
             f"The data in {', '.join(settings.data.paths)} has changed since the study began, so "
-            "its trials could not be compared. Restore the data, or start a new study."
+            "its trials could not be compared. Restore it, name a copy with --data, or start anew."
         )
     materials = []
     for index, (name, conventions) in enumerate(
@@ -96,16 +97,6 @@ def _materials(
         base = Base(name, study.folder.base(index))
         materials.append(gather(base, Lexicon(base.tokenizer_file, conventions), corpus))
     return materials
-
-
-def _discard_damage(study: Study) -> None:
-    study.folder.clear_leftovers()
-    for number in study.folder.checkpoints():
-        try:
-            read_checkpoint(study.folder.checkpoint(number))
-        except DamagedFileError:
-            _log.warning("Trial %d's checkpoint is damaged: going on without it.", number)
-            study.folder.checkpoint(number).unlink()
 
 
 def _plan(

@@ -43,6 +43,8 @@ def drive(
                 state = "stopped"
                 return
             error = studies.database.hide_password(str(cause))
+            if isinstance(cause, OSError):
+                raise CasError(f"{error}. Put that right, then `cas resume`.") from cause
             raise
         finally:
             jobs.meter.hold(1)

@@ -64,10 +64,14 @@ def search(
         results.print(plan_table(result))
 
 
-@app.command()
+@app.command(**options.TAKES_PATHS)
 def resume(
+    context: Context,
     study: options.StudyName,
     add_budget: Annotated[str | None, Option(help="More time, as 10min or 2gpu-hours.")] = None,
+    data: Annotated[
+        list[str] | None, Option(metavar="PATH...", help="Where the same text is now, if it moved.")
+    ] = None,
     workers: Workers = None,
     device: Annotated[Literal["auto", "cpu", "cuda"] | None, Option(help="Another device.")] = None,
     ray_address: Annotated[str | None, Option(help="Another cluster, or local.")] = None,
@@ -83,10 +87,10 @@ def resume(
         from cas.cli.progress import Display
 
         hardware = {"device": device, "workers": workers, "ray_address": ray_address}
+        moved = options.data_spec(context, data, None).paths if data or context.args else ()
         with Display() as display:
-            result = run(
-                study, studies, display, add_budget, options.seconds_since_start(), **hardware
-            )
+            spent = options.seconds_since_start()
+            result = run(study, studies, display, add_budget, spent, moved, **hardware)
     _conclude(result, as_json)
 
 

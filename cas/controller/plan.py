@@ -19,6 +19,7 @@ SHUTDOWN_SECONDS = 3.0
 _MAX_SAMPLE_WORDS = 50_000
 _DISK_BYTES_PER_SECOND = 5e8
 _DISPATCH_SECONDS = 0.4
+_LEAST_PATIENCE_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,6 +75,14 @@ class Track:
         scoring = workload.scoring_seconds(architecture, self.recipe, tokens)
         saving = workload.checkpoint_bytes(architecture) / _DISK_BYTES_PER_SECOND
         return scoring + saving + _DISPATCH_SECONDS
+
+    def patience_seconds(self, architecture: Architecture) -> float:
+        """Far longer than a step, or than reading or writing the weights on a slow disk."""
+        step = self.seconds(architecture, self.recipe.batch_tokens)
+        weights = max(
+            4 * self.workload.traits.parameters, self.workload.checkpoint_bytes(architecture)
+        )
+        return _LEAST_PATIENCE_SECONDS + 30 * (step + weights / _DISK_BYTES_PER_SECOND)
 
     def finish_seconds(
         self, architecture: Architecture, budget_seconds: float, slowdown: float = 1

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from cas.corpus.lexicon import Lexicon
 from cas.corpus.text import Corpus, Layout, Segment, Split
+from cas.errors import DamagedFileError
 from cas.files import atomic_folder, clear_partials, short_hash
 from cas.home import cache_folder
 
@@ -79,6 +80,8 @@ def tokenise(corpus: Corpus, lexicon: Lexicon) -> Path:
 
 
 def open_tokens(folder: Path, split: Split) -> Tokens:
+    if not _is_whole(folder):
+        raise DamagedFileError(f"The cache in {folder} is damaged. The next run makes it again.")
     return Tokens(
         ids=np.asarray(np.memmap(folder / f"{split}.ids", np.int32, "r")),
         spans=np.asarray(np.memmap(folder / f"{split}.spans", SPAN, "r")),

@@ -12,7 +12,7 @@ from cas.corpus.text import Corpus
 END_MARK = "<eos>"
 _SPECIAL = [END_MARK, UNKNOWN_WORD]
 _MAX_WORDS = 270_000
-_MAX_PIECES = 8000
+_MAX_PIECES = 16_000
 _MAX_SEGMENTS_READ = 500_000
 
 

@@ -54,19 +54,8 @@ class Base:
 
     @cached_property
     def traits(self) -> Traits:
-        backbone = outline(self.manifest.config)
-        return Traits(
-            name=self.name,
-            depth=len(backbone.blocks),
-            width=backbone.width,
-            block_parameters=sum(p.numel() for p in backbone.blocks[0].parameters()),
-            vocabulary_size=self.manifest.vocabulary_size,
-            max_window=backbone.max_window,
-            readouts=backbone.readouts,
-            objectives=backbone.objectives,
-            memory=backbone.memory,
-            pretrained=self.manifest.pretrained,
-        )
+        manifest = self.manifest
+        return traits_of(self.name, manifest.config, manifest.vocabulary_size, manifest.pretrained)
 
     def load(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
         """The weights, checked against the configuration, as `LanguageModel` takes them."""
@@ -79,6 +68,24 @@ class Base:
             published = Published(tensors, token_id, self.name)
             tensors = convert(self.manifest.config, published, self.manifest.vocabulary_size)
         return {name: tensor.to(device).contiguous() for name, tensor in tensors.items()}
+
+
+def traits_of(
+    name: str, config: dict[str, Any], vocabulary_size: int, pretrained: bool = True
+) -> Traits:
+    backbone = outline(config)
+    return Traits(
+        name=name,
+        depth=len(backbone.blocks),
+        width=backbone.width,
+        block_parameters=sum(p.numel() for p in backbone.blocks[0].parameters()),
+        vocabulary_size=vocabulary_size,
+        max_window=backbone.max_window,
+        readouts=backbone.readouts,
+        objectives=backbone.objectives,
+        memory=backbone.memory,
+        pretrained=pretrained,
+    )
 
 
 def blank_tensors(config: dict[str, Any], vocabulary_size: int) -> dict[str, Tensor]:

@@ -31,7 +31,8 @@ def random_tensors(config: dict[str, Any], seed: int) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(seed)
 
     def fill(name: str, shape: torch.Size) -> Tensor:
-        if name.endswith("bias"):
+        # Each block starts by adding nothing, or XLNet's small embeddings would be drowned.
+        if name.endswith(("bias", "attention.out.weight", "feed.down.weight")):
             return torch.zeros(shape)
         if name.endswith("norm.weight"):
             return torch.ones(shape)

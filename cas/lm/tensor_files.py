@@ -12,12 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cas.errors import InputError
+from cas.errors import DamagedFileError
 from cas.files import atomic_file
-
-
-class DamagedFileError(InputError):
-    """A tensor file is missing, cut short or not what its name says."""
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], note: object = None) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from cas.files import PARTIAL, atomic_folder, link_or_copy
 from cas.home import home
 
@@ -37,7 +39,8 @@ class StudyFolder:
                 link_or_copy(file, scratch / file.name)
 
     def checkpoints(self) -> frozenset[int]:
-        return frozenset(_number(file) for file in self.path.glob("trial-*.safetensors"))
+        """The trials whose weights are whole. A search goes on without any that are damaged."""
+        return frozenset(map(_number, filter(_is_whole, self.path.glob("trial-*.safetensors"))))
 
     def keep_only(self, checkpoints: Collection[int], snapshots: Collection[int]) -> None:
         for kind, kept in (("trial", checkpoints), ("snapshot", snapshots)):
@@ -54,6 +57,14 @@ class StudyFolder:
 
     def delete(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _is_whole(file: Path) -> bool:
+    try:
+        with safe_open(file, "numpy"):
+            return True
+    except (SafetensorError, FileNotFoundError):
+        return False
 
 
 def _number(file: Path) -> int:

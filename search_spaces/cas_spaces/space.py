@@ -8,6 +8,7 @@ from typing import Literal
 
 from cas.values import check_format, from_json
 from cas_spaces.architecture import (
+    MAX_RNN_WIDTH,
     Architecture,
     HeadKind,
     Objective,
@@ -63,7 +64,7 @@ class RnnSpace:
         return list(dict.fromkeys(at for place in self.places for at in places[place]))
 
     def widths_for(self, traits: Traits) -> tuple[int, ...]:
-        return self.widths or (traits.width, 2 * traits.width)
+        return self.widths or tuple(min(MAX_RNN_WIDTH, n * traits.width) for n in (1, 2))
 
     def choices(self, traits: Traits, position: int) -> list[Rnn]:
         """Every RNN allowed at `position`, the first-listed values first."""

@@ -7,14 +7,6 @@ import pytest
 
 from cas.app.views import study_view
 from cas.store.studies import open_studies
-from cas_workers.dispatch import run_here
-from cas_workers.tune.pool import Pool
-
-
-@pytest.fixture
-def without_ray(monkeypatch):
-    """Jobs run in the test's own process, for tests of what is decided and not of where."""
-    monkeypatch.setattr(Pool, "run", lambda pool, dispatcher, scratch: run_here(dispatcher))
 
 
 @pytest.fixture

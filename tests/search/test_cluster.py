@@ -12,9 +12,9 @@ import ray
 
 import cas
 from cas.controller.budget import Meter
-from cas.controller.plan import Shape
+from cas.controller.plan import Shape, Track
 from cas.errors import InputError
-from cas_workers.tune import pool, searcher
+from cas_workers.tune import pool
 from cas_workers.tune.cluster import keep_ray_on_loopback
 from tests import clusters, stand_in
 
@@ -83,7 +83,7 @@ def test_workers_live_through_the_rounds_and_device_time_sums_over_them(search, 
 
 
 def test_a_hung_worker_is_replaced_and_then_its_trial_fails(search, monkeypatch):
-    monkeypatch.setattr(searcher, "HUNG_SECONDS", 1.5)
+    monkeypatch.setattr(Track, "patience_seconds", lambda *_: 1.5)
     shape = Shape(rounds=("rnn",), candidates=1, slice_seconds=100)
     with stand_in.workers(shape):
         study = search(workers=1)

@@ -2,7 +2,6 @@
 
 import errno
 import shutil
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from cas.errors import InputError
 from cas.lm import tensor_files
 from cas.store.studies import open_studies
 from tests import tiny
+from tests.search.stopping import stopping_after
 
 pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")
 
@@ -31,20 +31,6 @@ def search(tiny_base, text):
         )
 
     return run
-
-
-@contextmanager
-def stopping_after(count):
-    take = Driver.take
-
-    def take_or_stop(driver):
-        if sum(trial.finished for trial in driver._ledger.trials) < count:
-            return take(driver)
-        return None
-
-    with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(Driver, "take", take_or_stop)
-        yield
 
 
 @pytest.fixture

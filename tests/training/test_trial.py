@@ -196,9 +196,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
 def test_16_bit_training_follows_float32(trainer, precision, device):
-    with torch.backends.mkldnn.flags(
-        enabled=False, allow_tf32=None
-    ):  # Its 16-bit RNNs need certain processors.
+    # The 16-bit RNNs of oneDNN need certain processors.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         losses = [
             [made.train_step(1) for _ in range(15)][-1]
             for made in (trainer(device=device), trainer(precision, device))

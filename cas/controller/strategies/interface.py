@@ -88,7 +88,9 @@ class Situation:
 
     @property
     def final_is_done(self) -> bool:
-        return any(t.proposal.stage == "final" and t.state == "complete" for t in self.leg)
+        """Not if all the weights have been lost since."""
+        done = any(t.proposal.stage == "final" and t.state == "complete" for t in self.leg)
+        return done and self.best is not None
 
     def affords_round(self, schedule: Schedule, candidates: int) -> bool:
         """Whether a round would leave final training at least as long as the round itself."""

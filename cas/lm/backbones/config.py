@@ -11,6 +11,9 @@ from typing import Any, TypeVar, dataclass_transform
 from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
+MAX_BLOCKS = 512
+MAX_SIZE = 10_000_000
+
 S = TypeVar("S", bound="Section")
 
 
@@ -31,16 +34,18 @@ class Section:
                 raise ValueError(f"{field.name} is missing")
             if field.name in data:
                 given[field.name] = value
-            if field.type is int and field.default is MISSING and not _is_size(value):
-                raise ValueError(f"{field.name} must be a whole number above 0, not {value!r}")
+            if field.type is int and field.default is MISSING:
+                _check_size(field.name, value)
         try:
             return cls(**given)
         except StrictDataclassError as error:
             raise ValueError(str(error.__cause__).rstrip(".")) from None
 
 
-def _is_size(value: object) -> bool:
-    return isinstance(value, int) and value > 0
+def _check_size(key: str, value: object) -> None:
+    most = MAX_BLOCKS if "layer" in key else MAX_SIZE
+    if not (isinstance(value, int) and 0 < value <= most):
+        raise ValueError(f"{key} must be a whole number from 1 to {most:,}, not {value!r:.40}")
 
 
 class Config(Section):

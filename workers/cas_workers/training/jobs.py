@@ -29,6 +29,8 @@ class Job:
     checkpoint: Path
     limit_seconds: float
     """The job is over, with its files written, this long after it begins."""
+    patience_seconds: float = 300
+    """A worker that shows no progress for this long has hung."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -10,13 +10,12 @@ import torch
 
 from cas.controller.verdicts import is_clear_loser
 from cas.corpus.tokens import open_tokens
-from cas.errors import CasError
+from cas.errors import CasError, DamagedFileError
 from cas.lm.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from cas.lm.devices import autocast
 from cas.lm.evaluation import evaluate
 from cas.lm.leak import probe_for_leaks
 from cas.lm.model import ModelSpec, Tensors
-from cas.lm.tensor_files import DamagedFileError
 from cas.metrics import Metrics
 from cas.store.trial import Point, Progress, TrialState
 from cas.values import from_json, to_json
@@ -211,7 +210,10 @@ def _starting_point(job: TrainJob) -> tuple[Checkpoint, Progress] | None:
         return kept
     if snapshot:
         return snapshot[0], replace(snapshot[1], metrics=kept[1].metrics if kept else None)
-    return (read_checkpoint(job.parent), Progress()) if job.parent else None
+    try:
+        return (read_checkpoint(job.parent), Progress()) if job.parent else None
+    except DamagedFileError:
+        raise CasError("The weights that it was to inherit are missing or damaged.") from None
 
 
 def _own(path: Path | None) -> tuple[Checkpoint, Progress] | None:

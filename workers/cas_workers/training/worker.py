@@ -11,7 +11,7 @@ import torch
 
 from cas.controller.recipe import Recipe
 from cas.corpus.tokens import open_tokens
-from cas.errors import CasError
+from cas.errors import CasError, DamagedFileError
 from cas.lm.base import Base
 from cas.lm.checkpoint import read_checkpoint
 from cas.lm.devices import choose_device, is_out_of_memory
@@ -85,10 +85,10 @@ def run_job(job: Job, listen: Callable[[Report], None]) -> Report:
         return Report(state=state, progress=run.progress)
     except Exception as error:
         logging.getLogger("cas").debug("The job failed.", exc_info=True)
-        # A file that cannot be written is no fault of the trial's, which can go on later.
+        # A file that cannot be read or written is no fault of the trial's, which can go on later.
         return replace(
             latest,
-            state="waiting" if isinstance(error, OSError) else "failed",
+            state="waiting" if isinstance(error, OSError | DamagedFileError) else "failed",
             error=_explain(error),
         )
     finally:

@@ -2,10 +2,8 @@
 
 import logging
 import os
-import shutil
 import signal
 import socket
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from cas.errors import InputError
+from cas_workers.tune.leftovers import note_processes, temp_folder
 
 _SETTINGS = {
     # Ray lowers its workers' priority, and any other busy program would then eat the budget.
@@ -28,7 +27,6 @@ _SETTINGS = {
     # The database is the only record, so Tune need not keep saving its own.
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
 }
-_TEMP_PREFIX = "cas-ray-"
 _OBJECT_STORE_BYTES = 100 << 20
 """Jobs and reports are small: weights travel through files."""
 
@@ -52,7 +50,7 @@ def keep_ray_on_loopback() -> None:
 def local_ray(cpus: int, gpus: int) -> Iterator[None]:
     keep_ray_on_loopback()
     with (
-        _temp_folder() as folder,
+        temp_folder() as folder,
         _session(
             address="local",
             num_cpus=cpus,
@@ -60,10 +58,21 @@ def local_ray(cpus: int, gpus: int) -> Iterator[None]:
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             _node_ip_address="127.0.0.1",
-            _temp_dir=folder,
+            _temp_dir=str(folder),
         ),
     ):
+        note_processes(folder, _rays_processes(folder))
         yield
+
+
+def _rays_processes(folder: Path) -> list[psutil.Process]:
+    """The children that were told of Ray's folder, and theirs."""
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if str(folder) in " ".join(child.cmdline()):
+                found += [child, *child.children(recursive=True)]
+    return found
 
 
 @contextmanager
@@ -124,18 +133,3 @@ def _silenced() -> Iterator[None]:
         for stream, copy in copies.items():
             os.dup2(copy, stream)
             os.close(copy)
-
-
-@contextmanager
-def _temp_folder() -> Iterator[str]:
-    """Short, since it holds sockets. Those of drivers that were killed are cleared away."""
-    root = tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
-    for old in Path(root).glob(f"{_TEMP_PREFIX}*"):
-        with suppress(ValueError):
-            if not psutil.pid_exists(int(old.name.removeprefix(_TEMP_PREFIX).split("-")[0])):
-                shutil.rmtree(old, ignore_errors=True)
-    folder = tempfile.mkdtemp(prefix=f"{_TEMP_PREFIX}{os.getpid()}-", dir=root)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)

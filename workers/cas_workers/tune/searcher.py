@@ -20,7 +20,9 @@ from cas_workers.dispatch import Dispatcher
 from cas_workers.training.jobs import Job, Report
 from cas_workers.tune.trainable import Worker
 
-HUNG_SECONDS = 300.0
+_START_SECONDS = 300.0
+"""How long the budget may run with no worker at all."""
+_STALL_SECONDS = 5.0
 _HANDOVER_SECONDS = 2.0
 _MAX_FAILED_STARTS = 3
 
@@ -28,6 +30,7 @@ _MAX_FAILED_STARTS = 3
 @dataclass(slots=True)
 class _Slot:
     ticket: int | None
+    patience_seconds: float = 60
     started: bool = False
     doomed: str | None = None
     """Why its actor is to be killed."""
@@ -43,11 +46,12 @@ class _Board:
         self.slots: dict[str, _Slot] = {}
         self._taken: deque[tuple[int, Job]] = deque()
         self._failed_starts = 0
+        self._patrolled = self._staffed = time.monotonic()
 
     def suggest(self, trial_id: str) -> dict[str, Any] | None:
         if self._taken:
             ticket, job = self._taken.popleft()
-            self.slots[trial_id] = _Slot(ticket)
+            self.slots[trial_id] = _Slot(ticket, job.patience_seconds)
             return {"job": job}
         if len(self.slots) < self.dispatcher.wanted_workers:
             self.slots[trial_id] = _Slot(None)
@@ -108,13 +112,27 @@ class _Board:
         self.dispatcher.holding(
             sum(s.started or s.ticket is not None for s in self.slots.values()) + len(self._taken)
         )
-        for slot in self.slots.values():
-            if slot.started and time.monotonic() > slot.heard + HUNG_SECONDS:
-                slot.doomed = slot.doomed or "hung"
+        self._watch_clocks()
         doomed = {trial_id for trial_id, slot in self.slots.items() if slot.doomed}
         for trial in trials if doomed else ():
             if trial.trial_id in doomed and trial.temporary_state.ray_actor:
                 ray.kill(trial.temporary_state.ray_actor)
+
+    def _watch_clocks(self) -> None:
+        now = time.monotonic()
+        # While the driver itself was held up, as by the database, it could hear no one.
+        stalled, self._patrolled = now > self._patrolled + _STALL_SECONDS, now
+        for slot in (slot for slot in self.slots.values() if slot.started):
+            self._staffed = now
+            if stalled:
+                slot.heard = now
+            elif now > slot.heard + slot.patience_seconds:
+                slot.doomed = slot.doomed or "hung"
+        if now > self._staffed + _START_SECONDS:
+            raise CasError(
+                "No worker has been free for five minutes. Check that the cluster has its nodes "
+                "and that nothing else holds them, then `cas resume`."
+            )
 
 
 class _Unsaved:
@@ -164,17 +182,20 @@ def run_on_tune(
     board = _Board(dispatcher)
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = "1000"  # The board does the limiting.
     logging.getLogger("ray").setLevel(logging.CRITICAL)
-    tune.run(
-        worker,
-        name="tune",
-        storage_path=str(scratch),
-        resources_per_trial=resources,
-        search_alg=_Searcher().on(board),
-        stop=_Stopper().on(board),
-        callbacks=[_Patrol().on(board)],
-        num_samples=-1,
-        reuse_actors=True,
-        trial_dirname_creator=lambda trial: trial.trial_id,
-        raise_on_failed_trial=False,
-        verbose=0,
-    )
+    try:
+        tune.run(
+            worker,
+            name="tune",
+            storage_path=str(scratch),
+            resources_per_trial=resources,
+            search_alg=_Searcher().on(board),
+            stop=_Stopper().on(board),
+            callbacks=[_Patrol().on(board)],
+            num_samples=-1,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            raise_on_failed_trial=False,
+            verbose=0,
+        )
+    except tune.TuneError as error:  # Its message is the traceback of whatever our own code raised.
+        raise error.__context__ or error from None

@@ -1,0 +1,189 @@
+"""One search as real processes, and all that must be true once it has been seen to its end."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from random import Random
+from unittest.mock import patch
+
+import optuna
+import psutil
+
+from cas.app.evaluation import evaluate_model, read_split
+from cas.app.export import export_study
+from cas.app.models import open_model
+from cas.app.observer import Observer
+from cas.app.views import study_view
+from cas.corpus.sources import DataSpec
+from cas.store.studies import open_studies
+
+_OPTUNA_STATES = {"complete": "COMPLETE", "pruned": "PRUNED", "failed": "FAIL"}
+_PATIENCE_SECONDS = 240
+
+
+class Scene(ExitStack):
+    """`flags` follow `cas search`. A fault gets the scene, and acts on it through its methods."""
+
+    def __init__(self, folder, base, text, flags, postgres=None, seed=0):
+        super().__init__()
+        self.folder, self.home, self.text = folder, folder / "home", text
+        self.flags, self.postgres = ["--base", base, "--data", text, *flags], postgres
+        self.storage = postgres.new_database() if postgres else f"sqlite:///{self.home}/cas.db"
+        self.rng, self.driver, self.family = Random(seed), None, set()
+        self.finished, self.spent_seconds = {}, 0
+
+    def __enter__(self):
+        self.home.mkdir(parents=True)
+        settings = {"CAS_HOME": str(self.home), "CAS_STORAGE": self.storage}
+        self.enter_context(patch.dict(os.environ, settings))
+        self.callback(self._kill_all)
+        return self
+
+    def view(self):
+        """The study, or None. Each look also checks that nothing seen before has been undone."""
+        with open_studies() as studies:
+            view = studies.find("s") and study_view(studies, "s")
+        if view:
+            now = {t["number"]: _outcome(t) for t in view["trials"] if t["state"] != "running"}
+            assert self.finished.items() <= now.items(), "A finished trial was lost or run again."
+            assert view["budget"]["spent_seconds"] > self.spent_seconds - 2, "Spending was lost."
+            self.finished, self.spent_seconds = now, view["budget"]["spent_seconds"]
+        return view
+
+    def study_folder(self):
+        with open_studies() as studies:
+            return studies.get("s").folder
+
+    def start(self, *flags, program=("-m", "cas")):
+        """Begin the search, or resume it."""
+        verb = ["resume", "s"] if self.view() else ["search", "--study", "s", *self.flags]
+        command = [sys.executable, *program, *map(str, verb), *flags, "--json"]
+        self.logs = self.folder / "output", self.folder / "errors"
+        with self.logs[0].open("w") as output, self.logs[1].open("w") as errors:
+            self.driver = subprocess.Popen(
+                command,
+                stdout=output,
+                stderr=errors,
+                cwd=Path(__file__).parents[2],
+                start_new_session=True,
+            )
+
+    def wait_for(self, condition, pause=0.1):
+        """What `condition()` gives once that is true. The driver must live until then."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not (found := condition()):
+            assert self.driver.poll() is None, f"The search ended too soon: {self.said()}"
+            assert time.monotonic() < deadline, f"The moment never came: {self.said()}"
+            time.sleep(pause)
+        return found
+
+    def wait_for_training(self):
+        """Until this run has finished a trial, and has begun another."""
+        before = len(self.finished)
+
+        def training():
+            view = self.view()
+            return view and len(self.finished) > before and len(view["trials"]) > len(self.finished)
+
+        self.wait_for(training)
+        self.note_family()
+
+    def note_family(self):
+        with suppress(psutil.NoSuchProcess):
+            self.family |= set(psutil.Process(self.driver.pid).children(recursive=True))
+
+    def worker(self):
+        children = psutil.Process(self.driver.pid).children(recursive=True)
+        return next(child for child in children if "ray::Worker" in " ".join(child.cmdline()))
+
+    def signal(self, number, group=False):
+        self.note_family()
+        (os.killpg if group else os.kill)(self.driver.pid, number)
+        return self.end()
+
+    def end(self):
+        """Wait for the driver, and return the study."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self.driver.poll() is None:
+            assert time.monotonic() < deadline, f"The driver never ended: {self.said()}"
+            self.note_family()
+            time.sleep(0.2)
+        assert "Traceback" not in self.said(), self.said()
+        view = self.view()
+        assert not view or view["state"] != "running"
+        assert not view or all(trial["state"] != "running" for trial in view["trials"])
+        return view
+
+    def said(self):
+        return self.logs[1].read_text()
+
+    def finish(self):
+        """Let the search go on, or resume it, and check the result."""
+        view = self.end()
+        if not view or view["state"] != "finished":
+            self.start()
+            view = self.end()
+        assert self.driver.returncode in (0, -signal.SIGKILL), self.said()
+        assert (view["state"], view["waiting"]) == ("finished", []), view["error"]
+        assert view["budget"]["spent_seconds"] <= view["budget"]["total_seconds"]
+        assert (
+            self.driver.returncode or json.loads(self.logs[0].read_text())["best"] == view["best"]
+        )
+        self._check_optuna(view)
+        self._check_export(view)
+        assert not self._survivors(), "Processes were left behind."
+        assert not [*self.home.glob("studies/*/.*")], "Half-written files were left behind."
+        return view
+
+    def _check_optuna(self, view):
+        with open_studies() as studies:
+            url = studies.database.url.render_as_string(hide_password=False)
+        copies = optuna.load_study(study_name="s", storage=url).trials
+        assert [c.state.name for c in copies] == [
+            _OPTUNA_STATES[t["state"]] for t in view["trials"]
+        ]
+        for copy, trial in zip(copies, view["trials"], strict=True):
+            assert trial["state"] != "complete" or copy.value == trial["word_perplexity"]
+
+    def _check_export(self, view):
+        with open_studies() as studies:
+            export_study(studies, "s", self.folder / "model")
+        assert view["best"]["valid"]["complete"], "The winner was scored only in part."
+        loaded, quiet = open_model(str(self.folder / "model"), "cpu"), Observer()
+        text = read_split(DataSpec(paths=(str(self.text),)), "valid", quiet)
+        nats = evaluate_model(loaded, *text, loaded.model.spec.protocol, quiet)["nats"]
+        assert math.isclose(nats, view["best"]["valid"]["nats"], rel_tol=1e-4)
+
+    def _survivors(self):
+        def living():
+            return [p for p in self.family if _is_alive(p)]
+
+        deadline = time.monotonic() + 10
+        while living() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return living()
+
+    def _kill_all(self):
+        if self.driver:
+            self.note_family()
+            self.driver.kill()
+            self.driver.wait()
+        for process in self.family:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _outcome(trial):
+    return tuple(trial[key] for key in ("state", "move", "word_perplexity", "device_seconds"))
+
+
+def _is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
