@@ -205,6 +205,11 @@ def test_16_bit_training_follows_float32(trainer, precision, device):
     assert losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
+def test_the_head_is_calibrated_alike_in_16_and_32_bits(trainer):
+    low, full = (trainer(kind).model.head.bias for kind in (torch.bfloat16, torch.float32))
+    torch.testing.assert_close(low, full, atol=0.05, rtol=0)
+
+
 def test_scoring_that_cannot_finish_in_time_scores_a_stated_part(job):
     run(job())
     model, valid = reloaded(job())

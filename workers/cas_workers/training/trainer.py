@@ -70,7 +70,8 @@ class Trainer:
                 rows = max(1, _CALIBRATION_TOKENS // (batch.ids.shape[1] - 1))
                 ids, real = self._tensors(batch, slice(rows))
                 features.append(self.model(ids[:, :-1])[0][real])
-            self.model.softmax.calibrate(torch.cat(features), counts)
+        # Not under autocast, which would keep using its first copy of the bias that this moves.
+        self.model.softmax.calibrate(torch.cat(features).float(), counts)
 
     def train_step(self, share_of_peak_rate: float) -> float:
         """Take one step, and return its nats per token. Running out of memory splits the batch."""
