@@ -1,0 +1,62 @@
+"""Writes a new fixture with today's code. Run it when a format changes; never edit an old one.
+
+python -m tests.stored.make tests/stored/NAME
+"""
+
+import json
+import os
+import shutil
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from unittest.mock import patch
+
+import cas
+from cas.app.export import export_study
+from cas.store.studies import open_studies
+from cas_workers.dispatch import run_here
+from cas_workers.tune.pool import Pool
+from tests import tiny
+from tests.search.stopping import stopping_after
+
+TEXTS = ["the cat sat", "", "Zürich <unk> 🙂"]
+SPACE = 'heads = ["pretrained"]\ndropouts = [0.1]\n[rnn]\nwidths = [8]'
+
+
+def run_studies(folder):
+    """One that has finished, and one stopped with a round waiting, with optimiser state on disk."""
+    tiny.MAKERS["bert"](folder / "base")
+    (folder / "space.toml").write_text(SPACE)
+    shared = {"data": tiny.write_corpus(folder / "text", 300), "steps": 2}
+    with patch.object(Pool, "run", lambda pool, dispatcher, scratch: run_here(dispatcher)):
+        finished = cas.search(
+            folder / "base", "10min", study="finished", strategy="paper", **shared
+        )
+        with stopping_after(5):
+            space = folder / "space.toml"
+            stopped = cas.search(folder / "base", "10min", study="stopped", space=space, **shared)
+    return {"finished": finished, "stopped": stopped}
+
+
+def main():
+    out = Path(sys.argv[1])
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        folder = Path(name)
+        os.environ["CAS_HOME"] = str(folder / "home")
+        views = run_studies(folder)
+        with open_studies() as studies:
+            export_study(studies, "finished", out / "export")
+            for study in studies.all():
+                studies.update(study, driver="process 1 on localhost")
+        scores = {name: cas.load(name).score(TEXTS) for name in views}
+        shutil.copytree(folder / "text", out / "text")
+        shutil.copytree(folder / "home" / "studies", out / "home" / "studies")
+        with closing(sqlite3.connect(folder / "home" / "cas.db")) as database:
+            database.execute("VACUUM INTO ?", [str(out / "home" / "cas.db")])
+    (out / "expected.json").write_text(json.dumps({"studies": views, "scores": scores}) + "\n")
+
+
+if __name__ == "__main__":
+    main()

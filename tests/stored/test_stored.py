@@ -1,0 +1,106 @@
+"""What earlier versions wrote must open, resume and score, here in a moved `CAS_HOME`."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from safetensors.torch import save_file
+
+import cas
+from cas.app.export import export_study
+from cas.app.views import study_view
+from cas.lm.tensor_files import read_tensors
+from cas.store.studies import open_studies
+from tests.stored.make import TEXTS
+
+FIXTURES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
+
+
+@pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch, without_ray):
+    copy = shutil.copytree(request.param, tmp_path / "stored")
+    monkeypatch.setenv("CAS_HOME", str(copy / "home"))
+    return copy
+
+
+@pytest.fixture
+def expected(stored):
+    return json.loads((stored / "expected.json").read_text())
+
+
+def holds(new, old):
+    """Whether `new` has all that `old` had. Later versions may add keys."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == (pytest.approx(old, rel=1e-4) if isinstance(old, float) else old)
+
+
+def test_studies_open_whole_and_their_models_score_the_same(stored, expected):
+    with open_studies() as studies:
+        for name, view in expected["studies"].items():
+            assert holds(study_view(studies, name), view)
+            assert holds(cas.load(name).score(TEXTS), expected["scores"][name])
+
+
+def test_the_old_export_and_a_new_one_score_the_same(stored, expected):
+    with open_studies() as studies:
+        export_study(studies, "finished", stored / "again")
+    for folder in ("export", "again"):
+        assert holds(cas.load(stored / folder).score(TEXTS), expected["scores"]["finished"])
+
+
+@pytest.mark.parametrize(("name", "more"), [("stopped", None), ("finished", "5min")])
+def test_a_study_resumes(stored, expected, name, more):
+    before = expected["studies"][name]["trials"]
+    study = cas.resume(name, add_budget=more, data=stored / "text")
+    assert (study["state"], study["best"]["test"]["complete"]) == ("finished", True)
+    assert {trial["state"] for trial in study["trials"][len(before) :]} <= {"complete", "pruned"}
+    assert holds(
+        [trial["curve"] for trial in study["trials"][: len(before)]], [t["curve"] for t in before]
+    )
+    assert len(study["trials"]) > len(before)
+
+
+def newer_json(pattern):
+    def change(stored):
+        for file in stored.glob(pattern):
+            file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
+
+    return change
+
+
+def newer_rows(statement):
+    def change(stored):
+        with closing(sqlite3.connect(stored / "home" / "cas.db")) as database, database:
+            database.execute(statement)
+
+    return change
+
+
+def newer_checkpoints(stored):
+    for file in stored.glob("home/studies/*/trial-*"):
+        tensors, note = read_tensors(file)
+        file.unlink()
+        save_file(tensors, file, {"cas": json.dumps(note | {"format": 99})})
+
+
+@pytest.mark.parametrize(
+    ("change", "model", "named"),
+    [
+        (newer_json("export/config.json"), "export", "export"),
+        (newer_json("home/studies/*/base-0/base.json"), "finished", "base.json"),
+        (newer_checkpoints, "finished", "trial-"),
+        (newer_rows("UPDATE cas_studies SET format = 99"), "finished", "study 'finished'"),
+        (newer_rows("UPDATE cas_schema_version SET version_num = '99'"), "finished", "cas.db"),
+    ],
+)
+def test_a_newer_format_is_refused_by_name(stored, monkeypatch, change, model, named):
+    change(stored)
+    monkeypatch.chdir(stored)
+    with pytest.raises(cas.InputError, match=f"{named}.* format 99.*Upgrade CAS"):
+        cas.load(model)
