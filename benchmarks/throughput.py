@@ -30,7 +30,7 @@ def cas_trainer(materials, precision):
     train = open_tokens(materials.tokens_folder, "train")
     traits = Base(materials.base_name, materials.base_folder).traits
     recipe = make_recipe(traits, len(train), 3e6, gpu=False)
-    recipe = replace(recipe, window=stock.WINDOW, batch_tokens=stock.ROWS * stock.WINDOW)
+    recipe = replace(recipe, window=stock.WINDOW, batch_tokens=stock.BATCH_TOKENS)
     spec = model_spec(materials, replace(plain_architecture(traits, recipe), dropout=0.1), recipe)
     base = set_up(materials, "cpu", sharing=1)
     return Trainer(spec, base, first_checkpoint(spec, train), train, recipe, 0, precision)
@@ -44,6 +44,11 @@ def cas_speed(trainer, seconds):
     return (trainer.tokens - tokens) / (time.perf_counter() - began)
 
 
+def stock_speed(model, text, seconds):
+    (tokens,) = stock.train(model, text, seconds, 2e-3)
+    return tokens / seconds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base", default="bert-tiny")
@@ -52,10 +57,10 @@ def main():
     options = parser.parse_args()
     prepared = prepare([options.base], DataSpec(), 0, Meter(Budget(1)), Observer())
     model, tokenizer = stock.load(options.base)
-    ids, _ = stock.read(tokenizer, prepared.corpus, "train")
+    text, _ = stock.read(tokenizer, prepared.corpus, "train")
     usual, full = (cas_trainer(prepared.materials[0], kind) for kind in (None, torch.float32))
     loops = {
-        "stock": lambda: stock.train(model, ids, options.seconds, 2e-3),
+        "stock": lambda: stock_speed(model, text, options.seconds),
         "cas": lambda: cas_speed(usual, options.seconds),
         "cas_float32": lambda: cas_speed(full, options.seconds),
     }
