@@ -76,7 +76,7 @@ class Driver:
             return self.take()
         self._scoring = True
         self._observer.doing("Scoring the winner")
-        return _SCORING, self._jobs.score(best)
+        return _SCORING, self._jobs.score(best, self._ledger.trials)
 
     def update(self, ticket: int, report: Report) -> None:
         if ticket == _SCORING:

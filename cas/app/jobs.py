@@ -33,15 +33,19 @@ class JobMaker:
         return max(self.plan.track(a).finish_seconds(a, budget, slowdown) for a in architectures)
 
     def _slowdown(self, trials: Sequence[Trial]) -> float:
-        """How much longer the latest checks took than the plan's brief timing foretold."""
+        """How much longer the latest checks took than the plan's brief timing foretold.
+
+        Checks in 16 bits say nothing of how quick the full figures will be, only of how slow.
+        """
         taken = foretold = 0.0
+        least = 1 if any(track.recipe.low_precision_checks for track in self.plan.tracks) else 0.5
         for trial in trials[-_TRIALS_TIMED:]:
             if metrics := trial.progress.metrics:
                 track = self.plan.track(trial.architecture)
                 tokens = metrics.tokens * len(trial.progress.curve)
                 foretold += track.workload.scoring_seconds(trial.architecture, track.recipe, tokens)
                 taken += trial.progress.evaluation_seconds
-        return min(3, max(1, taken / foretold)) if foretold else 1
+        return min(3, max(least, taken / foretold)) if foretold else 1
 
     def train(self, trial: Trial, trials: Sequence[Trial], running: int, aside: float) -> TrainJob:
         """For one of `running` workers, leaving `aside` seconds of the budget."""
@@ -73,12 +77,13 @@ class JobMaker:
             exact=self.plan.allowance.steps is not None,
         )
 
-    def score(self, trial: Trial) -> ScoreJob:
+    def score(self, trial: Trial, trials: Sequence[Trial] = ()) -> ScoreJob:
         architecture, track = trial.architecture, self.plan.track(trial.architecture)
         left = self.meter.wall_seconds_left(1) - SHUTDOWN_SECONDS
         seconds = min(left, 0.35 * self.meter.budget.seconds)
         workload = track.workload
         per_word = workload.scoring_seconds(architecture, track.recipe, workload.tokens_per_word)
+        per_word *= min(1, self._slowdown(trials))
         all_words = workload.held_out_tokens / workload.tokens_per_word
         fits = all_words * per_word <= 1.3 * seconds
         return ScoreJob(

@@ -125,9 +125,10 @@ def plain_track(workload: Workload, allowance: Allowance, trained_tokens: int = 
         tokens = float(2 * FINAL_SLICES * allowance.steps * recipe.batch_tokens)
         recipe = replace(recipe, warmup_steps=min(recipe.warmup_steps, allowance.steps))
     else:
-        speed = workload.tokens_per_second(plain_architecture(traits, recipe), recipe)
-        tokens = min(useful - trained_tokens, 0.8 * max(allowance.alone_seconds, 1) * speed)
-        recipe = make_recipe(traits, corpus, tokens, workload.gpu)
+        for _ in range(2):  # The tokens set the batch, which in turn sets the speed.
+            speed = workload.tokens_per_second(plain_architecture(traits, recipe), recipe)
+            tokens = min(useful - trained_tokens, 0.8 * max(allowance.alone_seconds, 1) * speed)
+            recipe = make_recipe(traits, corpus, tokens, workload.gpu)
     start = plain_architecture(traits, recipe, (trained_tokens + tokens) / corpus)
     total = round(trained_tokens + tokens)
     return Track(workload=workload, recipe=recipe, start=start, tokens=total, useful_tokens=useful)
