@@ -20,6 +20,7 @@ for name in ("CAS_STORAGE", "CAS_DATA_DIR"):
     os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=3000)
 settings.load_profile("seeded")
 
 

@@ -25,9 +25,7 @@ def sleep_through(job, listen):
     seconds = job.schedule.seconds or 0.5
     time.sleep(seconds)
     save_file({}, job.checkpoint)
-    point = Point(
-        tokens=1000, train_seconds=seconds, train_nats_per_token=5, nats_per_word=5, blocks=(5, 5)
-    )
+    point = Point(tokens=1000, train_seconds=seconds, nats_per_word=5, blocks=(5, 5))
     progress = Progress(
         steps=1,
         tokens=1000,

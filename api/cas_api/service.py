@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from fastapi import Depends, Path, Request
 
 from cas.app.confinement import DataRoot
-from cas.app.launching import Launcher
+from cas.app.launcher import Launcher
 from cas.app.serving import ServedModels
 from cas.store.studies import Studies
 

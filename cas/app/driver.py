@@ -1,5 +1,6 @@
 """The driver: turns the controller's rounds into jobs, and the workers' reports into records."""
 
+import logging
 import threading
 from collections import Counter
 from dataclasses import replace
@@ -14,8 +15,10 @@ from cas.controller.strategies import strategy_named
 from cas.controller.strategies.interface import Situation
 from cas.controller.verdicts import judge
 from cas.store.study import Best, StudyState
-from cas.store.trial import Trial
+from cas.store.trial import Trial, TrialState
 from cas_workers.training.jobs import Job, Report
+
+_log = logging.getLogger("cas")
 
 _SCORING = -1
 """The ticket for the full figures. A trial's ticket is its number."""
@@ -38,6 +41,7 @@ class Driver:
         self._ledger, self._jobs, self._settings = ledger, jobs, settings
         self._stop, self._observer, self._meter = stop, observer, jobs.meter
         self._losses: Counter[int] = Counter()
+        self._furthest: Counter[int] = Counter()
         self.searching, self._scoring = True, False
         self.ending: tuple[StudyState, str | None] | None = None
         self._advance()
@@ -85,6 +89,9 @@ class Driver:
         trial = self._ledger.trials[ticket]
         # A resumed trial's first reports are empty, and must not blank its record.
         progress = report.progress if report.progress.steps else trial.progress
+        if progress.steps > self._furthest[ticket]:
+            self._furthest[ticket] = progress.steps
+            self._losses[ticket] = 0
         self._put(replace(trial, state=report.state, progress=progress, error=report.error))
         if report.state == "waiting":
             self.ending = ("stopped", f"{(report.error or '').rstrip('.')}. {_ADVICE}")
@@ -92,7 +99,7 @@ class Driver:
             self._advance()
 
     def lost(self, ticket: int, cause: str) -> None:
-        """A lost trial goes on from its snapshot, unless it keeps losing its worker."""
+        """A lost trial goes on from its snapshot, unless it keeps losing workers at one place."""
         self._losses[ticket] += not self._stop.is_set()
         error = (
             f"Its worker {cause}, {_ATTEMPTS} times." if self._losses[ticket] >= _ATTEMPTS else None
@@ -102,8 +109,9 @@ class Driver:
             if error:
                 self._take_figures(Report(state="failed", error=error))
             return
-        state = "failed" if error else "waiting"
-        self._put(replace(self._ledger.trials[ticket], state=state, error=error))  # type: ignore[arg-type]
+        trial = self._ledger.trials[ticket]
+        ended: TrialState = "complete" if trial.progress.metrics else "failed"
+        self._put(replace(trial, state=ended if error else "waiting", error=error))
         self._advance()
 
     def give_up_training(self) -> None:
@@ -157,7 +165,7 @@ class Driver:
             )
         )
         needed = [proposal.parent for proposal in proposals if proposal.parent is not None]
-        ledger.folder.keep_only(needed + ([ledger.best.trial] if ledger.best else []), snapshots=())
+        ledger.folder.keep_only(needed + ([ledger.best.trial] if ledger.best else []))
         self.searching = bool(proposals)
         if not proposals and not ledger.best:
             self._end()
@@ -189,6 +197,8 @@ class Driver:
         errors = [trial.error for trial in self._ledger.trials if trial.state == "failed"]
         if self._ledger.best:
             self.ending = ("finished", None)
+            if not self._ledger.best.test:
+                _log.warning("No time was left for the winner's full figures: use `cas eval`.")
         elif errors:
             self.ending = ("failed", f"Every trial failed. The last: {errors[-1]}")
         else:

@@ -28,12 +28,12 @@ _SUFFIXES = {b"{": ".jsonl", b"[": ".json"}
 def text_bursts(path: Path | None, field: str | None) -> Iterable[Iterator[str]]:
     """Every record's text, in runs that can each be read to their end without waiting."""
     if path is None or is_pipe(path):
-        return Arrivals(record.text for record in read_records(path, field)).bursts()
+        return Arrivals(read_records(path, field)).bursts()
     return [file_texts(path, field)]
 
 
 def file_texts(path: Path, field: str | None) -> Iterator[str]:
-    texts = (record.text for record in read_records(path, field))
+    texts = read_records(path, field)
     return chain(list(islice(texts, 1)), texts)
 
 

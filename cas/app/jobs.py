@@ -51,7 +51,7 @@ class JobMaker:
         """For one of `running` workers, leaving `aside` seconds of the budget."""
         proposal, track = trial.proposal, self.plan.track(trial.architecture)
         control = None if proposal.control is None else trials[proposal.control]
-        paces = control and control.state == "complete" and not proposal.schedule.decay
+        paces = control and control.state == "complete" and not proposal.schedule.decays
         inherited = proposal.parent if proposal.inherits else None
         devices = self.pool.devices(running)
         budget_seconds = self.meter.budget.seconds / (

@@ -1,5 +1,6 @@
 """Training one architecture of the user's choice, in this process."""
 
+import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -22,14 +23,17 @@ from cas.corpus.sources import DataSpec
 from cas.errors import CasError
 from cas.home import cache_folder
 from cas.lm.base import Base
+from cas.lm.checkpoint import read_checkpoint
 from cas.store.folder import StudyFolder
 from cas.store.study import Best
-from cas.store.trial import Trial
+from cas.store.trial import Progress, Trial
+from cas.values import from_json
 from cas_spaces.space import Space
 from cas_workers.training.jobs import Job, Report
 from cas_workers.training.worker import run_job
 from cas_workers.tune.pool import open_pool
 
+_log = logging.getLogger("cas")
 _EXPORT_BYTES_PER_SECOND = 2e8
 
 
@@ -69,7 +73,13 @@ def train(request: TrainRequest, observer: Observer, already_seconds: float = 0)
         jobs = JobMaker(
             plan=plan, materials=prepared.materials, folder=folder, pool=pool, meter=meter
         )
-        best = _train_and_score(request, jobs, export_seconds, observer)
+        try:
+            best = _train_and_score(request, jobs, export_seconds, observer)
+        except (CasError, KeyboardInterrupt) as cause:
+            if not folder.checkpoints():
+                raise
+            _log.warning("%s Keeping the best weights so far.", str(cause) or "Stopped.")
+            best = _best_so_far(folder.checkpoint(0))
         base = Base(prepared.materials[0].base_name, prepared.materials[0].base_folder)
         write_export(request.out, base, folder.checkpoint(0), prepared.corpus.name, best)
     budget = {"total_seconds": meter.budget.seconds, "spent_seconds": meter.spent_seconds}
@@ -97,7 +107,7 @@ def _train_and_score(
         trials=(), checkpoints=frozenset(), plan=plan, space=Space(), seed=0, left=plan.allowance
     ).final()
     if request.steps:
-        proposal = replace(proposal, schedule=plan.slice(0, decay=1))
+        proposal = replace(proposal, schedule=plan.slice(0, decays=True))
     trial = Trial(
         number=0, state="running", proposal=replace(proposal, move="train"), seed=request.seed
     )
@@ -115,6 +125,13 @@ def _train_and_score(
     )
     assert scores.valid
     return Best(trial=0, architecture=trial.architecture, valid=scores.valid, test=scores.test)
+
+
+def _best_so_far(path: Path) -> Best:
+    saved = read_checkpoint(path)
+    metrics = from_json(Progress, saved.progress, str(path)).metrics
+    assert metrics
+    return Best(trial=0, architecture=saved.spec.architecture, valid=metrics)
 
 
 def _succeed(job: Job, listen: Callable[[Report], None]) -> Report:

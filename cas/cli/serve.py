@@ -29,7 +29,7 @@ def serve(
     """Serve the dashboard and the REST API. If CAS_TOKEN is set, requests must bear it."""
     import cas
     from cas.app.confinement import DataRoot
-    from cas.app.launching import Launcher
+    from cas.app.launcher import Launcher
     from cas.app.serving import ServedModels
     from cas.store.studies import open_studies
     from cas_api import server

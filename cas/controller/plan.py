@@ -110,10 +110,12 @@ class Plan:
     def track(self, architecture: Architecture) -> Track:
         return next(track for track in self.tracks if track.start.base == architecture.base)
 
-    def slice(self, seconds: float, decay: float = 0.0) -> Schedule:
+    def slice(self, seconds: float, decays: bool = False) -> Schedule:
         steps = self.allowance.steps
-        checks = 1 if decay or steps == 1 else 2
-        return Schedule(seconds=None if steps else seconds, steps=steps, decay=decay, checks=checks)
+        checks = 1 if decays or steps == 1 else 2
+        return Schedule(
+            seconds=None if steps else seconds, steps=steps, decays=decays, checks=checks
+        )
 
 
 def plain_track(workload: Workload, allowance: Allowance, trained_tokens: int = 0) -> Track:

@@ -61,7 +61,7 @@ def _compare(trial: Trial, trials: Sequence[Trial], plan: Plan) -> Verdict:
     if number is None or trials[number].state != "complete" or trial.word_perplexity is None:
         return Verdict(kept=False)
     ours, theirs = trial.progress.curve, trials[number].progress.curve
-    if trial.proposal.schedule.decay:
+    if trial.proposal.schedule.decays:
         best = [min(curve, key=lambda point: point.nats_per_word) for curve in (ours, theirs)]
         return Verdict(kept=False, measured=paired_gain(*best))
     measured = paired_gain(ours[-1], theirs[min(len(ours), len(theirs)) - 1])

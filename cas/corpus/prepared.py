@@ -1,7 +1,6 @@
 """The cache of text that has been read, cleaned and split."""
 
 import json
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -15,7 +14,7 @@ from cas.corpus.segments import SEGMENT_CHARACTERS, cut, detect_unit
 from cas.corpus.spool import decode, encode
 from cas.corpus.text import Corpus, Layout, Segment, Split, Unit
 from cas.errors import CasError
-from cas.files import PARTIAL, atomic_folder, short_hash
+from cas.files import atomic_folder, clear_partials, short_hash
 from cas.home import cache_folder
 
 FORMAT = 1
@@ -83,8 +82,7 @@ def write_splits(
 
 
 def _build(folder: Path, unit: Unit | None, build: Callable[[Path], Written]) -> Manifest:
-    for left_by_a_kill in folder.parent.glob(f".{folder.name}.*{PARTIAL}"):
-        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    clear_partials(folder)
     with atomic_folder(folder) as scratch:
         written = build(scratch)
         unit = unit or detect_unit(_sample(scratch / next(iter(written.digests))))

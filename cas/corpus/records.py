@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import BinaryIO
@@ -21,19 +20,10 @@ from cas.errors import InputError
 _Lines = Iterator[tuple[int, str]]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Record:
-    text: str
-    """Cleaned as training text is. Empty for a blank line, an empty cell or a missing key."""
-    line: int
-    """Where it begins, counted from 1. In Parquet, and inside a JSON object, the row's number."""
-    index: int
-    """Its place among the records, counted from 0."""
-
-
-def read_records(path: Path | None, field: str | None = None) -> Iterator[Record]:
+def read_records(path: Path | None, field: str | None = None) -> Iterator[str]:
     """Every line of a text file or row of a table, in order and in flat memory.
 
+    Each is cleaned as training text is, and is empty for a blank line or a missing field.
     None means standard input: plain text, or with `field` JSON Lines or a table. Text and JSON
     Lines are handed on as each line arrives.
     """
@@ -43,14 +33,13 @@ def read_records(path: Path | None, field: str | None = None) -> Iterator[Record
         sources = [each.source for each in find([str(path)], [])]
         check_has_fields(sources, field)
         rows = (row for source in sources for row in read_rows(source, field, []))
-    for index, (line, text) in enumerate(rows):
-        yield Record(text=text, line=line, index=index)
+    yield from (text for _, text in rows)
 
 
 def copy_records(
     path: Path, keep: Callable[[int], bool], out: BinaryIO, field: str | None = None
 ) -> None:
-    """Write the records for whose `Record.index` `keep` is true, under the file's header.
+    """Write the records for whose place, from 0, `keep` is true, under the file's header.
 
     Text, CSV, TSV and JSON Lines keep their bytes; JSON and Parquet are written anew with the
     same rows. The output is not compressed.

@@ -56,9 +56,9 @@ class Shortlist(Vocabulary):
         classes = self.classes[targets]
         nats = F.nll_loss(self.class_log_probs(features), classes, reduction="none")
         rare = (classes == len(self.kept)).nonzero()[:, 0]
-        if not len(rare):
-            return nats
-        return nats.index_add(0, rare, self._rest_nats(features[rare], targets[rare]))
+        for rows in (rare[part] for part in chunks(rare, len(self.classes))):
+            nats = nats.index_add(0, rows, self._rest_nats(features[rows], targets[rows]))
+        return nats
 
     def learn(self, features: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
         """As `Head.learn`, with the softmax's gradient written out so that nothing is kept."""

@@ -1,5 +1,7 @@
 """An LSTM or GRU between two blocks."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -50,7 +52,9 @@ class Recurrence(nn.Module):
         if state is not None:
             parts = [part.contiguous() for part in state.transpose(0, 1).chunk(1 + paired, -1)]
             start = tuple(parts) if paired else parts[0]
-        outputs, end = self.cell(rows, start)
+        # Under autocast cuDNN takes float16, whose gradients would vanish without loss scaling.
+        with torch.autocast("cuda", enabled=False) if rows.is_cuda else nullcontext():
+            outputs, end = self.cell(rows.float() if rows.is_cuda else rows, start)
         change = self.out(self.dropout(outputs)).to(rows.dtype)
         state = (torch.cat(end, -1) if paired else end).detach().float().transpose(0, 1)
         return rows + change if self.residual else change, state

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cas.corpus.tokens import Ids
+from cas.lm.devices import is_out_of_memory
 from cas.lm.model import LanguageModel
 from cas.lm.rnn import State
 from cas.lm.vocabulary import chunks
@@ -53,8 +54,13 @@ def token_nats(
     while start < len(lanes):
         span = min(len(lanes[start].ids) - 1, protocol.window) + protocol.memory // 2
         count = max(1, batch_tokens // span)
-        _score_lanes(model, lanes[start : start + count], protocol, on_window)
-        start += count
+        try:
+            _score_lanes(model, lanes[start : start + count], protocol, on_window)
+            start += count
+        except (RuntimeError, MemoryError) as error:
+            if count == 1 or not is_out_of_memory(error):
+                raise
+            batch_tokens //= 2
     return results
 
 

@@ -42,8 +42,9 @@ class StudyFolder:
         """The trials whose weights are whole. A search goes on without any that are damaged."""
         return frozenset(map(_number, filter(_is_whole, self.path.glob("trial-*.safetensors"))))
 
-    def keep_only(self, checkpoints: Collection[int], snapshots: Collection[int]) -> None:
-        for kind, kept in (("trial", checkpoints), ("snapshot", snapshots)):
+    def keep_only(self, checkpoints: Collection[int]) -> None:
+        """Between rounds, when no trial needs its snapshot."""
+        for kind, kept in (("trial", checkpoints), ("snapshot", ())):
             for file in self.path.glob(f"{kind}-*.safetensors"):
                 if _number(file) not in kept:
                     file.unlink(missing_ok=True)

@@ -9,6 +9,9 @@ from cas_spaces.architecture import Architecture
 TrialState = Literal["waiting", "running", "complete", "pruned", "failed"]
 """A waiting trial has not had a worker yet, or lost it when its study stopped."""
 
+DIVERGED = "Training diverged"
+"""How the error of such a trial begins."""
+
 Stage = Literal["opening", "warm-up", "round", "final", "rerun"]
 
 
@@ -19,8 +22,8 @@ class Schedule:
     seconds: float | None = None
     """Of training alone, without evaluation and checkpoints."""
     steps: int | None = None
-    decay: float = 0.0
-    """The last share of the trial, over which the learning rate falls to zero.
+    decays: bool = False
+    """Whether the learning rate falls to zero over the trial.
 
     A trial that decays keeps its best weights. Any other keeps its last, with optimiser state.
     """
@@ -53,7 +56,6 @@ class Point:
     tokens: int
     """Trained on since the pretrained weights, by this trial and those it inherits from."""
     train_seconds: float
-    train_nats_per_token: float
     nats_per_word: float
     blocks: tuple[float, ...]
     """Nats per word in each part of the validation sample, scaled so that their mean is exact."""

@@ -44,9 +44,7 @@ def workload(name="small", depth=4, width=128, train_tokens=1_000_000, speed=4e1
 def point(tokens, nats, noise=None):
     blocks = tuple(nats + hard + (noise.gauss(0, 0.01) if noise else 0) for hard in DIFFICULTY)
     mean = sum(blocks) / len(blocks)
-    return Point(
-        tokens=tokens, train_seconds=1, train_nats_per_token=nats, nats_per_word=mean, blocks=blocks
-    )
+    return Point(tokens=tokens, train_seconds=1, nats_per_word=mean, blocks=blocks)
 
 
 def progress(curve, tokens, seconds):

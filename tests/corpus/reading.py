@@ -63,7 +63,7 @@ def whole(*paths, **options):
 
 
 def record_texts(path, field=None):
-    return [record.text for record in read_records(path, field)]
+    return list(read_records(path, field))
 
 
 def copied(path, keep, field=None):

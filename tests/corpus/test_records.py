@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow.parquet as pq
 import pytest
 
-from cas.corpus.records import Record, read_json_lines, read_records
+from cas.corpus.records import read_json_lines, read_records
 from cas.errors import InputError
 from tests.corpus.reading import copied, parquet, record_texts, saved
 
@@ -25,12 +25,9 @@ def test_every_line_of_text_is_a_record(tmp_path):
     assert record_texts(path) == ["a", "", "\u200b", "b\u2028c", ""]
 
 
-def test_a_row_has_the_line_where_it_begins(tmp_path):
+def test_a_row_without_text_is_an_empty_record(tmp_path):
     path = saved(tmp_path / "a.csv", 'Title\ntext,n\n"a\nb",1\n\n,2\n')
-    assert list(read_records(path)) == [
-        Record(text="a\nb", line=3, index=0),
-        Record(text="", line=6, index=1),
-    ]
+    assert list(read_records(path)) == ["a\nb", ""]
 
 
 @pytest.mark.parametrize(
@@ -84,9 +81,9 @@ def test_standard_input_is_handed_on_as_it_arrives(monkeypatch, line, field):
     ):
         monkeypatch.setattr(sys, "stdin", stdin)
         records = read_records(None, field)
-        for number in (1, 2):
+        for _ in range(2):
             pipe.write(line)
-            assert pool.submit(next, records).result(60).line == number
+            assert pool.submit(next, records).result(60) == "a"
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ def test_a_bad_search_exits_2_with_the_remedy_and_leaves_no_study(
     [
         ("--freeze", "0-8", "blocks 0 to 2"),
         ("--rnn", "lstm:8@4", "from 0 to 3"),
+        ("--rnn", "lstm:8193@0", "from 1 to 8192"),
         ("--rnn", "big", "lstm:256@12"),
         ("--memory", "8", "leave out --memory"),
         ("--objective", "permutation", "use causal"),

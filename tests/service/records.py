@@ -66,7 +66,6 @@ def _progress(number, nats):
         Point(
             tokens=1000 * (2 * (number // 3) + step),
             train_seconds=step,
-            train_nats_per_token=4.0,
             nats_per_word=nats + 0.1 * (2 - step),
             blocks=(nats,) * 16,
         )

@@ -13,7 +13,7 @@ import httpx
 import uvicorn
 
 from cas.app.confinement import DataRoot
-from cas.app.launching import Launcher
+from cas.app.launcher import Launcher
 from cas.app.serving import ServedModels
 from cas_api import server
 from cas_api.service import Service

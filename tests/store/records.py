@@ -23,9 +23,7 @@ def trial(number, state="complete"):
     proposal = Proposal(
         stage="round", round=1, move="add a GRU", architecture=ARCHITECTURE, schedule=Schedule()
     )
-    point = Point(
-        tokens=2**40, train_seconds=1, train_nats_per_token=4, nats_per_word=5, blocks=(4.0, 6.0)
-    )
+    point = Point(tokens=2**40, train_seconds=1, nats_per_word=5, blocks=(4.0, 6.0))
     scored = Progress(tokens=2**40, curve=(point,), metrics=METRICS)
     return Trial(
         number=number,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from safetensors.numpy import save_file
 
 from cas.errors import ConflictError, InputError, NotFoundError
 from cas.files import PARTIAL
@@ -94,14 +95,14 @@ def test_a_folder_keeps_only_what_is_needed(tmp_path):
     (tmp_path / "pinned" / "weights").unlink()
     folder.scratch.mkdir()
     for number in (1, 2, 10):
-        folder.checkpoint(number).touch()
+        save_file({}, folder.checkpoint(number))
         folder.snapshot(number).touch()
     (folder.path / f".trial-3.safetensors.77{PARTIAL}").touch()
 
-    folder.keep_only({1, 10}, snapshots={2})
+    folder.keep_only({1, 10})
     folder.clear_leftovers()
     assert folder.checkpoints() == {1, 10}
-    kept = {folder.base(0), folder.checkpoint(1), folder.checkpoint(10), folder.snapshot(2)}
+    kept = {folder.base(0), folder.checkpoint(1), folder.checkpoint(10)}
     assert set(folder.path.iterdir()) == kept
     assert (folder.base(0) / "weights").read_text() == "base"
     folder.delete()

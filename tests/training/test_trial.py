@@ -1,4 +1,5 @@
 import errno
+import math
 from dataclasses import replace
 
 import pytest
@@ -69,9 +70,9 @@ def reloaded(job):
     )
 
 
-@pytest.mark.parametrize("decay", [0, 1])
-def test_training_learns_and_the_checkpoint_scores_what_was_reported(job, decay):
-    made = job(schedule=Schedule(steps=60, checks=3, decay=decay))
+@pytest.mark.parametrize("decays", [False, True])
+def test_training_learns_and_the_checkpoint_scores_what_was_reported(job, decays):
+    made = job(schedule=Schedule(steps=60, checks=3, decays=decays))
     progress = run(made).progress
     assert progress.curve[-1].nats_per_word < progress.curve[0].nats_per_word
     assert (progress.steps, progress.tokens) == (60, 60 * 128)
@@ -92,6 +93,30 @@ def test_a_trial_abandoned_and_run_again_ends_as_if_in_one_go(job, family, memor
     again = run_job(job("broken", **given), lambda report: steps.append(report.progress.steps))
     assert min(steps) == 14
     assert again.progress.metrics == whole.progress.metrics
+
+
+@pytest.mark.parametrize("checks", [1, 2, 4])
+def test_final_training_improves_on_the_weights_that_it_inherits(job, checks):
+    parent = run(job("parent")).progress.metrics
+    schedule = Schedule(steps=40, decays=True, checks=checks)
+    child = job("child", parent=job("parent").checkpoint, schedule=schedule)
+    assert run(child).progress.metrics.nats < 0.95 * parent.nats
+
+
+def test_a_child_with_a_larger_batch_starts_its_state_afresh(job):
+    run(job("parent"))
+    child = job("child", parent=job("parent").checkpoint)
+    assert run(replace(child, recipe=replace(RECIPE, batch_tokens=256))).error is None
+
+
+def test_a_late_failure_keeps_the_best_weights_so_far(job, monkeypatch):
+    made, step = job(schedule=Schedule(steps=40, decays=True, checks=4)), Trainer.train_step
+    monkeypatch.setattr(
+        Trainer, "train_step", lambda t, rate: step(t, rate) if t.step < 25 else math.nan
+    )
+    report = run(made)
+    assert (report.state, "diverged" in report.error) == ("complete", True)
+    assert evaluate(*reloaded(made), 300).metrics == report.progress.metrics
 
 
 def test_a_finished_trial_is_not_trained_again(job):
@@ -148,7 +173,7 @@ def test_a_leaking_candidate_fails_before_it_trains(job, monkeypatch):
 
 
 def test_the_time_limit_ends_a_trial_with_a_model(job):
-    made = job(schedule=Schedule(steps=10**9, decay=1), limit_seconds=1, exact=False)
+    made = job(schedule=Schedule(steps=10**9, decays=True), limit_seconds=1, exact=False)
     assert run(made).state == "complete"
     assert made.checkpoint.exists()
 

@@ -17,8 +17,6 @@ _BY_WORTH = ("rnn", "freeze", "readout", "memory", "objective", "dropout", "lear
 _BY_WORTH_IN_RERUNS = (
     "dropout", "learning rate", "rnn", "freeze", "readout", "memory", "objective", "head",
 )  # fmt: skip
-_OPENINGS = ("readout", "head")
-"""These change every prediction, so they cannot be tried on inherited weights."""
 
 _SLICE_SHARE = 0.02
 _LOSERS_SHARE = 0.14
@@ -36,9 +34,11 @@ class Coordinate(Strategy):
     ) -> Shape:
         traits, workers = track.workload.traits, allowance.workers
         open_to = [c for c in _BY_WORTH if neighbours(c, track.start, space, traits, Random(0))]
+        # These change every prediction, so they cannot be tried on inherited weights.
+        openings = ("readout", "head", *(() if space.rnn.residual else ("rnn",)))
         candidates = workers * math.ceil(3 / workers)
         if allowance.steps:
-            return _shape(open_to, Shape(candidates=candidates))
+            return _shape(open_to, openings, Shape(candidates=candidates))
         lineage = min(allowance.alone_seconds, track.seconds(track.start, track.useful_tokens))
         step = track.seconds(track.start, track.recipe.batch_tokens)
         seconds = max(
@@ -51,12 +51,12 @@ class Coordinate(Strategy):
         affordable = allowance.together_seconds / cost
         # The paper's two coordinates get a round each even at a higher price.
         count = max(int(spare * affordable), min(2, int(_FIRST_ROUNDS_SHARE * affordable)))
-        repeated = cycle(name for name in open_to if name not in _OPENINGS)
+        repeated = cycle(name for name in open_to if name not in openings)
         chosen = [*open_to, *islice(repeated, _MAX_ROUNDS)][: min(count, _MAX_ROUNDS)]
         # The first steps all go to adapting, whatever the move. Idle workers would cost more.
         warmup = _WARMUP_SHARE * lineage if chosen and workers == 1 else 0
         shape = Shape(candidates=candidates, slice_seconds=seconds, warmup_seconds=warmup)
-        return _shape(chosen, shape)
+        return _shape(chosen, openings, shape)
 
     def next_round(self, situation: Situation) -> list[Proposal]:
         if situation.final_is_done:
@@ -64,10 +64,10 @@ class Coordinate(Strategy):
         return _opening(situation) or _warm_up(situation) or _round(situation) or situation.final()
 
 
-def _shape(coordinates: list[str], shape: Shape) -> Shape:
-    openings = tuple(name for name in coordinates if name in _OPENINGS)
-    rounds = tuple(name for name in coordinates if name not in _OPENINGS)
-    return replace(shape, openings=openings, rounds=rounds)
+def _shape(coordinates: list[str], openings: tuple[str, ...], shape: Shape) -> Shape:
+    first = tuple(name for name in coordinates if name in openings)
+    rounds = tuple(name for name in coordinates if name not in openings)
+    return replace(shape, openings=first, rounds=rounds)
 
 
 def _moves(situation: Situation, coordinate: str, at: Architecture) -> list[Architecture]:
@@ -96,9 +96,10 @@ def _opening(situation: Situation) -> list[Proposal]:
         parent=situation.parent,
         schedule=schedule,
     )
+    moves = _moves(situation, todo[0], at)[: situation.track.shape.candidates - 1]
     if incumbent and incumbent.proposal.schedule == schedule:
-        return _against(start, incumbent.number, _moves(situation, todo[0], at))
-    return [start, *_against(start, len(situation.trials), _moves(situation, todo[0], at))]
+        return _against(start, incumbent.number, moves)
+    return [start, *_against(start, len(situation.trials), moves)]
 
 
 def _against(control: Proposal, number: int, others: list[Architecture]) -> list[Proposal]:
@@ -159,7 +160,7 @@ def _reruns(situation: Situation) -> list[Proposal]:
     if not best or left.steps:
         return []
     at, track = best.architecture, situation.plan.track(best.architecture)
-    tried = {t.architecture for t in situation.trials if t.proposal.schedule.decay}
+    tried = {t.architecture for t in situation.trials if t.proposal.schedule.decays}
     turn = situation.rounds_of("rerun") % len(_BY_WORTH_IN_RERUNS)
     coordinates = _BY_WORTH_IN_RERUNS[turn:] + _BY_WORTH_IN_RERUNS[:turn]
     # Half as long again as the best trial needed, before it began to overfit.
@@ -179,6 +180,6 @@ def _reruns(situation: Situation) -> list[Proposal]:
         move="control",
         architecture=at,
         parent=best.number,
-        schedule=situation.full_schedule(at, steps, decay=1),
+        schedule=situation.full_schedule(at, steps, decays=True),
     )
     return _against(rerun, best.number, others[: left.workers])

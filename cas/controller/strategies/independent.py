@@ -40,7 +40,7 @@ class Independent(Strategy):
 
     def next_round(self, situation: Situation) -> list[Proposal]:
         shape, workers, at = situation.track.shape, situation.left.workers, situation.architecture
-        schedule = situation.plan.slice(shape.slice_seconds, decay=1)
+        schedule = situation.plan.slice(shape.slice_seconds, decays=True)
         searching = situation.rounds_of("round") < len(shape.rounds)
         if (
             not searching

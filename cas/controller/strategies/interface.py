@@ -8,7 +8,7 @@ from random import Random
 
 from cas.controller.plan import FINAL_SLICES, MIN_STEPS, Allowance, Plan, Shape, Track
 from cas.controller.recipe import within_space
-from cas.store.trial import Proposal, Schedule, Trial
+from cas.store.trial import DIVERGED, Proposal, Schedule, Trial
 from cas_spaces.architecture import Architecture
 from cas_spaces.space import Space
 
@@ -70,7 +70,7 @@ class Situation:
     def architecture(self) -> Architecture:
         """The one to go on from. After a round in which all diverged, its rate is lowered."""
         last = [trial for trial in self.leg if trial.proposal.round == self.round - 1]
-        if last and all("diverged" in (trial.error or "") for trial in last):
+        if last and all((trial.error or "").startswith(DIVERGED) for trial in last):
             failed = last[0].architecture
             lower = replace(failed, learning_rate=max(1e-9, failed.learning_rate / 4))
             return within_space(lower, self.space, self.plan.track(failed).workload.traits)
@@ -102,16 +102,16 @@ class Situation:
         waves = math.ceil(candidates / self.left.workers)
         return self.left.together_seconds > 2 * waves * ((schedule.seconds or 0) + checks)
 
-    def full_schedule(self, architecture: Architecture, steps: int, decay: float) -> Schedule:
+    def full_schedule(self, architecture: Architecture, steps: int, decays: bool) -> Schedule:
         """Train for `steps` or to the end of the budget, checking as often as is cheap."""
         if self.left.steps:
-            return Schedule(steps=steps, decay=decay, checks=min(FINAL_SLICES, steps))
+            return Schedule(steps=steps, decays=decays, checks=min(FINAL_SLICES, steps))
         track = self.plan.track(architecture)
         needed = track.seconds(architecture, steps * track.recipe.batch_tokens)
         check = track.check_seconds(architecture, self.plan.sample_words)
         share = _CHECKING_SHARE * self.left.alone_seconds
         checks = min(_MAX_CHECKS, steps, int(min(share, needed) / check))
-        return Schedule(steps=steps, decay=decay, checks=max(1, checks))
+        return Schedule(steps=steps, decays=decays, checks=max(1, checks))
 
     def final(self) -> list[Proposal]:
         """The incumbent trains on with what is left, unless that has been done or is too little."""
@@ -130,7 +130,7 @@ class Situation:
             parent=self.parent,
             inherits=incumbent is not None,
             schedule=self.full_schedule(
-                architecture, max(steps, 1 if self.left.steps else MIN_STEPS), 1
+                architecture, max(steps, 1 if self.left.steps else MIN_STEPS), decays=True
             ),
         )
         return [proposal]

@@ -11,7 +11,7 @@ from cas.corpus.tokens import Ids
 from cas.lm.loading import Loaded
 from cas.lm.windows import Nats, token_nats
 
-END_MARK = "</s>"
+_SHOWN_END = "</s>"
 """How the end mark is shown among a text's words."""
 
 _FIRST_GROUP_TOKENS = 512
@@ -79,4 +79,4 @@ def _by_word(spelled: Spelled, nats: Nats) -> list[tuple[str, float]]:
     starts = np.cumsum([0, *(len(spelling.ids) for spelling in spelled.spellings)])
     totals = np.add.reduceat(nats, starts, dtype=np.float64)
     totals[:-1] += [NATS_PER_BYTE * spelling.unspelled_bytes for spelling in spelled.spellings]
-    return list(zip([*spelled.words, END_MARK], (-totals).tolist(), strict=True))
+    return list(zip([*spelled.words, _SHOWN_END], (-totals).tolist(), strict=True))

@@ -50,7 +50,12 @@ class Trainer:
         self._optimiser.restore(start.optimiser)
         self.average = Average(self.model, start.optimiser)
         same = start.spec.architecture.memory == spec.architecture.memory
-        self._state = {k: v.to(self.model.device) for k, v in start.state.items() if same}
+        rows = len(self._batches[self.step].ids)  # Added budget can change the batch.
+        self._state = {
+            key: value.to(self.model.device)
+            for key, value in start.state.items()
+            if same and len(value) == rows
+        }
         counts = torch.from_numpy(train.counts(spec.vocabulary_size)).to(self.model.device)
         if recipe.sampled_classes:
             self.model.softmax.sample_classes(counts, recipe.sampled_classes)

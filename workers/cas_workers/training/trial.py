@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +18,13 @@ from cas.lm.evaluation import evaluate
 from cas.lm.leak import probe_for_leaks
 from cas.lm.model import ModelSpec, Tensors
 from cas.metrics import Metrics
-from cas.store.trial import Point, Progress, TrialState
+from cas.store.trial import DIVERGED, Point, Progress, TrialState
 from cas.values import from_json, to_json
 from cas_workers.training.jobs import TrainJob
 from cas_workers.training.memory import PeakMemory
 from cas_workers.training.trainer import Trainer, first_checkpoint
 
+_DIVERGED_STEPS = 5
 _PATIENCE_CHECKS = 3
 _OVERFIT_NATS = 0.01
 _MIN_SNAPSHOT_SECONDS = 10
@@ -32,7 +34,7 @@ _SNAPSHOT_COST_MULTIPLE = 50
 class DivergedError(CasError):
     def __init__(self, nats: float, rate: float) -> None:
         super().__init__(
-            f"Training diverged: the loss reached {nats:.3g} nats a token at learning rate "
+            f"{DIVERGED}: the loss reached {nats:.3g} nats a token at learning rate "
             f"{rate:g}. Try a lower learning rate."
         )
 
@@ -51,14 +53,14 @@ class TrialRun:
         self._job, self._on_progress, self._began = job, on_progress, began
         self._valid = open_tokens(job.materials.tokens_folder, "valid")
         train = open_tokens(job.materials.tokens_folder, "train")
-        start, self.progress = _starting_point(job) or (first_checkpoint(spec, train), Progress())
+        start, self.progress = _starting_point(job, lambda: first_checkpoint(spec, train))
         self._before = self.progress
         self._memory = PeakMemory(next(iter(base.values())).device)
         self._trainer = Trainer(spec, base, start, train, job.recipe, job.seed)
         trainable = sum(p.numel() for p in self._trainer.model.parameters() if p.requires_grad)
         self.progress = replace(self.progress, trainable_parameters=trainable)
         self._check_seconds, self._step_seconds = job.check_seconds, 0.0
-        self._losses: list[float] = []
+        self._losses: deque[float] = deque(maxlen=_DIVERGED_STEPS)
         self._ceiling = 2 * math.log(spec.vocabulary_size)
         self._training_began = time.monotonic()
         self._snapshot_due = self._training_began + self._snapshot_interval(job.check_seconds / 4)
@@ -90,11 +92,13 @@ class TrialRun:
     def _step(self) -> None:
         schedule, trainer, progress = self._job.schedule, self._trainer, self.progress
         started, tokens = time.monotonic(), trainer.tokens
-        share = min(1.0, (1 - progress.fraction) / schedule.decay) if schedule.decay else 1.0
+        share = 1 - progress.fraction if schedule.decays else 1.0
         self._watch(trainer.train_step(share))
         # A decaying rate calms the weights by itself, so averaging helps only the earlier checks.
-        if not schedule.decay or schedule.checks > 2:
-            trainer.average.update(progress.steps + 1, recency=16 if schedule.decay else 4)
+        if not schedule.decays or schedule.checks > 2:
+            trainer.average.update(progress.steps + 1, recency=16 if schedule.decays else 4)
+        else:
+            trainer.average.weights.clear()  # An inherited one would be scored in their place.
         self._step_seconds = time.monotonic() - started
         self.progress = replace(
             progress,
@@ -123,8 +127,8 @@ class TrialRun:
         if self._trainer.step == 1 and math.isfinite(nats):
             self._ceiling = max(self._ceiling, 1.5 * nats)
         self._losses.append(nats)
-        recent = self._losses[-5:]
-        if not math.isfinite(nats) or (len(recent) == 5 and min(recent) > self._ceiling):
+        too_high = len(self._losses) == _DIVERGED_STEPS and min(self._losses) > self._ceiling
+        if too_high or not math.isfinite(nats):
             raise DivergedError(nats, self._job.architecture.learning_rate)
 
     def _publish(self, progress: Progress) -> None:
@@ -137,7 +141,7 @@ class TrialRun:
 
     def _check(self) -> None:
         """Score the validation sample, and save the weights if they are the ones to keep."""
-        started, decays = time.monotonic(), bool(self._job.schedule.decay)
+        started, decays = time.monotonic(), self._job.schedule.decays
         point, metrics = self._score()
         progress, best = self.progress, self.progress.metrics
         progress = replace(
@@ -161,16 +165,12 @@ class TrialRun:
             result = evaluate(
                 trainer.model, self._valid, job.sample_words, None, lambda _: self._beat()
             )
-        metrics, losses = result.metrics, self._losses
-        recent = losses[len(losses) // 2 :]
-        train_nats = sum(recent) / len(recent)
+        metrics = result.metrics
         if not math.isfinite(metrics.nats) or result.token_nats / metrics.tokens > self._ceiling:
             raise DivergedError(result.token_nats / metrics.tokens, job.architecture.learning_rate)
-        self._losses = []
         point = Point(
             tokens=trainer.tokens,
             train_seconds=self.progress.train_seconds,
-            train_nats_per_token=train_nats,
             nats_per_word=metrics.nats_per_word,
             blocks=result.blocks,
         )
@@ -185,7 +185,7 @@ class TrialRun:
         return job.rival is not None and is_clear_loser(progress.curve[0], job.rival, inherits)
 
     def _early_end(self) -> TrialState | None:
-        if not self._job.schedule.decay:
+        if not self._job.schedule.decays:
             return "pruned" if self._is_pruned(self.progress) else None
         curve = [point.nats_per_word for point in self.progress.curve]
         overfits = min(curve[-_PATIENCE_CHECKS:]) > min(curve) + _OVERFIT_NATS
@@ -203,15 +203,17 @@ class TrialRun:
         return min(cheap, 0.95 * self._job.max_loss_seconds - self._step_seconds)
 
 
-def _starting_point(job: TrainJob) -> tuple[Checkpoint, Progress] | None:
-    """What this trial wrote in an earlier run, else its parent's checkpoint."""
+def _starting_point(job: TrainJob, first: Callable[[], Checkpoint]) -> tuple[Checkpoint, Progress]:
+    """What this trial wrote in an earlier run, else its parent's checkpoint, else `first()`."""
     kept, snapshot = _own(job.checkpoint), _own(job.snapshot)
     if kept and kept[1].fraction >= 1:
         return kept
+    # Whatever it starts from, only better weights may replace those that it has kept.
+    best = kept[1].metrics if kept else None
     if snapshot:
-        return snapshot[0], replace(snapshot[1], metrics=kept[1].metrics if kept else None)
+        return snapshot[0], replace(snapshot[1], metrics=best)
     try:
-        return (read_checkpoint(job.parent), Progress()) if job.parent else None
+        return read_checkpoint(job.parent) if job.parent else first(), Progress(metrics=best)
     except DamagedFileError:
         raise CasError("The weights that it was to inherit are missing or damaged.") from None
 

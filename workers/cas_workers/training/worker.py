@@ -16,7 +16,7 @@ from cas.lm.base import Base
 from cas.lm.checkpoint import read_checkpoint
 from cas.lm.devices import choose_device, is_out_of_memory
 from cas.lm.model import LanguageModel, ModelSpec, Tensors
-from cas.store.trial import Progress
+from cas.store.trial import Progress, TrialState
 from cas_spaces.architecture import Architecture
 from cas_workers.training.finishing import score_within
 from cas_workers.training.jobs import Job, Materials, Report, ScoreJob, TrainJob
@@ -85,19 +85,20 @@ def run_job(job: Job, listen: Callable[[Report], None]) -> Report:
         return Report(state=state, progress=run.progress)
     except Exception as error:
         logging.getLogger("cas").debug("The job failed.", exc_info=True)
-        # A file that cannot be read or written is no fault of the trial's, which can go on later.
-        return replace(
-            latest,
-            state="waiting" if isinstance(error, OSError | DamagedFileError) else "failed",
-            error=_explain(error),
-        )
+        return replace(latest, state=_state_after(error, latest.progress), error=_explain(error))
     finally:
         return_freed_memory()
 
 
+def _state_after(error: Exception, progress: Progress) -> TrialState:
+    if isinstance(error, OSError | DamagedFileError):
+        return "waiting"  # A file is no fault of the trial's, which can go on later.
+    return "complete" if progress.metrics else "failed"  # The weights that it has kept still count.
+
+
 def _explain(error: Exception) -> str:
     if is_out_of_memory(error):
-        return "Out of memory, even one window at a time. Freeze more, or choose a smaller base."
+        return "Out of memory. Freeze more, or choose a smaller base."
     known = isinstance(error, CasError | OSError)
     return str(error) if known else f"{type(error).__name__}: {error}"
 

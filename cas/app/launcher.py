@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from cas.app import manage
+from cas.app.detached import Intent, Launch, launches, spawn
 from cas.app.details import study_details
-from cas.app.launch import Intent, Launch, launches, spawn
 from cas.app.naming import unused_name
 from cas.app.request import Hardware, SearchRequest
 from cas.app.views import View
