@@ -74,6 +74,7 @@ def _masked_model_reading(folder, family, ids, masked):
         size = inputs.shape[1]
         positions = torch.tensor([[0, WINDOW + 2, *range(1, size - 1)]]) + first_position
         causal = torch.full((1, 1, size, size), -1e9).triu(1)
+        causal[..., 0, 1] = 0  # [CLS] sees [SEP].
         rows.append(model(inputs, position_ids=positions, attention_mask=causal).logits[0, -1])
     return torch.stack(rows).log_softmax(-1)
 

@@ -29,12 +29,17 @@ def additive(visible: Tensor) -> Tensor:
 def causal_frame(
     vectors: Tensor, reading: Reading, past: int, lead: int = 0, geometry: tuple[Tensor, ...] = ()
 ) -> Frame:
-    """Content sees content up to itself. A query sees what its input's content sees, and itself."""
+    """Content sees content up to itself. A query sees what its input's content sees, and itself.
+
+    The `lead` rows all see each other. If [CLS] cannot see [SEP], bert-large gives every position
+    the same state, and training may never get it out of that.
+    """
     inputs = vectors.shape[1]
     content = past + lead + inputs
     queries = inputs - reading.skip if reading.query else 0
     keys = torch.arange(content + queries, device=vectors.device)
     newest = torch.cat([keys[past:content], keys[content - queries : content]])
+    newest = newest.clamp(min=past + lead - 1)
     mask = additive((keys <= newest[:, None]) | (keys == keys[past:, None]))
     return Frame(reading=reading, inputs=inputs, lead=lead, mask=mask, geometry=geometry)
 
@@ -82,7 +87,7 @@ class Attention(nn.Module):
         key, value = split_heads(key_value, self.size).chunk(2, 1)
         if self.group > 1:
             key, value = (part.repeat_interleave(self.group, 1) for part in (key, value))
-        causal = wanted == key.shape[2] and not frame.reading.query
+        causal = wanted == key.shape[2] and not (frame.reading.query or frame.lead)
         mixed = attend(split_heads(query, self.size), key, value, frame.mask[-wanted:], causal)
         return self.out(join_heads(mixed)), key_value[:, :keep] if frame.reading.cache else None
 
