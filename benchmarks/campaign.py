@@ -4,8 +4,9 @@
     python -m benchmarks.campaign --list
 
 A run is named DATA/METHOD/SECONDS/SEED, with @BASE after a method that is not on bert-tiny. Its
-result goes to `build/campaign`, and a search that was cut off goes on from its study. Run nothing
-else meanwhile. `python -m benchmarks.summary` makes the table and the plot.
+result goes to a folder in `build/campaign` for this kind of CPU, so that unlike machines are never
+compared. A search that was cut off goes on from its study. Run nothing else meanwhile.
+`python -m benchmarks.summary` makes the table and the plot.
 """
 
 import argparse
@@ -18,10 +19,10 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import commands
+from benchmarks import commands, machine
 from cas.store.studies import open_studies
 
-RESULTS = Path(__file__).parents[1] / "build" / "campaign"
+RESULTS = Path(__file__).parents[1] / "build" / "campaign" / machine.kind()
 STRATEGIES = ("coordinate", "none", "paper", "random")
 STOCK_RATES = ("1e-3", "2e-3", "4e-3")
 
@@ -108,7 +109,7 @@ def main():
         if fnmatch(run.name, pattern) and not run.file.exists():
             print(run.name, flush=True)
             if not options.list:
-                run.file.write_text(json.dumps(perform(run)))
+                run.file.write_text(json.dumps({"machine": machine.describe()} | perform(run)))
 
 
 if __name__ == "__main__":
