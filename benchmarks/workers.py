@@ -18,6 +18,9 @@ import cas
 from cas.controller.plan import Shape
 from tests import clusters, stand_in, tiny
 
+SPARE_SECONDS = 100
+"""For starting up, and for the final training that rounds always leave room for."""
+
 
 def trials_finished(workers, address, options, folder):
     """Rounds of four candidates, each round waiting for its slowest."""
@@ -25,7 +28,7 @@ def trials_finished(workers, address, options, folder):
     with stand_in.workers(shape):
         study = cas.search(
             folder / "base",
-            f"{options.seconds + 60}s",
+            f"{options.seconds + SPARE_SECONDS}s",
             data=folder / "text",
             workers=workers,
             ray_address=address,
