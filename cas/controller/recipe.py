@@ -8,6 +8,8 @@ from cas_spaces.space import Space
 
 _LARGE_PARAMETERS = 20_000_000
 _RNN_PAYS_FROM_TOKENS = 1_000_000
+_STRANDS = 32
+_CARRIED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,6 +19,8 @@ class Recipe:
     window: int
     stride: int
     batch_tokens: int
+    strands: int = 1
+    """How many sets of passages take turns, each with RNN state and memory of its own."""
     warmup_steps: int = 1
     weight_decay: float = 0.0
     sampled_classes: int = 0
@@ -46,14 +50,16 @@ def useful_tokens(traits: Traits, corpus_tokens: int) -> int:
 
 def make_recipe(traits: Traits, corpus_tokens: int, planned_tokens: float, gpu: bool) -> Recipe:
     window, stride = usual_window(traits)
-    batch = _power_of_two(0.6 * planned_tokens**0.5, *((2048, 16384) if gpu else (256, 4096)))
+    batch = _power_of_two(0.7 * planned_tokens**0.5, *((2048, 16384) if gpu else (256, 4096)))
     batch = min(batch, _power_of_two(corpus_tokens / 16, window, batch))
     steps = max(1, planned_tokens / batch)
     large = traits.parameters > _LARGE_PARAMETERS
+    memory_bytes = 4 * (batch // window) * traits.memory * traits.width * traits.depth
     return Recipe(
         window=window,
         stride=stride,
         batch_tokens=batch,
+        strands=max(1, min(_STRANDS, _CARRIED_BYTES // max(1, memory_bytes))),
         warmup_steps=math.ceil(min(500, max(0.03 * steps, min(40, 0.1 * steps)))),
         weight_decay=0.01 if planned_tokens < 2 * corpus_tokens else 0.1,
         sampled_classes=max(2048 if large else 1024, batch),

@@ -1,6 +1,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,7 +22,7 @@ def numbered(lengths, layout):
 
 @given(line_lengths, st.sampled_from(["stream", "documents"]), st.integers(0, 500))
 def test_a_batch_depends_only_on_the_seed_and_the_step(lengths, layout, step):
-    one, other = (training_batches(numbered(lengths, layout), 16, 64, seed=3) for _ in range(2))
+    one, other = (training_batches(numbered(lengths, layout), 16, 64, 3, 4) for _ in range(2))
     for earlier in range(0, step, 50):
         one[earlier]
     assert np.array_equal(one[step].ids, other[step].ids)
@@ -40,12 +41,15 @@ def test_an_epoch_of_documents_has_every_token_once_and_no_two_documents_in_a_ro
     assert seen == Counter(tokens.ids[1:].tolist())
 
 
-def test_a_stream_goes_on_row_by_row_and_starts_afresh_at_lines():
+@pytest.mark.parametrize("strands", [1, 5])
+def test_a_stream_goes_on_row_by_row_and_starts_afresh_at_lines(strands):
     tokens = numbered([9] * 2000, "stream")
-    batches = StreamBatches(tokens, 16, 64, seed=0)
+    batches = StreamBatches(tokens, 16, 64, seed=0, strands=strands)
     epoch = [batches[step] for step in range(len(tokens) // 64)]
     assert 0.05 < np.mean([batch.fresh for batch in epoch]) < 0.5
-    for before, batch in zip(epoch, epoch[1:], strict=False):  # noqa: RUF007
+    assert len({batch.strand for batch in epoch[:strands]}) == strands
+    for before, batch in zip(epoch, epoch[strands:], strict=False):
+        assert batch.strand == before.strand
         assert np.array_equal(
             batch.ids[:, 0], 0 * batch.lengths if batch.fresh else before.ids[:, -1]
         )

@@ -21,7 +21,7 @@ from cas_workers.training.jobs import TrainJob
 from cas_workers.training.trainer import Trainer, first_checkpoint
 from cas_workers.training.worker import AbandonedError, loaded_base, model_spec, run_job, set_up
 
-RECIPE = Recipe(window=16, stride=16, batch_tokens=128, warmup_steps=3)
+RECIPE = Recipe(window=16, stride=16, batch_tokens=128, strands=3, warmup_steps=3)
 
 
 def architecture(**changes):

@@ -21,19 +21,26 @@ class Batch:
     lengths: Indices
     """How many of each row's targets are real, the rest being padding."""
     fresh: bool
-    """Whether the rows start without state, or go on from the previous batch's."""
+    """Whether the rows start without state, or go on from the last batch of their strand."""
+    strand: int = 0
 
 
 class StreamBatches:
-    """Runs of consecutive windows. Each run is a fresh start, at the beginning of a line."""
+    """Runs of consecutive windows. Each run is a fresh start, at the beginning of a line.
 
-    def __init__(self, tokens: Tokens, window: int, batch_tokens: int, seed: int) -> None:
+    Several strands of runs take turns: steps in a row on the same few passages would chase them.
+    """
+
+    def __init__(
+        self, tokens: Tokens, window: int, batch_tokens: int, seed: int, strands: int = 1
+    ) -> None:
         self._tokens, self._seed = tokens, seed
         self._window = min(window, len(tokens))
         self._rows = max(1, batch_tokens // self._window)
         self._run_windows = max(1, min(_RUN_WINDOWS, len(tokens) // (self._rows * self._window)))
         self._run_tokens = self._run_windows * self._window
         self._runs = -(-len(tokens) // self._run_tokens)
+        self._strands = max(1, min(strands, self._runs // self._rows))
         self._starts = lru_cache(maxsize=2)(self._epoch_starts)
 
     def _epoch_starts(self, epoch: int) -> Indices:
@@ -45,13 +52,15 @@ class StreamBatches:
         return np.where(wanted - line <= self._window, line, wanted)
 
     def __getitem__(self, step: int) -> Batch:
-        turn, window = divmod(step, self._run_windows)
-        runs = (divmod(turn * self._rows + row, self._runs) for row in range(self._rows))
+        own_step, strand = divmod(step, self._strands)
+        turn, window = divmod(own_step, self._run_windows)
+        first = (turn * self._strands + strand) * self._rows
+        runs = (divmod(first + row, self._runs) for row in range(self._rows))
         starts = np.array([self._starts(epoch)[run] for epoch, run in runs])
         # The text ends as it opens, with an end mark, so it can be read as a ring.
         places = starts[:, None] + window * self._window + np.arange(self._window + 1)
         ids = self._tokens.ids[places % len(self._tokens)].astype(np.int64)
-        return Batch(ids, np.full(self._rows, self._window), fresh=window == 0)
+        return Batch(ids, np.full(self._rows, self._window), window == 0, strand)
 
 
 class DocumentBatches:
@@ -98,8 +107,9 @@ def _cut(marks: Indices, window: int) -> tuple[Indices, Indices]:
 
 
 def training_batches(
-    tokens: Tokens, window: int, batch_tokens: int, seed: int
+    tokens: Tokens, window: int, batch_tokens: int, seed: int, strands: int = 1
 ) -> StreamBatches | DocumentBatches:
     """Documents longer than a window are read as a stream, which trains the carried state."""
-    short = tokens.layout == "documents" and len(tokens) <= window * (len(tokens.marks) - 1)
-    return (DocumentBatches if short else StreamBatches)(tokens, window, batch_tokens, seed)
+    if tokens.layout == "documents" and len(tokens) <= window * (len(tokens.marks) - 1):
+        return DocumentBatches(tokens, window, batch_tokens, seed)
+    return StreamBatches(tokens, window, batch_tokens, seed, strands)

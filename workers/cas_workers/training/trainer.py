@@ -1,5 +1,7 @@
 """One optimiser step after another: the part of training that knows nothing of time or files."""
 
+from collections import defaultdict
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -44,18 +46,20 @@ class Trainer:
         self.model = LanguageModel(spec, base, start.weights, trainable=True)
         self.precision = precision or training_precision(self.model.device)
         self.micro_batch_tokens = 2 * recipe.batch_tokens
-        self._batches = training_batches(train, spec.window, recipe.batch_tokens, seed)
+        self._batches = training_batches(
+            train, spec.window, recipe.batch_tokens, seed, recipe.strands
+        )
         self._recipe = recipe
         self._optimiser = Optimiser(self.model, recipe.weight_decay, self.precision)
         self._optimiser.restore(start.optimiser)
         self.average = Average(self.model, start.optimiser)
         same = start.spec.architecture.memory == spec.architecture.memory
         rows = len(self._batches[self.step].ids)  # Added budget can change the batch.
-        self._state = {
-            key: value.to(self.model.device)
-            for key, value in start.state.items()
-            if same and len(value) == rows
-        }
+        self._states: defaultdict[int, State] = defaultdict(dict)
+        for name, value in start.state.items():
+            strand, _, key = name.partition("/")
+            if same and len(value) == rows:
+                self._states[int(strand)][key] = value.to(self.model.device)
         counts = torch.from_numpy(train.counts(spec.vocabulary_size)).to(self.model.device)
         if recipe.sampled_classes:
             self.model.softmax.sample_classes(counts, recipe.sampled_classes)
@@ -108,7 +112,7 @@ class Trainer:
         reading = self.model.reading(order=order, skip=skip)
         targets = int((batch.lengths - skip).sum())
         weight = self._optimiser.loss_scale / targets
-        before = {} if batch.fresh else self._state
+        before = {} if batch.fresh else self._states[batch.strand]
         total, states = torch.zeros((), device=self.model.device), []
         for first in range(0, len(batch.ids), size):
             rows = slice(first, first + size)
@@ -125,7 +129,7 @@ class Trainer:
                 features.backward(gradient)
             total += nats
             states.append(state)
-        self._state = _join(states)
+        self._states[batch.strand] = _join(states)
         return float(total) / targets
 
     def _order(self, batch: Batch) -> tuple[Tensor | None, int]:
@@ -145,11 +149,12 @@ class Trainer:
 
     def checkpoint(self, progress: object, resumable: bool, exact: bool = False) -> Checkpoint:
         optimiser = self._optimiser.tensors(exact) | self.average.leads(exact) if resumable else {}
+        states = {f"{s}/{key}": v for s, own in self._states.items() for key, v in own.items()}
         return Checkpoint(
             spec=self.model.spec,
             weights=self.model.tuned_tensors() | self.average.weights,
             optimiser=optimiser,
-            state=self._state if resumable else {},
+            state=states if resumable else {},
             step=self.step,
             tokens=self.tokens,
             progress=progress,
