@@ -107,8 +107,10 @@ def plan_view(plan: Plan) -> View:
 
 def _track_view(track: Track, plan: Plan) -> View:
     shape, workload, recipe, start = track.shape, track.workload, track.recipe, track.start
-    tokens, steps = track.tokens, plan.allowance.steps
-    if steps:
+    left = plan.allowance.alone_seconds - plan.race_seconds
+    left -= track.finish_seconds(start, left) + track.check_seconds(start, plan.sample_words)
+    tokens = min(track.tokens, round(max(0, left) / track.seconds(start, 1)))
+    if steps := plan.allowance.steps:
         slices = bool(shape.openings) + len(shape.rounds) + FINAL_SLICES
         tokens = slices * steps * recipe.batch_tokens
     full_seconds = workload.scoring_seconds(start, recipe, workload.held_out_tokens)

@@ -116,7 +116,7 @@ def _base_rows(base: View, plan: View) -> list[tuple[str, str | Text]]:
     rounds += ", ".join(dict.fromkeys(base["rounds"]))
     recipe = f"learning rate {start['learning_rate']:g}, dropout {start['dropout']:g}"
     training = (
-        f"about {base['tokens']:,} tokens ({base['epochs']:.2f} epochs) at "
+        f"up to {base['tokens']:,} tokens ({base['epochs']:.2f} epochs) at "
         f"{base['tokens_per_second']:,.0f} tokens/s, in batches of {base['batch_tokens']:,}"
     )
     scoring = (

@@ -90,7 +90,9 @@ class Track:
         """Set aside for the full figures, or for a part where all would take a quarter."""
         tokens = self.workload.held_out_tokens
         full = self.workload.scoring_seconds(architecture, self.recipe, tokens)
-        scoring = 1.4 * slowdown * full if full <= budget_seconds / 4 else budget_seconds / 8
+        # Checks are small batches, so a slowdown that they show has a margin in it already.
+        margin = max(1.4 * min(1, slowdown), 1.1 * slowdown)
+        scoring = margin * full if full <= budget_seconds / 4 else budget_seconds / 8
         return min(scoring, 0.35 * budget_seconds) + 2 + SHUTDOWN_SECONDS
 
 
