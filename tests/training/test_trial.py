@@ -18,6 +18,7 @@ from cas_spaces.notation import parse_rnn
 from cas_workers.training import trial as loop
 from cas_workers.training.finishing import score_within
 from cas_workers.training.jobs import TrainJob
+from cas_workers.training.optimiser import Optimiser
 from cas_workers.training.trainer import Trainer, first_checkpoint
 from cas_workers.training.worker import AbandonedError, loaded_base, model_spec, run_job, set_up
 
@@ -242,3 +243,25 @@ def test_scoring_that_cannot_finish_in_time_scores_a_stated_part(job):
     assert score_within(model, valid, None, 1000, lambda: None).complete
     part = score_within(model, train, None, 0, lambda: None)
     assert (part.complete, 200 <= part.words < 400) == (False, True)
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.float16])
+def test_the_optimiser_steps_as_pytorchs_class_does(trainer, precision):
+    ours, theirs = trainer().model, trainer().model
+    optimiser = Optimiser(ours, 0.1, precision)
+    trained = [p for p in theirs.parameters() if p.requires_grad]
+    rates = dict.fromkeys(theirs.rnns.parameters(), 0.4 / theirs.backbone.width)
+    groups = [
+        {"params": [p], "lr": rates.get(p, 3e-3) / 2, "weight_decay": 0.1 * (p.ndim > 1)}
+        for p in trained
+    ]
+    reference = torch.optim.AdamW(groups, betas=(0.9, 0.98))
+    for _ in range(3):
+        for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            if own.requires_grad:
+                other.grad = torch.randn_like(other)
+                own.grad = other.grad * optimiser.loss_scale
+        optimiser.step(0.5)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

@@ -1,8 +1,12 @@
 """What a pool of workers needs from whoever hands out the jobs."""
 
+import time
 from typing import Protocol
 
 from cas_workers.training.jobs import Job, Report
+
+REPORT_SECONDS = 1.0
+"""Between two reports of a running job, each of which is written to the database."""
 
 
 class Dispatcher(Protocol):
@@ -31,8 +35,13 @@ def run_here(dispatcher: Dispatcher) -> None:
     """Run the jobs one after another in this process, without Ray."""
     from cas_workers.training.worker import AbandonedError, run_job
 
+    due = 0.0
+
     def listen(report: Report) -> None:
-        dispatcher.update(ticket, report)
+        nonlocal due
+        if time.monotonic() >= due:
+            dispatcher.update(ticket, report)
+            due = time.monotonic() + REPORT_SECONDS
         if dispatcher.over:
             raise AbandonedError
 

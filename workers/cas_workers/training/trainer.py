@@ -126,7 +126,8 @@ class Trainer:
                     features, answers = features[real.flatten()], answers[real.flatten()]
                 nats, gradient = self.model.softmax.learn(features.detach(), answers, weight)
             if features.requires_grad:
-                features.backward(gradient)
+                # As `features.backward(gradient)`, whose check of the shapes imports SymPy.
+                (features * gradient).sum().backward()
             total += nats
             states.append(state)
         self._states[batch.strand] = _join(states)

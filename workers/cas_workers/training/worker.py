@@ -53,11 +53,6 @@ def model_spec(materials: Materials, architecture: Architecture, recipe: Recipe)
     )
 
 
-def warm_up() -> None:
-    """Pay for PyTorch's lazy imports before the first job's clock starts."""
-    torch.optim.AdamW([torch.zeros(1, requires_grad=True)]).step()
-
-
 def set_up(materials: Materials, device: str, sharing: int) -> Tensors:
     """Make this process ready to train, and return the base's weights on its device."""
     reuse_freed_memory()

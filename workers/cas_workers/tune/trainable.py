@@ -7,11 +7,11 @@ from typing import Any
 
 from ray import tune
 
+from cas_workers.dispatch import REPORT_SECONDS
 from cas_workers.training.jobs import Job, Report
 
 Runner = Callable[[Job, Callable[[Report], None]], Report]
 
-_REPORT_SECONDS = 1.0
 _IDLE_SECONDS = 0.05
 
 
@@ -19,9 +19,8 @@ class Worker(tune.Trainable):  # type: ignore[misc]
     """Without a job, or after it, the worker stands by: Tune would discard an idle actor."""
 
     def runner(self) -> Runner:
-        from cas_workers.training.worker import run_job, warm_up
+        from cas_workers.training.worker import run_job
 
-        warm_up()
         return run_job
 
     def setup(self, config: dict[str, Any]) -> None:
@@ -45,7 +44,7 @@ class Worker(tune.Trainable):  # type: ignore[misc]
 
     def step(self) -> dict[str, Any]:
         if self._thread and self._thread.is_alive():
-            self._thread.join(_REPORT_SECONDS)
+            self._thread.join(REPORT_SECONDS)
         else:
             time.sleep(_IDLE_SECONDS)
         return {"report": self._report}
