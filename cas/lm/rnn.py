@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from cas.lm.backbones.interface import Frame
+from cas.lm.devices import autocast, training_precision
 from cas.lm.dropout import Dropout
 from cas_spaces.architecture import Rnn
 
@@ -52,9 +53,11 @@ class Recurrence(nn.Module):
         if state is not None:
             parts = [part.contiguous() for part in state.transpose(0, 1).chunk(1 + paired, -1)]
             start = tuple(parts) if paired else parts[0]
-        # Under autocast cuDNN takes float16, whose gradients would vanish without loss scaling.
-        with torch.autocast("cuda", enabled=False) if rows.is_cuda else nullcontext():
-            outputs, end = self.cell(rows.float() if rows.is_cuda else rows, start)
+        # Under autocast cuDNN takes float16, whose gradients would vanish without loss scaling,
+        # and oneDNN has no 16-bit LSTM for a CPU that lacks the instructions.
+        full = rows.is_cuda or training_precision(rows.device) == torch.float32
+        with autocast(rows.device, torch.float32) if full else nullcontext():
+            outputs, end = self.cell(rows.float() if full else rows, start)
         change = self.out(self.dropout(outputs)).to(rows.dtype)
         state = (torch.cat(end, -1) if paired else end).detach().float().transpose(0, 1)
         return rows + change if self.residual else change, state
