@@ -13,7 +13,7 @@ from cas.lm.windows import OnWindow, token_nats
 from cas.metrics import Metrics, Protocol
 
 _BLOCKS = 24
-_PASSAGE_WORDS = 750
+_PASSAGE_WORDS = 250
 _MAX_PASSAGES = 32
 _GROUP = 4096
 
