@@ -7,9 +7,8 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from cas_workers.dispatch import run_here
-from cas_workers.tune.pool import Pool
 from tests import tiny
+from tests.search.stopping import in_this_process
 
 pytest_plugins = ["tests.postgres"]
 
@@ -55,9 +54,10 @@ def corpus_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def without_ray(monkeypatch):
+def without_ray():
     """Jobs run in the test's own process, for tests of what is decided and not of where."""
-    monkeypatch.setattr(Pool, "run", lambda pool, dispatcher, scratch: run_here(dispatcher))
+    with in_this_process():
+        yield
 
 
 class Cas:

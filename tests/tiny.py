@@ -25,9 +25,9 @@ def write_corpus(folder, lines=2000):
     """A folder with train, valid and test files."""
     folder.mkdir(parents=True, exist_ok=True)
     distinct = list(dict.fromkeys(sentences(2 * lines)))[:lines]
-    tenth = len(distinct) // 10
-    parts = {"valid": distinct[:tenth], "test": distinct[tenth : 2 * tenth]}
-    for split, text in (parts | {"train": distinct[2 * tenth :]}).items():
+    held = len(distinct) // 20
+    parts = {"valid": distinct[:held], "test": distinct[held : 2 * held]}
+    for split, text in (parts | {"train": distinct[2 * held :]}).items():
         (folder / f"{split}.txt").write_text("\n".join(text) + "\n")
     return folder
 

@@ -1,9 +1,15 @@
-"""Stopping a search at a known place."""
+"""Running a search without Ray, and stopping it at a known place."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
 
 from cas.app.driver import Driver
+from cas_workers.dispatch import run_here
+from cas_workers.tune.pool import Pool
+
+
+def in_this_process():
+    return patch.object(Pool, "run", lambda pool, dispatcher, scratch: run_here(dispatcher))
 
 
 @contextmanager

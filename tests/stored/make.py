@@ -11,15 +11,12 @@ import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import patch
 
 import cas
 from cas.app.export import export_study
 from cas.store.studies import open_studies
-from cas_workers.dispatch import run_here
-from cas_workers.tune.pool import Pool
 from tests import tiny
-from tests.search.stopping import stopping_after
+from tests.search.stopping import in_this_process, stopping_after
 
 TEXTS = ["the cat sat", "", "Zürich <unk> 🙂"]
 SPACE = 'heads = ["pretrained"]\ndropouts = [0.1]\n[rnn]\nwidths = [8]'
@@ -30,7 +27,7 @@ def run_studies(folder):
     tiny.MAKERS["bert"](folder / "base")
     (folder / "space.toml").write_text(SPACE)
     shared = {"data": tiny.write_corpus(folder / "text", 300), "steps": 2}
-    with patch.object(Pool, "run", lambda pool, dispatcher, scratch: run_here(dispatcher)):
+    with in_this_process():
         finished = cas.search(
             folder / "base", "10min", study="finished", strategy="paper", **shared
         )

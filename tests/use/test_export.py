@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -16,15 +17,16 @@ from cas.metrics import Metrics
 from cas.store.studies import open_studies
 from cas.store.study import Best
 from cas.values import to_json
+from tests.search.stopping import in_this_process
 
 
 @pytest.fixture(scope="module")
-def searched(cas, tiny_base, corpus_folder, tmp_path_factory):
+def searched(tiny_base, corpus_folder, tmp_path_factory):
     """A home with one finished study."""
     home = tmp_path_factory.mktemp("searched")
-    plan = ("--budget", "10min", "--steps", 4, "--strategy", "none", "--workers", 1)
-    what = ("--base", tiny_base(), "--data", corpus_folder, "--study", "done")
-    cas("search", *what, *plan, env=os.environ | {"CAS_HOME": str(home)})
+    plan = {"steps": 4, "strategy": "none"}
+    with patch.dict(os.environ, CAS_HOME=str(home)), in_this_process():
+        library.search(tiny_base(), "10min", data=corpus_folder, study="done", **plan)
     return home
 
 

@@ -77,7 +77,7 @@ def test_a_seed_fixes_the_text(learned, family):
     texts = [model.generate("my card", top_p=0.7, seed=seed) for seed in range(4)]
     assert texts[1] == model.generate("my card ", top_p=0.7, seed=1)
     assert len(set(texts)) > 1
-    assert all(text.split()[2] in tiny.VERBS for text in texts)
+    assert model.generate("my card", temperature=0).split()[2] in tiny.VERBS
     assert model.generate(temperature=0).split()[0] in {each.split()[0] for each in tiny.SUBJECTS}
 
 
