@@ -3,18 +3,20 @@ import os
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests import tiny
-from tests.search.stopping import in_this_process
+from tests.without_ray import PROGRAM, in_this_process
 
 pytest_plugins = ["tests.postgres"]
 
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 for name in ("CAS_STORAGE", "CAS_DATA_DIR"):
     os.environ.pop(name, None)
 
@@ -53,6 +55,17 @@ def corpus_folder(tmp_path_factory):
     return tiny.write_corpus(tmp_path_factory.mktemp("text"))
 
 
+@pytest.fixture(scope="session")
+def small_space(tmp_path_factory):
+    """A space that leaves only the RNN and freeze rounds."""
+    path = tmp_path_factory.mktemp("space") / "small.toml"
+    path.write_text(
+        'readouts = ["shift"]\nheads = ["pretrained"]\nobjectives = ["causal"]\n'
+        "dropouts = [0.1]\nlearning_rates = [3e-3]\nmemories = [16]"
+    )
+    return path
+
+
 @pytest.fixture
 def without_ray():
     """Jobs run in the test's own process, for tests of what is decided and not of where."""
@@ -63,8 +76,8 @@ def without_ray():
 class Cas:
     """The `cas` command, in a process of its own."""
 
-    def command(self, *arguments):
-        return [sys.executable, "-m", "cas", *map(str, arguments)]
+    def command(self, *arguments, ray=True):
+        return [sys.executable, *(("-m", "cas") if ray else PROGRAM), *map(str, arguments)]
 
     def __call__(self, *arguments, status=0, **options):
         done = subprocess.run(

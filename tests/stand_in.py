@@ -43,11 +43,26 @@ class Sleeper(Worker):
         return sleep_through
 
 
+class OneOfThree(Worker):
+    """Holds its first job until three workers have one, however slowly they start."""
+
+    def runner(self):
+        def run(job, listen):
+            folder = job.checkpoint.parent
+            (folder / f"{os.getpid()}.arrived").touch()
+            while len([*folder.glob("*.arrived")]) < 3:
+                listen(Report(beats=time.monotonic_ns()))
+                time.sleep(0.1)
+            return sleep_through(job, listen)
+
+        return run
+
+
 @contextmanager
-def workers(shape):
+def workers(shape, worker=Sleeper):
     """Within this context a search has the rounds of `shape`, then a final trial, on stand-ins."""
     with (
-        patch.object(searcher, "run_on_tune", partial(searcher.run_on_tune, worker=Sleeper)),
+        patch.object(searcher, "run_on_tune", partial(searcher.run_on_tune, worker=worker)),
         patch.object(coordinate.Coordinate, "shape", return_value=shape),
         patch.object(coordinate, "_reruns", return_value=[]),
     ):

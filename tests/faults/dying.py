@@ -1,13 +1,13 @@
 """`cas`, killed between its own commit and Optuna's, which no outside timing could hit.
 
-python -m tests.faults.dying before|within|after TRIAL search ...
+python -m tests.faults.dying before|within|after TRIAL cas search ...
 """
 
 import os
+import runpy
 import signal
 import sys
 
-from cas.cli.main import main
 from cas.store.optuna_record import OptunaRecord
 
 if __name__ == "__main__":
@@ -23,4 +23,4 @@ if __name__ == "__main__":
             os.kill(os.getpid(), signal.SIGKILL)
 
     setattr(OptunaRecord, name, dying)
-    main()
+    runpy.run_module(sys.argv.pop(1), run_name="__main__")

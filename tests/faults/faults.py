@@ -48,7 +48,7 @@ def kill_between_the_two_commits(scene, moments=("before", "within", "after")):
     """Before Optuna hears that a trial has ended, halfway through, and just after."""
     for when in moments:
         number = len(scene.finished) + scene.rng.randint(0, 2)
-        scene.start(program=("-m", "tests.faults.dying", when, str(number)))
+        scene.start(wrapper=("tests.faults.dying", when, str(number)))
         assert scene.end()["state"] == "interrupted"
     return len(moments)
 

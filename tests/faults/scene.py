@@ -30,13 +30,14 @@ _PATIENCE_SECONDS = 240
 class Scene(ExitStack):
     """`flags` follow `cas search`. A fault gets the scene, and acts on it through its methods."""
 
-    def __init__(self, folder, base, text, flags, postgres=None, seed=0):
+    def __init__(self, folder, base, text, flags, postgres=None, seed=0, ray=True):
         super().__init__()
         self.folder, self.home, self.text = folder, folder / "home", text
         self.flags, self.postgres = ["--base", base, "--data", text, *flags], postgres
         self.storage = postgres.new_database() if postgres else f"sqlite:///{self.home}/cas.db"
         self.rng, self.driver, self.family = Random(seed), None, set()
         self.finished, self.spent_seconds = {}, 0
+        self.program = "cas" if ray else "tests.without_ray"
 
     def __enter__(self):
         self.home.mkdir(parents=True)
@@ -60,10 +61,10 @@ class Scene(ExitStack):
         with open_studies() as studies:
             return studies.get("s").folder
 
-    def start(self, *flags, program=("-m", "cas")):
-        """Begin the search, or resume it."""
+    def start(self, *flags, wrapper=()):
+        """Begin the search, or resume it. `wrapper` is a module, and its own arguments."""
         verb = ["resume", "s"] if self.view() else ["search", "--study", "s", *self.flags]
-        command = [sys.executable, *program, *map(str, verb), *flags, "--json"]
+        command = [sys.executable, "-m", *wrapper, self.program, *map(str, verb), *flags, "--json"]
         self.logs = self.folder / "output", self.folder / "errors"
         with self.logs[0].open("w") as output, self.logs[1].open("w") as errors:
             self.driver = subprocess.Popen(

@@ -51,9 +51,10 @@ class Running:
 def background(cas):
     started = []
 
-    def start(*arguments, study, storage=None):
+    def start(*arguments, study, storage=None, ray=True):
         extra = ["--storage", storage] if storage else []
-        started.append(Running(cas.command(*arguments, *extra, "--json"), study, storage))
+        command = cas.command(*arguments, *extra, "--json", ray=ray)
+        started.append(Running(command, study, storage))
         return started[-1]
 
     yield start

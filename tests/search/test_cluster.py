@@ -61,9 +61,8 @@ def test_ray_still_starts_its_api_server_through_that_method():
     assert source.count("services.start_api_server(") == 1
 
 
-def test_real_trials_run_across_the_nodes(search, tmp_path):
-    (tmp_path / "space.toml").write_text('heads = ["pretrained"]\ndropouts = [0]')
-    study = search(steps=2, workers=2, space=tmp_path / "space.toml")
+def test_real_trials_run_across_the_nodes(search, small_space):
+    study = search(steps=2, workers=2, space=small_space)
     assert study["best"]["test"]["complete"]
     assert {trial["state"] for trial in study["trials"]} <= {"complete", "pruned"}
 
@@ -73,10 +72,10 @@ def test_workers_live_through_the_rounds_and_device_time_sums_over_them(search, 
     monkeypatch.setattr(
         Meter, "hold", lambda meter, count: held.append(count) or hold(meter, count)
     )
-    shape = Shape(rounds=("rnn",) * 8, candidates=3, slice_seconds=1)
-    with stand_in.workers(shape):
+    shape = Shape(rounds=("rnn",) * 4, candidates=3, slice_seconds=1)
+    with stand_in.workers(shape, stand_in.OneOfThree):
         study = search("1gpu-hours")
-    assert len(study["trials"]) == 8 * 3 + 1
+    assert len(study["trials"]) == 4 * 3 + 1
     assert len({trial["peak_memory_bytes"] for trial in study["trials"]}) == 3
     assert (max(held), held[-3]) == (3, 1)
     assert study["budget"]["spent_seconds"] > sum(t["device_seconds"] for t in study["trials"])

@@ -18,10 +18,11 @@ SEARCH = {"base": "model", "data": "text", "budget": "30min", "steps": 4, "strat
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory, tiny_base, corpus_folder):
+def root(tmp_path_factory, tiny_base, corpus_folder, small_space):
     folder = tmp_path_factory.mktemp("root")
     shutil.copytree(tiny_base("bert"), folder / "model")
     shutil.copytree(corpus_folder, folder / "text")
+    shutil.copy(small_space, folder)
     return folder
 
 
@@ -78,7 +79,7 @@ def refused(response, status):
 
 def test_a_polled_search_finishes_and_its_model_scores(root, searches, cas, tmp_path):
     with open_studies() as studies, in_thread(studies, root=root, most=1) as client:
-        body = SEARCH | {"strategy": "coordinate", "steps": 2}
+        body = SEARCH | {"strategy": "coordinate", "steps": 2, "space": "small.toml"}
         started = client.post(STUDIES, json=body, params={"wait": 300})
         assert (started.status_code, started.json()["study"]) == (201, "model-text")
         until(lambda: read(client, "model-text")["state"] != "running")

@@ -16,7 +16,7 @@ import cas
 from cas.app.export import export_study
 from cas.store.studies import open_studies
 from tests import tiny
-from tests.search.stopping import in_this_process, stopping_after
+from tests.without_ray import in_this_process, stopping_after
 
 TEXTS = ["the cat sat", "", "Zürich <unk> 🙂"]
 SPACE = 'heads = ["pretrained"]\ndropouts = [0.1]\n[rnn]\nwidths = [8]'

@@ -17,7 +17,7 @@ from cas.metrics import Metrics
 from cas.store.studies import open_studies
 from cas.store.study import Best
 from cas.values import to_json
-from tests.search.stopping import in_this_process
+from tests.without_ray import in_this_process
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def test_a_checkpoint_that_changes_while_it_is_read(studies, tmp_path, monkeypat
 
 def test_a_running_study_is_exported(cas, tiny_base, corpus_folder, fresh_home, tmp_path):
     what = ("--base", tiny_base(), "--data", corpus_folder, "--study", "live", "--workers", 1)
-    command = cas.command("search", *what, "--budget", "1h", "--steps", 20)
+    command = cas.command("search", *what, "--budget", "1h", "--steps", 60, ray=False)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as search:
         try:
             with open_studies(None) as studies:

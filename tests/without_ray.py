@@ -1,11 +1,17 @@
-"""Running a search without Ray, and stopping it at a known place."""
+"""Searches whose jobs run in the driver, for tests in which Ray would only cost time.
+
+python -m tests.without_ray search ...
+"""
 
 from contextlib import contextmanager
 from unittest.mock import patch
 
 from cas.app.driver import Driver
+from cas.cli.main import main
 from cas_workers.dispatch import run_here
 from cas_workers.tune.pool import Pool
+
+PROGRAM = ("-m", __name__)
 
 
 def in_this_process():
@@ -24,3 +30,8 @@ def stopping_after(count):
 
     with patch.object(Driver, "take", take_or_stop):
         yield
+
+
+if __name__ == "__main__":
+    with in_this_process():
+        main()
