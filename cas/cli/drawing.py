@@ -160,7 +160,8 @@ def spending(budget: View) -> str:
 
 def study_lines(study: View) -> list[Text]:
     count, best = len(study["trials"]), study["best"]
-    headline = f"{study['study']}: {study['state']}, {count} trials, {spending(study['budget'])}"
+    trials = f"{count} trial{'s' * (count != 1)}"
+    headline = f"{study['study']}: {study['state']}, {trials}, {spending(study['budget'])}"
     lines = [Text.assemble(("Study   ", "bold"), headline)]
     if best:
         label = "Winner  " if study["state"] == "finished" else "Best    "

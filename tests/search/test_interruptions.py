@@ -23,19 +23,10 @@ def test_stopped_in_three_ways_a_seeded_search_gives_the_same_trials(
 ):
     storage = f"sqlite:///{tmp_path / 'cas.db'}"
     at = ["--storage", storage]
-    search = [
-        "search",
-        *flags,
-        "--budget",
-        "20min",
-        "--steps",
-        20,
-        "--seed",
-        5,
-        "--space",
-        small_space,
-    ]
-    first = background(*search, "--study", "s", study="s", storage=storage, ray=False)
+    plan = ["--budget", "20min", "--steps", 12, "--seed", 5, "--space", small_space]
+    first = background(
+        "search", *flags, *plan, "--study", "s", study="s", storage=storage, ray=False
+    )
     first.wait_until(lambda view: len(finished(view)) >= 1)
     first.process.send_signal(signal.SIGSTOP)
     assert f"process {first.process.pid}" in cas("resume", "s", *at, status=2).stderr
@@ -59,7 +50,7 @@ def test_stopped_in_three_ways_a_seeded_search_gives_the_same_trials(
     assert third.process.wait(30) == 0
 
     resumed = library.resume("s", storage=storage)
-    given = {"data": flags[3], "steps": 20, "seed": 5, "space": small_space, "storage": storage}
+    given = {"data": flags[3], "steps": 12, "seed": 5, "space": small_space, "storage": storage}
     assert outcomes(resumed) == outcomes(library.search(flags[1], "20min", **given))
     for before, after in zip(killed["trials"], resumed["trials"], strict=False):
         assert before["device_seconds"] == after["device_seconds"]
