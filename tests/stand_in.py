@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from unittest.mock import patch
 
@@ -43,19 +43,34 @@ class Sleeper(Worker):
         return sleep_through
 
 
-class OneOfThree(Worker):
-    """Holds its first job until three workers have one, however slowly they start."""
+def three_with_a_latecomer(folder):
+    """One of three workers is still starting until the others have done a round of three jobs.
 
-    def runner(self):
-        def run(job, listen):
-            folder = job.checkpoint.parent
-            (folder / f"{os.getpid()}.arrived").touch()
-            while len([*folder.glob("*.arrived")]) < 3:
-                listen(Report(beats=time.monotonic_ns()))
-                time.sleep(0.1)
-            return sleep_through(job, listen)
+    Later jobs are held until all three have had one. Each start leaves a file in `folder`.
+    """
 
-        return run
+    def wait_for_three(pattern, meanwhile):
+        while len([*folder.glob(pattern)]) < 3:
+            meanwhile()
+            time.sleep(0.1)
+
+    def run(job, listen):
+        (folder / f"{os.getpid()}.working").touch()
+        if len([*folder.glob("*.done")]) >= 3:
+            wait_for_three("*.working", lambda: listen(Report(beats=time.monotonic_ns())))
+        report = sleep_through(job, listen)
+        (folder / f"{time.monotonic_ns()}.done").touch()
+        return report
+
+    class OneOfThree(Worker):
+        def runner(self):
+            (folder / f"{os.getpid()}.started").touch()
+            with suppress(FileExistsError):
+                (folder / "latecomer").mkdir()
+                wait_for_three("*.done", lambda: None)
+            return run
+
+    return OneOfThree
 
 
 @contextmanager

@@ -67,16 +67,19 @@ def test_real_trials_run_across_the_nodes(search, small_space):
     assert {trial["state"] for trial in study["trials"]} <= {"complete", "pruned"}
 
 
-def test_workers_live_through_the_rounds_and_device_time_sums_over_them(search, monkeypatch):
+def test_workers_live_through_the_rounds_and_device_time_sums_over_them(
+    search, monkeypatch, tmp_path
+):
     held, hold = [], Meter.hold
     monkeypatch.setattr(
         Meter, "hold", lambda meter, count: held.append(count) or hold(meter, count)
     )
     shape = Shape(rounds=("rnn",) * 4, candidates=3, slice_seconds=1)
-    with stand_in.workers(shape, stand_in.OneOfThree):
+    with stand_in.workers(shape, stand_in.three_with_a_latecomer(tmp_path)):
         study = search("1gpu-hours")
     assert len(study["trials"]) == 4 * 3 + 1
     assert len({trial["peak_memory_bytes"] for trial in study["trials"]}) == 3
+    assert len([*tmp_path.glob("*.started")]) == 3
     assert (max(held), held[-3]) == (3, 1)
     assert study["budget"]["spent_seconds"] > sum(t["device_seconds"] for t in study["trials"])
 

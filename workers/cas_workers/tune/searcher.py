@@ -83,7 +83,7 @@ class _Board:
     def _hand_over(self) -> bool:
         now = time.monotonic()
         for slot in self.slots.values():
-            # Tune may have given the actor meant for this job to a trial that only stands by.
+            # The actor meant for this job may have died on the way, with its node.
             if (
                 slot.ticket is not None
                 and not slot.started
@@ -159,6 +159,18 @@ class _Searcher(_Unsaved, tune.search.Searcher):  # type: ignore[misc]
         """Nothing: a search resumes from the database."""
 
 
+class _JobsFirst(tune.schedulers.FIFOScheduler):  # type: ignore[misc]
+    """Gives a freed actor to the job that it was freed for.
+
+    Tune would give it to the oldest waiting trial, and cancel the actor that is starting for that
+    one. With short jobs, the last worker would then never get through its start.
+    """
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        waiting = (t for t in reversed(tune_controller.get_trials()) if t.status == "PENDING")
+        return next((trial for trial in waiting if trial.config["job"]), None)
+
+
 class _Stopper(_Unsaved, tune.Stopper):  # type: ignore[misc]
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return self.board.hear(trial_id, result["report"])
@@ -189,6 +201,7 @@ def run_on_tune(
             storage_path=str(scratch),
             resources_per_trial=resources,
             search_alg=_Searcher().on(board),
+            scheduler=_JobsFirst(),
             stop=_Stopper().on(board),
             callbacks=[_Patrol().on(board)],
             num_samples=-1,
