@@ -150,7 +150,7 @@ def _mixed_moves(
     situation: Situation, at: Architecture, coordinates: tuple[str, ...]
 ) -> list[Architecture]:
     """Each coordinate's likeliest move, then each one's second, and so on."""
-    ranks = zip_longest(*(_moves(situation, name, at) for name in coordinates))
+    ranks = zip_longest(*(_moves(situation, name, at) for name in dict.fromkeys(coordinates)))
     return list(dict.fromkeys(other for rank in ranks for other in rank if other))
 
 
