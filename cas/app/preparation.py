@@ -9,7 +9,7 @@ from cas.app.observer import Observer
 from cas.controller.budget import Meter
 from cas.corpus.lexicon import Conventions, Lexicon, Loss
 from cas.corpus.sources import DataSpec, fetch, open_corpus
-from cas.corpus.summary import Summary, summarise
+from cas.corpus.summary import Summary, in_capitals, summarise
 from cas.corpus.text import Corpus
 from cas.corpus.tokens import tokenise
 from cas.lm.base import Base
@@ -82,15 +82,15 @@ def _conventions(bases: Sequence[Base], corpus: Corpus) -> list[Conventions]:
         _log.warning(
             "To compare the bases on the same text, all of them read it without %s.", _listed(drop)
         )
-    verbatim = corpus.unit == "byte" and not any(losses) and not any(map(_is_pretrained, bases))
+    pretrained = any(base.manifest.pretrained for base in bases)
+    if pretrained and not any("case" in own for own in losses) and in_capitals(corpus):
+        drop += ("case",)
+        _log.warning("The text is all in capitals, so it is read in lower case, which bases know.")
+    verbatim = corpus.unit == "byte" and not any(losses) and not pretrained
     return [
         replace(base.manifest.conventions, unit=corpus.unit, drop=drop, verbatim=verbatim)
         for base in bases
     ]
-
-
-def _is_pretrained(base: Base) -> bool:
-    return base.manifest.pretrained
 
 
 def _warn(base: str, summary: Summary) -> None:

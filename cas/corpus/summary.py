@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from cas.corpus.lexicon import Lexicon, Loss, without
+from cas.corpus.lexicon import UNKNOWN_WORD, Lexicon, Loss, without
 from cas.corpus.text import Corpus, Layout, Split, Unit
 from cas.corpus.tokens import open_tokens
 
@@ -28,11 +28,25 @@ class Summary:
     notes: tuple[str, ...]
 
 
+def in_capitals(corpus: Corpus) -> bool:
+    """Whether the training text is written in capitals throughout, as transcripts often are."""
+    capitals = characters = 0
+    for index, segment in enumerate(corpus.splits["train"]()):
+        text = segment.text.replace(UNKNOWN_WORD, "")
+        if text != text.upper():
+            return False
+        if index < _SEGMENTS_INSPECTED:
+            capitals, characters = capitals + sum(map(str.isupper, text)), characters + len(text)
+        elif 2 * capitals <= characters:  # A script without case.
+            break
+    return 2 * capitals > characters
+
+
 def summarise(corpus: Corpus, lexicon: Lexicon, tokens_folder: Path) -> Summary:
     train = open_tokens(tokens_folder, "train")
     segments = islice(corpus.splits["train"](), _SEGMENTS_INSPECTED)
     words = {word for segment in segments for word in segment.text.split()[:_WORDS_INSPECTED]}
-    words.discard("<unk>")
+    words.discard(UNKNOWN_WORD)
     return Summary(
         name=corpus.name,
         layout=corpus.layout,

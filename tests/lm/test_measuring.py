@@ -213,3 +213,21 @@ def test_german_on_an_uncased_base_is_warned_of(tiny_base, tmp_path, caplog, fam
     data = DataSpec(paths=(str(tmp_path / "de.txt"),))
     prepare([str(tiny_base(family))], data, 0, Meter(parse_budget("1min"), 0), Observer())
     assert ("case and accents will be lost" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(
+    ("line", "last", "dropped"),
+    [
+        ("WE SAW <unk> BEARS", "THE END", ("case",)),
+        ("WE SAW SOME BEARS", "The end", ()),
+        ("我们 看到 了 几只 熊 GDP", "完", ()),
+    ],
+)
+def test_only_a_text_all_in_capitals_is_lower_cased(tiny_base, tmp_path, line, last, dropped):
+    lines = [f"{line} {number}" for number in range(400)]
+    texts = {"train": [*lines, last], "valid": [f"{line} A"], "test": [f"{line} B"]}
+    for split, own in texts.items():
+        (tmp_path / f"{split}.txt").write_text("\n".join(own), encoding="utf-8")
+    data, meter = DataSpec(paths=(str(tmp_path),)), Meter(parse_budget("1min"), 0)
+    prepared = prepare([str(tiny_base("gpt2"))], data, 0, meter, Observer())
+    assert prepared.materials[0].conventions.drop == dropped
