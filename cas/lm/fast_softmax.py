@@ -3,13 +3,9 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cas.lm.vocabulary import chunks
-
-_ALIGNMENT = 8
-"""A GPU's fast 16-bit matrix kernels need every size to be a multiple of this."""
 
 
 class Gradients(NamedTuple):
@@ -23,12 +19,9 @@ def softmax_gradients(
     features: Tensor, rows: Tensor, bias: Tensor, targets: Tensor
 ) -> tuple[Tensor, Gradients]:
     """Total cross-entropy of `features @ rows.T + bias` and its gradients, a chunk at a time."""
-    total, count = bias.new_zeros(()), len(rows)
-    autocast = torch.is_autocast_enabled(features.device.type)
-    if autocast and (spare := -count % _ALIGNMENT):
-        rows, bias = F.pad(rows, (0, 0, 0, spare)), F.pad(bias, (0, spare), value=-torch.inf)
+    total = bias.new_zeros(())
     result = Gradients(torch.empty_like(features), torch.zeros_like(rows), torch.zeros_like(bias))
-    if autocast:
+    if torch.is_autocast_enabled(features.device.type):
         low = torch.get_autocast_dtype(features.device.type)
         features, rows, bias = features.to(low), rows.to(low), bias.to(low)
     for part in chunks(features, len(rows)):
@@ -40,7 +33,7 @@ def softmax_gradients(
         result.features[part] = errors @ rows
         result.rows.add_(errors.T @ features[part])
         result.bias.add_(errors.sum(0))
-    return total, Gradients(result.features, result.rows[:count], result.bias[:count])
+    return total, result
 
 
 class Drawn(NamedTuple):

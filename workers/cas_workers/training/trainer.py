@@ -93,9 +93,9 @@ class Trainer:
         self._optimiser.step(share_of_peak_rate * warmth)
         self.step += 1
         self.tokens += int(batch.lengths.sum())
-        return float(nats)  # Last, since it waits for the device.
+        return nats
 
-    def _try_gradients(self, batch: Batch) -> Tensor | None:
+    def _try_gradients(self, batch: Batch) -> float | None:
         count, inputs = len(batch.ids), batch.ids.shape[1] - 1
         size = min(count, max(1, self.micro_batch_tokens // inputs))
         try:
@@ -106,7 +106,7 @@ class Trainer:
             self.micro_batch_tokens = -(-size // 2) * inputs
             return None
 
-    def _gradients(self, batch: Batch, size: int) -> Tensor:
+    def _gradients(self, batch: Batch, size: int) -> float:
         self._reseed()
         order, skip = self._order(batch)
         reading = self.model.reading(order=order, skip=skip)
@@ -131,7 +131,7 @@ class Trainer:
             total += nats
             states.append(state)
         self._states[batch.strand] = _join(states)
-        return total / targets
+        return float(total) / targets
 
     def _order(self, batch: Batch) -> tuple[Tensor | None, int]:
         """Under the permutation objective, every other step reads in a random order."""
