@@ -112,7 +112,7 @@ def plan_table(plan: View) -> Table:
 def _base_rows(base: View, plan: View) -> list[tuple[str, str | Text]]:
     start = base["architecture"]
     length = f"{plan['steps']} steps" if plan["steps"] else format_seconds(base["slice_seconds"])
-    rounds = f"{len(base['rounds'])} rounds of slices of {length}: "
+    rounds = f"{_counted(len(base['rounds']), 'round')} of slices of {length}: "
     rounds += ", ".join(dict.fromkeys(base["rounds"]))
     recipe = f"learning rate {start['learning_rate']:g}, dropout {start['dropout']:g}"
     training = (
@@ -160,7 +160,7 @@ def spending(budget: View) -> str:
 
 def study_lines(study: View) -> list[Text]:
     count, best = len(study["trials"]), study["best"]
-    trials = f"{count} trial{'s' * (count != 1)}"
+    trials = _counted(count, "trial")
     headline = f"{study['study']}: {study['state']}, {trials}, {spending(study['budget'])}"
     lines = [Text.assemble(("Study   ", "bold"), headline)]
     if best:
@@ -183,3 +183,7 @@ def studies_table(studies: list[View]) -> Table:
             strip(best["architecture"]) if best else "",
         )
     return table
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
