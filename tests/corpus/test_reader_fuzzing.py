@@ -29,11 +29,7 @@ from tests.corpus.reading import (
     zipped,
 )
 
-quick = settings(
-    max_examples=60,
-    derandomize=True,
-    deadline=None,
-    database=None,
+sharing_a_folder = settings(
     suppress_health_check=list(HealthCheck),
 )
 ROWS = [{"id": number, "text": f"{text} é"} for number, text in enumerate(sentences(14))]
@@ -88,7 +84,7 @@ def check_result_or_refusal(path, field=None):
 
 
 @pytest.mark.parametrize("name", SOUND)
-@quick
+@sharing_a_folder
 @given(edits=edits)
 def test_a_damaged_file_gives_a_result_or_a_refusal(tmp_path, name, edits):
     content = bytearray(SOUND[name])
@@ -99,7 +95,7 @@ def test_a_damaged_file_gives_a_result_or_a_refusal(tmp_path, name, edits):
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.json"])
-@quick
+@sharing_a_folder
 @given(
     parts=st.lists(st.sampled_from([*SYNTAX, b"a b c", b"1"]), max_size=25),
     field=st.sampled_from([None, "text", "1", ""]),
@@ -108,13 +104,13 @@ def test_a_jumble_of_syntax_gives_a_result_or_a_refusal(tmp_path, name, parts, f
     check_result_or_refusal(saved(tmp_path / name, b"".join(parts)), field)
 
 
-@quick
+@sharing_a_folder
 @given(value=json_data)
 def test_any_json_gives_a_result_or_a_refusal(tmp_path, value):
     check_result_or_refusal(saved(tmp_path / "a.json", json.dumps(value)))
 
 
-@quick
+@sharing_a_folder
 @given(
     values=st.lists(json_data, max_size=5),
     chunk=st.integers(1, 30),
@@ -127,7 +123,7 @@ def test_scanning_json_in_chunks_equals_loading_it(values, chunk, indent):
         assert [value for _, value in items] == json.loads(text)
 
 
-@quick
+@sharing_a_folder
 @given(
     texts=st.lists(st.text('ab ,;|"\t\n\ré', max_size=12), max_size=8),
     separator=st.sampled_from(",;\t"),
@@ -142,7 +138,7 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, texts, separator):
     assert copied(path, lambda _: True) == path.read_bytes()
 
 
-@quick
+@sharing_a_folder
 @given(text=st.text("ab \né", max_size=60), most=st.integers(1, 9))
 def test_cut_segments_join_to_the_text_and_survive_the_cache(text, most):
     parts = list(segments.cut(Segment(text), most))
