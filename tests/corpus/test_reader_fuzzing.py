@@ -30,6 +30,7 @@ from tests.corpus.reading import (
 )
 
 sharing_a_folder = settings(
+    max_examples=max(60, settings().max_examples),
     suppress_health_check=list(HealthCheck),
 )
 ROWS = [{"id": number, "text": f"{text} é"} for number, text in enumerate(sentences(14))]
