@@ -79,6 +79,14 @@ def test_each_round_has_a_control_and_all_inherit_the_same_weights_and_time():
             assert trial.proposal.schedule == control.proposal.schedule
 
 
+@pytest.mark.parametrize("seconds", range(150, 900, 50))
+def test_a_slow_base_is_promised_only_the_rounds_that_it_gets(seconds):
+    world = World("coordinate", seconds, [workload(depth=6, width=768, train_tokens=250_000)])
+    trials, promised = world.play(), world.plan.tracks[0].shape.rounds
+    assert len(rounds(trials, "round")) == len(promised)
+    assert bool(rounds(trials, "warm-up")) == bool(promised)
+
+
 def test_readout_and_head_are_decided_first_from_pretrained_weights():
     world = World("coordinate", 10**6, steps=20)
     world.penalty = lambda a: -0.2 * (a.head == "mixture") - 0.2 * (a.readout == "shift")

@@ -51,10 +51,14 @@ class Coordinate(Strategy):
         affordable = allowance.together_seconds / cost
         # The paper's two coordinates get a round each even at a higher price.
         count = max(int(spare * affordable), min(2, int(_FIRST_ROUNDS_SHARE * affordable)))
-        repeated = cycle(name for name in open_to if name not in openings)
-        chosen = [*open_to, *islice(repeated, _MAX_ROUNDS)][: min(count, _MAX_ROUNDS)]
         # The first steps all go to adapting, whatever the move. Idle workers would cost more.
-        warmup = _WARMUP_SHARE * lineage if chosen and workers == 1 else 0
+        warmup = _WARMUP_SHARE * lineage if workers == 1 else 0
+        # A round is run only if it leaves final training as long again.
+        left = allowance.together_seconds - warmup - 2 * check_seconds
+        count = max(0, min(count, _MAX_ROUNDS, int(left / (cost + seconds)) - 1))
+        repeated = cycle(name for name in open_to if name not in openings)
+        chosen = [*open_to, *islice(repeated, _MAX_ROUNDS)][:count]
+        warmup = warmup if chosen else 0
         shape = Shape(candidates=candidates, slice_seconds=seconds, warmup_seconds=warmup)
         return _shape(chosen, openings, shape)
 
