@@ -80,7 +80,8 @@ class Workload:
 
     def memory_bytes(self, architecture: Architecture, recipe: Recipe) -> int:
         traits = self.traits
-        base = 4 * (traits.parameters + traits.vocabulary_size * traits.width)
+        # The tether keeps the first values of the head's rows.
+        base = 4 * (traits.parameters + (traits.vocabulary_size + self.classes) * traits.width)
         rows = recipe.batch_tokens * (2 if architecture.readout == "query" else 1)
         activations = 60 * rows * traits.width * traits.depth
         # Weights, gradients, two moments, the average, and a passing 16-bit copy or three.

@@ -8,6 +8,7 @@ from cas_spaces.space import Space
 
 _LARGE_PARAMETERS = 20_000_000
 _RNN_PAYS_FROM_TOKENS = 1_000_000
+_TETHER = 1 / 3
 _STRANDS = 32
 _CARRIED_BYTES = 32 << 20
 
@@ -23,6 +24,8 @@ class Recipe:
     """How many sets of passages take turns, each with RNN state and memory of its own."""
     warmup_steps: int = 1
     weight_decay: float = 0.0
+    tether: float = 0.0
+    """The rate, per epoch, at which pretrained matrices are pulled back to where they began."""
     sampled_classes: int = 0
     """How many of the head's classes a training step scores, or 0 for all."""
     low_precision_checks: bool = False
@@ -44,7 +47,7 @@ def usual_window(traits: Traits) -> tuple[int, int]:
 
 def useful_tokens(traits: Traits, corpus_tokens: int) -> int:
     """Past this much training, a model of this size only learns the corpus by heart."""
-    epochs = 22 * (corpus_tokens / traits.parameters) ** 0.35 * (1 if traits.pretrained else 2)
+    epochs = 44 * (corpus_tokens / traits.parameters) ** 0.35
     return round(corpus_tokens * min(60, max(3, epochs)))
 
 
@@ -62,6 +65,7 @@ def make_recipe(traits: Traits, corpus_tokens: int, planned_tokens: float, gpu: 
         strands=max(1, min(_STRANDS, _CARRIED_BYTES // max(1, memory_bytes))),
         warmup_steps=math.ceil(min(500, max(0.03 * steps, min(40, 0.1 * steps)))),
         weight_decay=0.01 if planned_tokens < 2 * corpus_tokens else 0.1,
+        tether=_TETHER if traits.pretrained else 0.0,
         sampled_classes=max(2048 if large else 1024, batch),
         low_precision_checks=large,
     )

@@ -94,8 +94,12 @@ class Shortlist(Vocabulary):
                 parameter.grad.index_put_((drawn.classes,), gradient.mul_(weight), accumulate=True)
         return total, gradients.features.mul_(weight)
 
+    def class_counts(self, counts: Tensor) -> Tensor:
+        """From the corpus's token `counts`, with a half added so that none is zero."""
+        return torch.zeros_like(self.bias).index_add_(0, self.classes, counts.float()) + 0.5
+
     def _class_shares(self, counts: Tensor) -> Tensor:
-        totals = torch.zeros_like(self.bias).index_add_(0, self.classes, counts.float()) + 0.5
+        totals = self.class_counts(counts)
         return totals / totals.sum()
 
     def sample_classes(self, counts: Tensor, most: int) -> None:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+Side = Literal["input", "output"]
+
 _CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
 _MIN_CHUNK_ROWS = 128
 
@@ -73,5 +75,5 @@ class BaseVocabulary(Vocabulary):
         """Weights [ids, width] and biases with which a plain softmax would come close to this."""
 
     @abstractmethod
-    def tunable(self, kept: Tensor, side: Literal["input", "output"]) -> Vocabulary:
+    def tunable(self, kept: Tensor, side: Side) -> Vocabulary:
         """A copy of one side to train, which may leave all but the `kept` ids to the base."""

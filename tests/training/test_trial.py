@@ -22,7 +22,7 @@ from cas_workers.training.optimiser import Optimiser
 from cas_workers.training.trainer import Trainer, first_checkpoint
 from cas_workers.training.worker import AbandonedError, loaded_base, model_spec, run_job, set_up
 
-RECIPE = Recipe(window=16, stride=16, batch_tokens=128, strands=3, warmup_steps=3)
+RECIPE = Recipe(window=16, stride=16, batch_tokens=128, strands=3, warmup_steps=3, tether=0.3)
 
 
 def architecture(**changes):

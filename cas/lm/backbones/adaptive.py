@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cas.lm.vocabulary import BaseVocabulary, Vocabulary
+from cas.lm.vocabulary import BaseVocabulary, Side, Vocabulary
 
 
 class Cluster(nn.Module):
@@ -86,7 +86,7 @@ class AdaptiveVocabulary(BaseVocabulary):
             nats = nats.masked_scatter(held, within - gates[held, index])
         return nats
 
-    def tunable(self, kept: Tensor, side: Literal["input", "output"]) -> Vocabulary:
+    def tunable(self, kept: Tensor, side: Side) -> Vocabulary:
         """Already cheap, so it is trained whole, and one copy can serve both sides."""
         copy = deepcopy(self)
         copy.tied = True

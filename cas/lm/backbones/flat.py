@@ -1,13 +1,11 @@
 """The vocabulary of most families: a table of embeddings and a plain softmax."""
 
-from typing import Literal
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cas.lm.heads import Shortlist
-from cas.lm.vocabulary import BaseVocabulary, Vocabulary
+from cas.lm.vocabulary import BaseVocabulary, Side, Vocabulary
 
 
 class FlatVocabulary(BaseVocabulary):
@@ -32,7 +30,7 @@ class FlatVocabulary(BaseVocabulary):
     def output_rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         return self._table()[ids], self.bias[ids]
 
-    def tunable(self, kept: Tensor, side: Literal["input", "output"]) -> Vocabulary:
+    def tunable(self, kept: Tensor, side: Side) -> Vocabulary:
         head = Shortlist(self, kept)
         if side == "input":
             head.rows.data[: len(kept)] = self.input[kept]

@@ -15,6 +15,7 @@ from cas.lm.rnn import State
 from cas_workers.training.average import Average
 from cas_workers.training.batches import Batch, training_batches
 from cas_workers.training.optimiser import Optimiser
+from cas_workers.training.tether import STEPS_PER_PULL, Tether
 
 _CALIBRATION_TOKENS = 1024
 _PREDICTED_SHARE = 1 / 3
@@ -63,6 +64,8 @@ class Trainer:
         counts = torch.from_numpy(train.counts(spec.vocabulary_size)).to(self.model.device)
         if recipe.sampled_classes:
             self.model.softmax.sample_classes(counts, recipe.sampled_classes)
+        rate = recipe.tether * recipe.batch_tokens / len(train)
+        self._tether = Tether(self.model, base, counts, rate) if rate else None
         if not start.step:
             self._calibrate(counts)
 
@@ -92,6 +95,8 @@ class Trainer:
         warmth = min(1.0, (self._optimiser.age + 1) / self._recipe.warmup_steps)
         self._optimiser.step(share_of_peak_rate * warmth)
         self.step += 1
+        if self._tether and self.step % STEPS_PER_PULL == 0:
+            self._tether.pull(share_of_peak_rate * warmth)
         self.tokens += int(batch.lengths.sum())
         return nats
 
