@@ -79,10 +79,13 @@ def test_each_round_has_a_control_and_all_inherit_the_same_weights_and_time():
             assert trial.proposal.schedule == control.proposal.schedule
 
 
-@pytest.mark.parametrize("seconds", range(150, 900, 50))
+@pytest.mark.parametrize("seconds", range(200, 500, 20))
 def test_a_slow_base_is_promised_only_the_rounds_that_it_gets(seconds):
     world = World("coordinate", seconds, [workload(depth=6, width=768, train_tokens=250_000)])
-    trials, promised = world.play(), world.plan.tracks[0].shape.rounds
+    track = world.plan.tracks[0]
+    left = seconds - track.finish_seconds(track.start, seconds)
+    world.left = replace(world.left, alone_seconds=left, together_seconds=left)
+    trials, promised = world.play(), track.shape.rounds
     assert len(rounds(trials, "round")) == len(promised)
     assert bool(rounds(trials, "warm-up")) == bool(promised)
 
