@@ -1,6 +1,9 @@
 """The campaign's results as a Markdown table, and as a plot of perplexity against budget.
 
 python -m benchmarks.summary [--plot docs/images/budget.svg]
+
+A row is the mean over its seeds, and names each seed's kind of CPU: compare only rows that name the
+same ones. In the plot, each kind has a panel of its own.
 """
 
 import argparse
@@ -8,7 +11,7 @@ import json
 from collections import defaultdict
 from statistics import mean
 
-from benchmarks.campaign import RUNS
+from benchmarks.campaign import RESULTS, RUNS
 from cas.controller.plan import SHUTDOWN_SECONDS
 
 PLOTTED = ("coordinate", "none", "paper", "random", "ray-tune", "stock 2e-3")
@@ -18,8 +21,9 @@ def results():
     """The seeds' results for each data, method and budget."""
     found = defaultdict(list)
     for run in RUNS:
-        if run.file.exists():
-            found[run.data, run.method, run.seconds].append(json.loads(run.file.read_text()))
+        for file in sorted(RESULTS.parent.glob(f"*/{run.file.name}")):
+            result = json.loads(file.read_text()) | {"cpu": file.parent.name}
+            found[run.data, run.method, run.seconds].append(result)
     return dict(sorted(found.items()))
 
 
@@ -47,40 +51,51 @@ def overhead(study):
 
 
 def print_table(found):
-    print("| Data | Method | Minutes | Seeds | Validation | Test | Overhead |\n" + "|---" * 7 + "|")
+    print("| Data | Method | Minutes | Validation | Test | Overhead | CPU of each seed |")
+    print("|---" * 7 + "|")
     for (data, method, seconds), seeds in found.items():
         wasted = f"{mean(map(overhead, seeds)):.0%}" if "budget" in seeds[0] else ""
         row = (
             data,
             method,
             f"{seconds / 60:g}",
-            len(seeds),
             cell(seeds, "valid"),
             cell(seeds, "test"),
             wasted,
+            ", ".join(result["cpu"] for result in seeds),
         )
         print("|", " | ".join(map(str, row)), "|")
+
+
+def curves(found):
+    """For each kind of CPU and each method, the mean perplexity on Penn Treebank by minutes."""
+    panels = defaultdict(lambda: defaultdict(dict))
+    for (data, method, seconds), seeds in found.items():
+        if data == "ptb" and method in PLOTTED:
+            for kind in {result["cpu"] for result in seeds}:
+                alike = [result for result in seeds if result["cpu"] == kind]
+                panels[kind][method][seconds / 60] = mean(perplexities(alike, "valid"))
+    return dict(sorted(panels.items()))
 
 
 def plot(found, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6.5, 4), layout="constrained")
-    axes = figure.subplots()
-    for method in PLOTTED:
-        points = {
-            seconds / 60: mean(perplexities(seeds, "valid"))
-            for (*key, seconds), seeds in found.items()
-            if key == ["ptb", method]
-        }
-        axes.plot(list(points), list(points.values()), marker="o", label=method)
-    axes.set(xscale="log", yscale="log", title="bert-tiny on Penn Treebank, 2 CPU cores")
-    axes.set(xlabel="Budget in minutes", ylabel="Validation word perplexity")
-    axes.minorticks_off()
-    axes.set_xticks(ticks := [1, 5, 10, 20], map(str, ticks))
-    axes.set_yticks(ticks := [90, 110, 140, 180, 240, 320], map(str, ticks))
-    axes.grid(alpha=0.3)
-    axes.legend(frameon=False)
+    panels, lines = curves(found), {}
+    figure = Figure(figsize=(2 + 3 * len(panels), 4), layout="constrained")
+    (row,) = figure.subplots(ncols=len(panels), sharex=True, sharey=True, squeeze=False)
+    for axes, (kind, methods) in zip(row, panels.items(), strict=True):
+        for method, points in methods.items():
+            style = {"marker": "oos+^^"[PLOTTED.index(method)], "c": f"C{PLOTTED.index(method)}"}
+            (lines[method],) = axes.plot(list(points), list(points.values()), **style)
+        axes.set(xscale="log", yscale="log", title=kind, xlabel="Budget in minutes")
+        axes.grid(alpha=0.3)
+    row[0].minorticks_off()
+    row[0].set_xticks(ticks := [1, 5, 10, 20], map(str, ticks))
+    row[0].set_yticks(ticks := [80, 100, 130, 170, 230, 320], map(str, ticks))
+    row[0].set_ylabel("Validation word perplexity")
+    figure.suptitle("bert-tiny on Penn Treebank")
+    figure.legend(lines.values(), lines, loc="outside right center", frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
