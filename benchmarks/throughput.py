@@ -26,12 +26,17 @@ from cas_workers.training.trainer import Trainer, first_checkpoint
 from cas_workers.training.worker import model_spec, set_up
 
 
-def cas_trainer(materials, precision):
+def prepared_for(base):
+    return prepare([base], DataSpec(), 0, Meter(Budget(1)), Observer())
+
+
+def cas_trainer(materials, precision=None, **changes):
     train = open_tokens(materials.tokens_folder, "train")
     traits = Base(materials.base_name, materials.base_folder).traits
     recipe = make_recipe(traits, len(train), 3e6, gpu=False)
     recipe = replace(recipe, window=stock.WINDOW, batch_tokens=stock.BATCH_TOKENS)
-    spec = model_spec(materials, replace(plain_architecture(traits, recipe), dropout=0.1), recipe)
+    architecture = replace(plain_architecture(traits, recipe), dropout=0.1, **changes)
+    spec = model_spec(materials, architecture, recipe)
     base = set_up(materials, "cpu", sharing=1)
     return Trainer(spec, base, first_checkpoint(spec, train), train, recipe, 0, precision)
 
@@ -49,13 +54,17 @@ def stock_speed(model, text, seconds):
     return tokens / seconds
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def make_parser(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--base", default="bert-tiny")
     parser.add_argument("--seconds", type=float, default=5, help="for each turn")
     parser.add_argument("--turns", type=int, default=5)
-    options = parser.parse_args()
-    prepared = prepare([options.base], DataSpec(), 0, Meter(Budget(1)), Observer())
+    return parser
+
+
+def main():
+    options = make_parser(__doc__).parse_args()
+    prepared = prepared_for(options.base)
     model, tokenizer = stock.load(options.base)
     text, _ = stock.read(tokenizer, prepared.corpus, "train")
     usual, full = (cas_trainer(prepared.materials[0], kind) for kind in (None, torch.float32))
