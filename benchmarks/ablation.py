@@ -2,8 +2,9 @@
 
     python -m benchmarks.ablation --budget 90s
 
-Each row is one `cas train` with the same budget, and gives validation perplexity per word and per
-piece. The subset is the lower half of the blocks. The LSTMs are as wide as the base.
+Each row is one `cas train` with the same budget, and gives perplexity per word and per piece on
+the whole validation split. The subset is the lower half of the blocks. The LSTMs are as wide as the
+base.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.commands import run
+from benchmarks.commands import in_full, run
 from cas.lm.backbones import outline
 from cas.lm.hub import locate, read_json
 
@@ -46,6 +47,7 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 out = Path(folder, "model")
                 valid = run("train", *shared, *flags, "--readout", readout, "--out", out)["valid"]
+                valid = in_full(valid, out, options.data, "valid")
             figures = {key: valid[key] for key in ("word_perplexity", "token_perplexity", "words")}
             print(json.dumps({"variant": name, "readout": readout} | figures), flush=True)
 

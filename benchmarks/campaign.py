@@ -86,7 +86,10 @@ def search(run):
         study = commands.run("search", *(f"--{key}={value}" for key, value in flags.items()))
     if study["state"] != "finished":
         sys.exit(f"{run.name} is {study['state']}. Run this command again to go on.")
-    return study | {"valid": study["best"]["valid"], "test": study["best"]["test"]}
+    return study | {
+        split: commands.in_full(study["best"][split], run.name, data_flag(run), split)
+        for split in ("valid", "test")
+    }
 
 
 def perform(run):

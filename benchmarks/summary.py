@@ -35,8 +35,7 @@ def cell(seeds, split):
     if not (values := perplexities(seeds, split)):
         return ""
     spread = f" ({min(values):.1f} to {max(values):.1f})" if values[1:] else ""
-    partial = not seeds[0][split].get("complete", True)
-    return f"{mean(values):.1f}{spread}" + partial * f" on {seeds[0][split]['words']:,} words"
+    return f"{mean(values):.1f}{spread}"
 
 
 def overhead(study):
