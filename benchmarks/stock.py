@@ -64,12 +64,16 @@ def make_optimiser(model, rate):
     return torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
 
 
-def step(model, optimiser, batch, precision=torch.float32):
-    """Returns how many tokens it trained on."""
-    batch = batch.to(model.device)
+def loss_of(model, batch):
+    logits = model(batch[:, :-1].clamp(min=0), use_cache=False).logits
+    return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+
+
+def step(model, optimiser, batch, precision=torch.float32, loss_of=loss_of):
+    """Returns how many tokens it trained on. It never waits for a GPU."""
+    sent = batch.pin_memory() if model.device.type == "cuda" else batch
     with autocast(model.device, precision):
-        logits = model.train()(batch[:, :-1].clamp(min=0), use_cache=False).logits
-        loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        loss = loss_of(model.train(), sent.to(model.device, non_blocking=True))
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimiser.step()

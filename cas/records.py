@@ -385,6 +385,8 @@ class Recipe:
     """How many of the head's classes a training step scores, or 0 for all."""
     low_precision_checks: bool = False
     """Score the validation sample at the training precision. Full figures are always float32."""
+    compiled: bool = False
+    """Whether the blocks are compiled for training."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

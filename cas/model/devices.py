@@ -1,5 +1,6 @@
 """Which device to use, and at what precision."""
 
+import re
 from typing import Literal
 
 import torch
@@ -7,6 +8,9 @@ import torch
 from cas.errors import InputError
 
 DeviceKind = Literal["cpu", "cuda"]
+
+_NO_MEMORY = re.compile(r"can't allocate memory|out of memory|_ALLOC(ATION)?_FAILED")
+"""cuBLAS, cuDNN and the CUDA runtime allocate for themselves, and fail in words of their own."""
 
 
 def choose_device(wanted: str) -> DeviceKind:
@@ -39,5 +43,5 @@ def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    refused = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    refused = isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
     return refused or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -5,9 +5,11 @@ gradient and sampled classes make its softmax cheap to train.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,6 +21,8 @@ Side = Literal["input", "output"]
 _SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
 _MIN_SLICE_ROWS = 128
 _TILE_ROWS, _TILE_COLUMNS, _TILE_LOGITS = 512, 512, 1 << 18
+_ALIGNED_CLASSES = 64
+"""A GPU's fast matrix products need sizes that are multiples of this."""
 _MIXTURE_COMPONENTS = 3
 _TABLES = ("rows", "bias")
 
@@ -50,6 +54,44 @@ def _is_plain_cpu(features: Tensor) -> bool:
     return features.is_cpu and not torch.is_autocast_enabled("cpu")
 
 
+class Tail(NamedTuple):
+    """Rare ids, which are scored as one class, and then within it."""
+
+    holds: Callable[[Tensor], Tensor]
+    nats: Callable[[Tensor, Tensor], Tensor]
+    """From features and targets. It is finite even for a target that the tail does not hold."""
+    size: int
+
+
+class Census(NamedTuple):
+    """What decides a step's shapes. It is counted on the host, so nothing waits for the device."""
+
+    tails: tuple[int, ...] = ()
+    """How many targets each tail holds, or more."""
+    is_sampled: bool = False
+
+
+def _learn(
+    nats: Callable[[Tensor, Tensor], Tensor],
+    size: int,
+    features: Tensor,
+    targets: Tensor,
+    weight: Tensor,
+    real: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """By autograd, for as many rows at a time as can hold their `size` logits."""
+    total, gradients = features.new_zeros((), dtype=torch.float32), []
+    for rows in row_slices(features, size):
+        chunk = features[rows].detach().requires_grad_()
+        each = nats(chunk, targets[rows])
+        part = (each if real is None else each.where(real[rows], 0)).sum()
+        (part * weight).backward()
+        total += part.detach()
+        assert chunk.grad is not None
+        gradients.append(chunk.grad)
+    return total, torch.cat(gradients)
+
+
 class Head(nn.Module, ABC):
     """Features are [rows, width], and targets [rows]."""
 
@@ -60,9 +102,23 @@ class Head(nn.Module, ABC):
     def log_probs(self, features: Tensor) -> Tensor:
         """[rows, whole vocabulary]"""
 
+    def tails(self) -> list[Tail]:
+        return []
+
+    def class_nats(self, features: Tensor, targets: Tensor) -> Tensor:
+        """As `nats`, with each tail as one class."""
+        return F.nll_loss(self.log_probs(features), targets, reduction="none")
+
     def nats(self, features: Tensor, targets: Tensor) -> Tensor:
         """[rows]: minus the log-probability of each target."""
-        return F.nll_loss(self.log_probs(features), targets, reduction="none")
+        return self._with_tails(self.class_nats(features, targets), features, targets)
+
+    def _with_tails(self, nats: Tensor, features: Tensor, targets: Tensor) -> Tensor:
+        for tail in self.tails():
+            held = tail.holds(targets).nonzero()[:, 0]
+            for rows in (held[part] for part in row_slices(held, tail.size)):
+                nats = nats.index_add(0, rows, tail.nats(features[rows], targets[rows]))
+        return nats
 
     @torch.no_grad()
     def score(self, features: Tensor, targets: Tensor) -> Tensor:
@@ -70,20 +126,37 @@ class Head(nn.Module, ABC):
         parts = row_slices(features, self.size)
         return torch.cat([self.nats(features[rows], targets[rows]) for rows in parts])
 
-    def learn(self, features: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
-        """Add the gradient of `weight` × the total nats to this head's own, a chunk at a time.
+    def census(self, targets: Tensor) -> Census:
+        """Of `targets` on the host."""
+        return Census(tuple(int(tail.holds(targets).sum()) for tail in self.tails()))
+
+    def learn(
+        self,
+        features: Tensor,
+        targets: Tensor,
+        weight: Tensor,
+        census: Census,
+        real: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Add the gradient of `weight` × the `real` rows' total nats to this head's own.
 
         Returns the total nats, and the gradient with respect to `features`.
         """
-        total, gradients = features.new_zeros((), dtype=torch.float32), []
-        for rows in row_slices(features, self.size):
-            chunk = features[rows].detach().requires_grad_()
-            nats = self.nats(chunk, targets[rows]).sum()
-            (nats * weight).backward()
-            total += nats.detach()
-            assert chunk.grad is not None
-            gradients.append(chunk.grad)
-        return total, torch.cat(gradients)
+        total, gradient = self._learn_classes(features, targets, weight, census, real)
+        for tail, count in zip(self.tails(), census.tails, strict=True):
+            if count:
+                held = tail.holds(targets) if real is None else tail.holds(targets) & real
+                rows = held.argsort(descending=True, stable=True)[:count]
+                nats, own = _learn(
+                    tail.nats, tail.size, features[rows], targets[rows], weight, held[rows]
+                )
+                total, gradient = total + nats, gradient.index_add_(0, rows, own)
+        return total, gradient
+
+    def _learn_classes(
+        self, features: Tensor, targets: Tensor, weight: Tensor, census: Census, real: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return _learn(self.class_nats, self.size, features, targets, weight, real)
 
     def sample_classes(self, counts: Tensor, most: int) -> None:
         """Let `learn` score only `most` classes a step, drawn by the corpus's token `counts`."""
@@ -133,10 +206,12 @@ class Gradients(NamedTuple):
 
 @torch.no_grad()
 def softmax_gradients(
-    features: Tensor, rows: Tensor, bias: Tensor, targets: Tensor
+    features: Tensor, rows: Tensor, bias: Tensor, targets: Tensor, real: Tensor | None
 ) -> tuple[Tensor, Gradients]:
     """Total cross-entropy of `features @ rows.T + bias` and its gradients, a chunk at a time."""
-    total = bias.new_zeros(())
+    total, classes = bias.new_zeros(()), len(rows)
+    if features.is_cuda and (spare := -classes % _ALIGNED_CLASSES):
+        rows, bias = F.pad(rows, (0, 0, 0, spare)), F.pad(bias, (0, spare), value=-torch.inf)
     result = Gradients(torch.empty_like(features), torch.zeros_like(rows), torch.zeros_like(bias))
     if torch.is_autocast_enabled(features.device.type):
         low = torch.get_autocast_dtype(features.device.type)
@@ -145,12 +220,15 @@ def softmax_gradients(
         errors = torch.addmm(bias, features[part], rows.T).softmax(-1)
         right = targets[part, None]
         chance = errors.gather(-1, right)
-        total -= chance.float().clamp(min=1e-30).log().sum()
+        nats = -chance.float().clamp(min=1e-30).log()
         errors = errors.scatter_(-1, right, chance - 1).to(rows.dtype)
+        if real is not None:
+            nats, errors = nats * real[part, None], errors.mul_(real[part, None])
+        total += nats.sum()
         result.features[part] = errors @ rows
         result.rows.add_(errors.T @ features[part])
         result.bias.add_(errors.sum(0))
-    return total, result
+    return total, Gradients(result.features, result.rows[:classes], result.bias[:classes])
 
 
 class Drawn(NamedTuple):
@@ -167,10 +245,12 @@ class ClassSampler:
         self._shares, self._most = shares, most
         self._weights = shares**0.75
 
-    def draw(self, targets: Tensor) -> Drawn | None:
-        """None where sampling would save too little, or the targets might not fit."""
-        if 2 * self._most > len(self._shares) or len(targets.unique()) > 0.75 * self._most:
-            return None
+    def suits(self, targets: Tensor) -> bool:
+        """Not where sampling would save too little, or the targets might not fit."""
+        saves = 2 * self._most <= len(self._shares)
+        return saves and len(np.unique(targets.numpy())) <= 0.75 * self._most
+
+    def draw(self, targets: Tensor) -> Drawn:
         # Priority sampling: class i is in the top k with probability weight[i] / threshold.
         priority = self._weights / torch.rand_like(self._weights).clamp(min=1e-12)
         top = priority.index_fill(0, targets, torch.inf).topk(self._most + 1)
@@ -237,61 +317,59 @@ class Shortlist(Vocabulary):
         within = self._within_rest(features).masked_fill(self.classes < len(self.kept), 0)
         return within + by_class.index_select(-1, self.classes)
 
-    def nats(self, features: Tensor, targets: Tensor) -> Tensor:
-        classes = self.classes[targets]
-        nats = F.nll_loss(self.class_log_probs(features), classes, reduction="none")
-        return self._with_rest(nats, features, targets)
+    @cached_property
+    def _host_classes(self) -> Tensor:
+        return self.classes.cpu()
+
+    def _in_rest(self, ids: Tensor) -> Tensor:
+        return (self._host_classes if ids.is_cpu else self.classes)[ids] == len(self.kept)
+
+    def tails(self) -> list[Tail]:
+        return [] if self.is_whole else [Tail(self._in_rest, self._rest_nats, len(self.classes))]
+
+    def class_nats(self, features: Tensor, targets: Tensor) -> Tensor:
+        return F.nll_loss(self.class_log_probs(features), self.classes[targets], reduction="none")
 
     @torch.no_grad()
     def score(self, features: Tensor, targets: Tensor) -> Tensor:
-        if self._base[0].cap or self.size != len(self.bias) or not _is_plain_cpu(features):
+        if not (self._is_one_softmax and _is_plain_cpu(features)):
             return super().score(features, targets)
         pairs = zip(
             features.split(_TILE_ROWS), self.classes[targets].split(_TILE_ROWS), strict=True
         )
         nats = torch.cat([_tiled_nats(rows, self.rows, self.bias, own) for rows, own in pairs])
-        return self._with_rest(nats, features, targets)
+        return self._with_tails(nats, features, targets)
 
-    def _with_rest(self, nats: Tensor, features: Tensor, targets: Tensor) -> Tensor:
-        rare = (self.classes[targets] == len(self.kept)).nonzero()[:, 0]
-        for rows in (rare[part] for part in row_slices(rare, len(self.classes))):
-            nats = nats.index_add(0, rows, self._rest_nats(features[rows], targets[rows]))
-        return nats
+    @property
+    def _is_one_softmax(self) -> bool:
+        return not self._base[0].cap and self.size == len(self.bias)
 
-    def learn(self, features: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
-        """As `Head.learn`, with the softmax's gradient written out so that nothing is kept."""
-        if self._base[0].cap:
-            return super().learn(features, targets, weight)
-        classes = self.classes[targets]
-        with torch.no_grad():
-            total, gradient = self._learn_classes(features, classes, weight)
-        rare = (classes == len(self.kept)).nonzero()[:, 0]
-        for part in row_slices(rare, len(self.classes)):
-            rows = features[rare[part]].detach().requires_grad_()
-            nats = self._rest_nats(rows, targets[rare[part]]).sum()
-            gradient.index_add_(0, rare[part], torch.autograd.grad(nats * weight, rows)[0])
-            total += nats.detach()
-        return total, gradient
+    def census(self, targets: Tensor) -> Census:
+        sampler = self._sampler if self._is_one_softmax else None
+        suits = sampler is not None and sampler.suits(self._host_classes[targets])
+        return super().census(targets)._replace(is_sampled=suits)
 
     def _learn_classes(
-        self, features: Tensor, classes: Tensor, weight: float
+        self, features: Tensor, targets: Tensor, weight: Tensor, census: Census, real: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        rows: Tensor = self.rows
-        bias: Tensor = self.bias
-        drawn = None if self._sampler is None else self._sampler.draw(classes)
+        """With the softmax's gradient written out, so that nothing is kept."""
+        if not self._is_one_softmax:
+            return super()._learn_classes(features, targets, weight, census, real)
+        rows, bias, classes = self.rows.detach(), self.bias.detach(), self.classes[targets]
+        drawn = self._sampler.draw(classes) if self._sampler and census.is_sampled else None
         if drawn is not None:
             rows, bias = rows.index_select(0, drawn.classes), bias[drawn.classes] + drawn.correction
             classes = torch.searchsorted(drawn.classes, classes)
-        total, gradients = softmax_gradients(features, _centred(rows), bias, classes)
+        total, gradients = softmax_gradients(features, _centred(rows), bias, classes, real)
         if drawn is not None:  # The correction must not flatter the reported loss.
-            total += drawn.correction[classes].sum()
+            total += (drawn.correction[classes] * (1 if real is None else real)).sum()
         for parameter, gradient in ((self.rows, gradients.rows), (self.bias, gradients.bias)):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             if drawn is None:
-                parameter.grad.add_(gradient, alpha=weight)
+                parameter.grad.addcmul_(gradient, weight)
             else:
-                parameter.grad.index_put_((drawn.classes,), gradient.mul_(weight), accumulate=True)
+                parameter.grad.index_add_(0, drawn.classes, gradient.mul_(weight))
         return total, gradients.features.mul_(weight)
 
     def class_counts(self, counts: Tensor) -> Tensor:
@@ -353,9 +431,6 @@ class Mixture(Shortlist):
         views = features[:, None] + self.shifts(features).unflatten(-1, (_MIXTURE_COMPONENTS, -1))
         prior = self.prior(features).float().log_softmax(-1)
         return (super().class_log_probs(views) + prior[..., None]).logsumexp(1)
-
-    def learn(self, features: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
-        return Head.learn(self, features, targets, weight)
 
 
 class FlatVocabulary(BaseVocabulary):

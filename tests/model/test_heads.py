@@ -34,6 +34,10 @@ def gradients(head):
     return found
 
 
+def learn(head, features, targets, weight):
+    return head.learn(features, targets, torch.tensor(weight), head.census(targets))
+
+
 def plain_learning(head, features, targets, weight):
     features = features.clone().requires_grad_()
     total = F.nll_loss(head.log_probs(features), targets, reduction="sum")
@@ -43,7 +47,7 @@ def plain_learning(head, features, targets, weight):
 
 def assert_learns_plainly(head, features, targets):
     expected = plain_learning(head, features, targets, 0.25)
-    found = (*head.learn(features, targets, 0.25), gradients(head))
+    found = (*learn(head, features, targets, 0.25), gradients(head))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -84,7 +88,7 @@ def test_gradients_add_up_over_micro_batches(base, kind):
     features, targets = torch.randn(40, WIDTH), torch.randint(SIZE, (40,))
     expected = plain_learning(head, features, targets, 1.0)[2]
     for part in (slice(25), slice(25, None)):
-        head.learn(features[part], targets[part], 1.0)
+        learn(head, features[part], targets[part], 1.0)
     assert_close(gradients(head), expected)
 
 
@@ -96,7 +100,7 @@ def test_learning_in_low_precision_survives_large_logits(base):
     features[:, 0] = 10
     total, gradient, own = plain_learning(head, features, targets, 1.0)
     with torch.autocast("cpu", torch.bfloat16):
-        rough_total, rough_gradient = head.learn(features, targets, 1.0)
+        rough_total, rough_gradient = learn(head, features, targets, 1.0)
     assert float(rough_total) == pytest.approx(float(total), rel=1e-3)
     assert (rough_gradient - gradient).norm() < 0.02 * gradient.norm()
     assert (head.rows.grad - own["rows"]).norm() < 0.02 * own["rows"].norm()
@@ -112,7 +116,7 @@ def test_sampled_classes_are_nearly_unbiased(base):
     for _ in range(draws):
         features, targets = torch.randn(64, WIDTH), torch.multinomial(counts, 64, replacement=True)
         (exact, wanted), (rough, got) = (
-            h.learn(features, targets, 1 / 64) for h in (full, sampled)
+            learn(h, features, targets, 1 / 64) for h in (full, sampled)
         )
         gap += float(rough - exact) / 64 / draws
         to_features.append((got - wanted).norm() / wanted.norm())

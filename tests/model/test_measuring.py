@@ -150,7 +150,7 @@ def after_training_on_random_words(base, **choices):
     rng = random.Random(0)
     train, valid = (tokens_of(base, [" ".join(rng.choices(CHOICES, k=n))]) for n in (8000, 1000))
     trainer = trainer_on(base, train, **choices)
-    nats = [trainer.train_step(min(1, 2 - step / 20)) for step in range(40)]
+    nats = [float(trainer.train_step(min(1, 2 - step / 20))) for step in range(40)]
     seen = math.exp(np.mean(nats[-10:]) * len(train) / train.words)
     return seen, evaluate(trainer.model, valid).metrics.word_perplexity
 

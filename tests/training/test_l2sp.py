@@ -59,7 +59,7 @@ def test_with_l2sp_a_model_learns_but_strays_less(inputs, family):
 
     def strayed(l2sp_rate):
         trainer = Trainer(spec, base, start, train, replace(RECIPE, l2sp_rate=l2sp_rate), seed=0)
-        nats = [trainer.train_step(1) for _ in range(24)]
+        nats = [float(trainer.train_step(1)) for _ in range(24)]
         assert sum(nats[-4:]) < sum(nats[:4])
         tuned = trainer.model.tuned_tensors()
         return sum((tuned[name] - base[name]).square().sum() for name in tuned.keys() & base.keys())

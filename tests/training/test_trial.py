@@ -201,10 +201,10 @@ def starve(monkeypatch, most_rows):
 
 def test_running_out_of_memory_splits_the_batch_and_changes_nothing_else(trainer, monkeypatch):
     roomy = trainer()
-    expected = [roomy.train_step(1) for _ in range(6)]
+    expected = [float(roomy.train_step(1)) for _ in range(6)]
     starve(monkeypatch, most_rows=3)
     cramped = trainer()
-    assert [cramped.train_step(1) for _ in range(6)] == pytest.approx(expected, rel=1e-4)
+    assert [float(cramped.train_step(1)) for _ in range(6)] == pytest.approx(expected, rel=1e-4)
     assert cramped.micro_batch_tokens == 2 * RECIPE.window
 
 
@@ -225,7 +225,7 @@ def test_16_bit_training_follows_float32(trainer, precision, device):
     # The 16-bit RNNs of oneDNN need certain processors.
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         losses = [
-            [made.train_step(1) for _ in range(15)][-1]
+            [float(made.train_step(1)) for _ in range(15)][-1]
             for made in (trainer(device=device), trainer(precision, device))
         ]
     assert losses[1] == pytest.approx(losses[0], rel=0.05)

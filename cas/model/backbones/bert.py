@@ -107,7 +107,7 @@ class Bert(Backbone[BertConfig]):
         first = 1 + max(0, past - SINKS)
         rows = [vectors + positions[first : first + inputs] if reading.positions else vectors]
         if not past:
-            sinks = self.embeddings.sinks + positions[[0, self.window + 2]]
+            sinks = self.embeddings.sinks + torch.stack([positions[0], positions[self.window + 2]])
             rows.insert(0, sinks.expand(batch, -1, -1))
         if reading.query:
             queries = positions[first + reading.skip + 1 : first + inputs + 1]

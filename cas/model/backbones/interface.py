@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,12 @@ from cas.model.heads import BaseVocabulary, FlatVocabulary
 from cas_spaces.coordinates.objective import Objective
 from cas_spaces.coordinates.readout import Readout
 
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
 C = TypeVar("C", bound=Config)
+_MOST_COMPILED = 200
+"""Each dropout rate, adapter and readout that a search tries is compiled apart."""
 State = dict[str, Tensor]
 """What a model carries from one window to the next. Every tensor is [batch, ...]."""
 
@@ -35,6 +41,8 @@ class Reading:
     """[inputs + 1]: each input's place in the text, then the last target's, if not ascending."""
     prefixes: Tensor | None = None
     """[batch, inputs]: a number for the text up to each input, where texts have a common start."""
+    compiled: bool = False
+    """Run the blocks through `torch.compile`, which takes seconds for each new shape."""
 
 
 def distinct(labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,6 +68,8 @@ class Frame:
     lead: int = 0
     mask: Tensor
     """[rows, keys], added to the attention scores."""
+    block_masks: "dict[int, BlockMask]" = field(default_factory=dict)
+    """What FlexAttention takes in place of the mask, by how many of the last rows attend."""
     geometry: tuple[Tensor, ...] = ()
     """Whatever else the family's blocks need to know about positions."""
     _distinct: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
@@ -94,6 +104,17 @@ class Frame:
 
 Between = Callable[[int, Tensor, Frame], Tensor]
 """Given the rows that enter a block, or after the last block the outputs, returns what goes on."""
+
+
+def _call(block: nn.Module, rows: Tensor, frame: Frame, past: Tensor | None, wanted: int) -> Any:
+    return block(rows, frame, past, wanted)
+
+
+@cache
+def _compiled_call() -> Callable[..., Any]:
+    """The weights are its inputs, so all blocks share the code, and so do later trials."""
+    compiled = torch.compile(_call, dynamic=False, fullgraph=True)
+    return torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED)(compiled)
 
 
 class Backbone(nn.Module, ABC, Generic[C]):
@@ -181,10 +202,11 @@ class Backbone(nn.Module, ABC, Generic[C]):
         start = None if "block.0" in before else self.first_past(vectors, reading)
         pasts = [before.get(f"block.{index}", start) for index in range(depth)]
         rows, frame = self.open(vectors, reading, 0 if pasts[0] is None else pasts[0].shape[1])
+        run = _compiled_call() if reading.compiled else _call
         for index, block in enumerate(self.blocks):
             rows = between(index, rows, frame)
             wanted = frame.outputs if index == depth - 1 else rows.shape[1]
-            rows, past = block(rows, frame, pasts[index], wanted)
+            rows, past = run(block, rows, frame, pasts[index], wanted)
             if past is not None:
                 after[f"block.{index}"] = past
         return frame.once(self.output, between(depth, rows, frame))

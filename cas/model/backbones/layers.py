@@ -1,8 +1,8 @@
 """The parts that the families' blocks share."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Literal
+from functools import cache, lru_cache, partial
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
 }
 _POOL_SIZE = 1 << 22
+_FLEX_SIZES = (16, 32, 64, 128)
 
 
 @lru_cache(maxsize=4)
@@ -64,7 +65,25 @@ def causal_frame(
     newest = torch.cat([keys[past:content], keys[content - queries : content]])
     newest = newest.clamp(min=past + lead - 1)
     mask = additive((keys <= newest[:, None]) | (keys == keys[past:, None]))
-    return Frame(reading=reading, inputs=inputs, lead=lead, mask=mask, geometry=geometry)
+    frame = Frame(reading=reading, inputs=inputs, lead=lead, mask=mask, geometry=geometry)
+    if reading.compiled and vectors.is_cuda and (lead or queries) and not past:
+        for rows in (content + queries, frame.outputs):
+            frame.block_masks[rows] = _block_mask(lead, content, queries, rows, vectors.device)
+    return frame
+
+
+@cache
+def _block_mask(lead: int, content: int, queries: int, rows: int, device: torch.device) -> Any:
+    """The mask of `causal_frame` as a rule. It is never dropped: a CUDA graph may point to it."""
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    first = content + queries - rows
+
+    def sees(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+        row = row + first
+        return (key <= torch.where(row < content, row, row - queries)) | (key < lead) | (key == row)
+
+    return create_block_mask(sees, None, None, rows, content + queries, device)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, causal: bool = False) -> Tensor:
@@ -75,6 +94,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, causal: bool
         return scores.add_(mask.to(scores.dtype)).softmax(-1) @ value
     bias = None if causal else mask.to(query.dtype)
     return F.scaled_dot_product_attention(query, key, value, bias, is_causal=causal)
+
+
+def _flex(query: Tensor, key: Tensor, value: Tensor, block_mask: Any) -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return flex_attention(query, key, value, block_mask=block_mask)
 
 
 def split_heads(rows: Tensor, size: int) -> Tensor:
@@ -109,7 +134,11 @@ class Attention(nn.Module):
         if self.group > 1:
             key, value = (part.repeat_interleave(self.group, 1) for part in (key, value))
         causal = not (frame.reading.query or frame.lead) and bool(wanted == key.shape[2])
-        mixed = attend(split_heads(query, self.size), key, value, frame.mask[-wanted:], causal)
+        query = split_heads(query, self.size)
+        if frame.block_masks and self.size in _FLEX_SIZES:
+            mixed = _flex(query, key, value, frame.block_masks[wanted])
+        else:
+            mixed = attend(query, key, value, frame.mask[-wanted:], causal)
         mixed = frame.once(self.out, join_heads(mixed))
         return mixed, key_value[:, :keep] if frame.reading.cache else None
 

@@ -67,7 +67,8 @@ class LocalOrGlobalAttention(RotaryAttention):
 
     def forward(self, rows: Tensor, frame: Frame, past: Tensor | None, wanted: int) -> layers.Step:
         if self.is_local:
-            frame = replace(frame, geometry=frame.geometry[2:4], mask=frame.geometry[4])
+            local = frame.geometry[2:]
+            frame = replace(frame, geometry=local, mask=local[2], block_masks={})
         return super().forward(rows, replace(frame, geometry=frame.geometry[:2]), past, wanted)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cas.model.backbones.interface import Backbone, Frame, Reading
 from cas.model.backbones.published import Published
 from cas.model.backbones.relative import MAX_WINDOW, RelativeConfig, relative_blocks, relative_frame
-from cas.model.heads import BaseVocabulary, Side, Vocabulary
+from cas.model.heads import BaseVocabulary, Side, Tail, Vocabulary
 
 _BLOCK_KEYS = {
     "attention.distance": ["dec_attn.r_net"],
@@ -35,6 +35,13 @@ class Cluster(nn.Module):
 
     def holds(self, ids: Tensor) -> Tensor:
         return (ids >= self.start) & (ids < self.stop)
+
+    def places(self, ids: Tensor) -> Tensor:
+        """In its table. An id that it does not hold gets the nearest."""
+        return ids.clamp(self.start, self.stop - 1) - self.start
+
+    def nats(self, features: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self.logits(features), self.places(targets), reduction="none")
 
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features @ self.out, self.table, self.bias).float()
@@ -71,9 +78,9 @@ class AdaptiveVocabulary(BaseVocabulary):
     def _project(self, ids: Tensor, through: Literal["into", "out"]) -> Tensor:
         vectors = self.gate.new_zeros(*ids.shape, self.width)
         for cluster in self._clusters():
-            held = cluster.holds(ids)
-            narrow = F.embedding(ids[held] - cluster.start, cluster.table)
-            vectors[held] = F.linear(narrow, getattr(cluster, through)).float()
+            narrow = F.embedding(cluster.places(ids), cluster.table)
+            own = F.linear(narrow, getattr(cluster, through)).float()
+            vectors = own.where(cluster.holds(ids)[..., None], vectors)
         return vectors
 
     def _first(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,15 +98,14 @@ class AdaptiveVocabulary(BaseVocabulary):
         ]
         return torch.cat([words, *tails], -1)
 
-    def nats(self, features: Tensor, targets: Tensor) -> Tensor:
+    def tails(self) -> list[Tail]:
+        return [Tail(each.holds, each.nats, len(each.bias)) for each in self._clusters()[1:]]
+
+    def class_nats(self, features: Tensor, targets: Tensor) -> Tensor:
         words, gates = self._first(features)
-        nats = F.nll_loss(words, targets.clamp(max=words.shape[1] - 1), reduction="none")
+        nats = F.nll_loss(words, self._clusters()[0].places(targets), reduction="none")
         for index, cluster in enumerate(self._clusters()[1:]):
-            held = cluster.holds(targets)
-            within = F.cross_entropy(
-                cluster.logits(features[held]), targets[held] - cluster.start, reduction="none"
-            )
-            nats = nats.masked_scatter(held, within - gates[held, index])
+            nats = (-gates[:, index]).where(cluster.holds(targets), nats)
         return nats
 
     def tunable(self, kept: Tensor, side: Side) -> Vocabulary:

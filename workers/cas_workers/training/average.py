@@ -31,12 +31,10 @@ class Average:
     @torch.no_grad()
     def update(self, count: int, recency: float) -> None:
         """Take in the `count`-th weights. About the last 1 / `recency` of them matter."""
-        share = recency / (count - 1 + recency)
-        for name, parameter in self._parameters.items():
-            if name in self.weights:
-                self.weights[name].lerp_(parameter, share)
-            else:
-                self.weights[name] = parameter.detach().clone()
+        latest = self._parameters
+        if held := [latest[name] for name in self.weights]:
+            torch._foreach_lerp_([*self.weights.values()], held, recency / (count - 1 + recency))
+        self.weights |= {n: p.detach().clone() for n, p in latest.items() if n not in self.weights}
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Training batches as a function of the seed and the step, so that any step can be resumed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -23,6 +23,23 @@ class Batch:
     fresh: bool
     """Whether the rows start without state, or go on from the last batch of their stream."""
     stream: int = 0
+    is_ragged: bool = False
+    """Whether the next batch may have another shape."""
+
+    def part(self, rows: slice) -> "Batch":
+        return replace(self, ids=self.ids[rows], lengths=self.lengths[rows])
+
+    def padded(self, window: int) -> "Batch":
+        """To one of a few shapes, each size by less than a quarter."""
+        rows, inputs = len(self.ids), self.ids.shape[1] - 1
+        more = (0, _rounded(rows) - rows), (0, min(window, _rounded(inputs)) - inputs)
+        ids, lengths = np.pad(self.ids, more, "edge"), np.pad(self.lengths, more[0])
+        return replace(self, ids=ids, lengths=lengths)
+
+
+def _rounded(size: int) -> int:
+    unit = 1 << max(0, size.bit_length() - 3)
+    return -(-size // unit) * unit
 
 
 class StreamBatches:
@@ -95,7 +112,7 @@ class DocumentBatches:
         lengths = self._lengths[chosen]
         offsets = np.minimum(np.arange(lengths.max() + 1), lengths[:, None])
         ids = self._tokens.ids[self._starts[chosen, None] + offsets].astype(np.int64)
-        return Batch(ids, lengths, fresh=True)
+        return Batch(ids, lengths, fresh=True, is_ragged=True)
 
 
 def _cut(marks: Indices, window: int) -> tuple[Indices, Indices]:

@@ -22,6 +22,8 @@ from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 OLD_TEXT_WORDS = 3000
 _BLOCKS_TIMED, _ADAPTER_RANK = 3, 16
 _SECONDS = 0.3
+_GPU_STEPS = 5
+"""Timed together, since one is sent while the last still runs."""
 
 
 def measure(inputs: JobInputs, weights: Tensors, blend: bool) -> Workload:
@@ -56,12 +58,14 @@ def measure(inputs: JobInputs, weights: Tensors, blend: bool) -> Workload:
     )
     spec = model_spec(inputs, architecture, recipe)
     trainer = Trainer(spec, base, replace(start, step=1), train, recipe, seed=0)
-    step_seconds = _median_seconds(lambda: trainer.train_step(0.0))
+    trainer.warm_up()
+    steps = _GPU_STEPS if gpu else 1
+    step_seconds = _median_seconds(lambda: float([trainer.train_step(0) for _ in range(steps)][-1]))
     each = min(token_seconds(trainer.model, valid, recipe.batch_tokens) for _ in range(2))
     price = Cost(workload, recipe, architecture)
     return replace(
         workload,
-        training_speed=recipe.batch_tokens * price.training_work / step_seconds,
+        training_speed=recipe.batch_tokens * price.training_work * steps / step_seconds,
         scoring_speed=price.scoring_work / each,
         blend=blend_cost(trainer.model, train, valid) if blend else None,
     )

@@ -46,9 +46,9 @@ class Optimiser:
         self._one = torch.ones((), device=model.device)
 
     @property
-    def loss_scale(self) -> float:
+    def loss_scale(self) -> Tensor:
         """What the loss must be multiplied by, so that float16 gradients do not vanish."""
-        return float(self._scaler.scale(self._one)) if self._scaler.is_enabled() else 1.0
+        return self._scaler.scale(self._one)
 
     def clear(self) -> None:
         for parameter in self._parameters.values():

@@ -1,6 +1,8 @@
 """One optimiser step after another: the part of training that knows nothing of time or files."""
 
+import logging
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,8 +18,10 @@ from cas_spaces.architecture import Architecture
 from cas_workers.jobs import JobInputs
 from cas_workers.training.average import Average
 from cas_workers.training.batches import Batch, training_batches
+from cas_workers.training.graphs import REHEARSALS, GraphError, Graphs
 from cas_workers.training.l2sp import L2SP, STEPS_PER_DECAY
 from cas_workers.training.optimiser import Optimiser
+from cas_workers.training.step import Loss, add_gradients, make_step
 
 _CALIBRATION_TOKENS = 1024
 _PREDICTED_SHARE = 1 / 3
@@ -77,12 +81,13 @@ class Trainer:
         self._optimiser.restore(stored)
         self.average = Average(self.model, stored)
         same = start.spec.architecture.memory == spec.architecture.memory
-        rows = len(self._batches[self.step].ids)  # Added budget can change the batch.
+        batch = self._batches[self.step]
+        rows = len(batch.ids)  # Added budget can change the batch.
         self._states: defaultdict[int, State] = defaultdict(dict)
         for name, value in start.state.items():
             stream, _, key = name.partition("/")
             if same and len(value) == rows:
-                self._states[int(stream)][key] = value.to(self.model.device)
+                self._states[int(stream)][key] = value[self._own_rows(rows)].to(self.model.device)
         counts = torch.from_numpy(train.counts(spec.vocabulary_size)).to(self.model.device)
         if recipe.sampled_classes:
             self.model.softmax.sample_classes(counts, recipe.sampled_classes)
@@ -90,6 +95,11 @@ class Trainer:
         self._l2sp = L2SP(self.model, base, counts, rate) if rate else None
         if not start.step and spec.architecture.target != "transformers":
             self._calibrate(counts)
+        self.is_compiled = recipe.compiled and not batch.is_ragged
+        self._add_gradients = partial(add_gradients, self.model, self.precision)
+        self.graphs: Graphs | None = None
+        if self.model.device.type == "cuda":
+            self.graphs = Graphs(self._add_gradients, list(self.model.parameters()))
 
     def _reseed(self) -> None:
         torch.manual_seed((self._seed * 1_000_003 + self.step) % 2**63)
@@ -101,81 +111,107 @@ class Trainer:
         with autocast(device, self.precision):
             for step in range(-(-_CALIBRATION_TOKENS // self._recipe.batch_tokens)):
                 batch = self._batches[step]
-                rows = max(1, _CALIBRATION_TOKENS // (batch.ids.shape[1] - 1))
-                ids, real = self._tensors(batch, slice(rows))
-                features.append(self.model(ids[:, :-1])[0][real])
+                inputs = batch.ids.shape[1] - 1
+                batch = batch.part(slice(max(1, _CALIBRATION_TOKENS // inputs)))
+                real = torch.from_numpy(np.arange(inputs) < batch.lengths[:, None])
+                features.append(self.model(torch.from_numpy(batch.ids[:, :-1]).to(device))[0][real])
         # Not under autocast, which would keep using its first copy of the bias that this moves.
         self.model.softmax.calibrate(
             torch.cat(features).float(), counts, self.model.earlier.get("kept")
         )
 
-    def train_step(self, share_of_peak_rate: float) -> float:
-        """Take one step, and return its nats per token. Running out of memory splits the batch."""
-        batch = self._batches[self.step]
-        self.model.train()
-        while (nats := self._try_gradients(batch)) is None:
+    def warm_up(self) -> None:
+        """Compile and record now, so that the steps can be timed. Nothing is learnt."""
+        for _ in range(REHEARSALS + 1 if self.graphs else self.is_compiled):
+            self._gradients(self._batches[self.step])
             self._optimiser.clear()
-            torch.cuda.empty_cache()
+
+    def train_step(self, share_of_peak_rate: float) -> Loss:
+        """Send one step to the device, without waiting for it."""
+        batch = self._batches[self.step]
+        nats, self._states[batch.stream] = self._gradients(batch)
+        nats = self._pooled(nats)
         warmth = min(1.0, (self._optimiser.age + 1) / self._recipe.warmup_steps)
         self._optimiser.step(share_of_peak_rate * warmth)
         self.step += 1
         if self._l2sp and self.step % STEPS_PER_DECAY == 0:
             self._l2sp.decay(share_of_peak_rate * warmth)
         self.tokens += int(batch.lengths.sum())
+        return Loss(nats)
+
+    def _own_rows(self, count: int) -> slice:
+        """Of a batch. With `_pooled`, this is where data-parallel training differs."""
+        return slice(count)
+
+    def _pooled(self, nats: Tensor) -> Tensor:
         return nats
 
-    def _try_gradients(self, batch: Batch) -> float | None:
-        count, inputs = len(batch.ids), batch.ids.shape[1] - 1
-        size = min(count, max(1, self.micro_batch_tokens // inputs))
-        try:
-            return self._gradients(batch, size)
-        except (RuntimeError, MemoryError) as error:
-            if size == 1 or not is_out_of_memory(error):
-                raise
-            self.micro_batch_tokens = -(-size // 2) * inputs
-            return None
+    def _gradients(self, batch: Batch) -> tuple[Tensor, State]:
+        """A fast path that fails is given up, and running out of memory splits the batch."""
+        self.model.train()
+        own = batch.part(self._own_rows(len(batch.ids)))
+        inputs = batch.ids.shape[1] - 1
+        while True:
+            size = min(len(own.ids), max(1, self.micro_batch_tokens // inputs))
+            try:
+                return self._try_gradients(batch, own, size)
+            except GraphError as error:
+                self.graphs = None
+                _give_notice("CUDA graphs", error)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    if not self.is_compiled:
+                        raise
+                    self.is_compiled = False
+                    _give_notice("compiled blocks", error)
+                elif self.graphs:
+                    self.graphs = None
+                    _give_notice("CUDA graphs", error)
+                elif size > 1:
+                    self.micro_batch_tokens = -(-size // 2) * inputs
+                else:
+                    raise
+            self._optimiser.clear()
+            torch.cuda.empty_cache()
 
-    def _gradients(self, batch: Batch, size: int) -> float:
+    def _try_gradients(self, batch: Batch, own: Batch, size: int) -> tuple[Tensor, State]:
+        """For its `own` rows, `size` at a time. The nats are per token of the whole batch."""
         self._reseed()
-        order, skip = self._order(batch)
-        reading = self.model.reading(order=order, skip=skip)
+        graphs = self.graphs if size == len(own.ids) else None
+        if graphs and own.is_ragged:
+            own = own.padded(self.model.spec.window)
+            size = len(own.ids)
+        order, skip = self._order(batch, own.ids.shape[1])
         targets = int((batch.lengths - skip).sum())
         weight = self._optimiser.loss_scale / targets
         before = {} if batch.fresh else self._states[batch.stream]
         total, states = torch.zeros((), device=self.model.device), []
-        for first in range(0, len(batch.ids), size):
+        for first in range(0, len(own.ids), max(1, size)):
             rows = slice(first, first + size)
-            ids, real = self._tensors(batch, rows)
-            ids, real = ids if order is None else ids[:, order], real[:, skip:]
-            with autocast(self.model.device, self.precision):
-                carried = {key: value[rows] for key, value in before.items()}
-                features, state = self.model(ids[:, :-1], carried, reading)
-                features, answers = features.flatten(0, 1), ids[:, skip + 1 :].flatten()
-                if batch.lengths.min() < ids.shape[1] - 1:
-                    features, answers = features[real.flatten()], answers[real.flatten()]
-                nats, gradient = self.model.softmax.learn(features.detach(), answers, weight)
-            if features.requires_grad:
-                # As `features.backward(gradient)`, whose check of the shapes imports SymPy.
-                (features * gradient).sum().backward()
+            state = {key: value[rows] for key, value in before.items()}
+            step = make_step(
+                self.model,
+                own.part(rows),
+                state,
+                weight,
+                order,
+                skip,
+                static=graphs is not None,
+                compiled=self.is_compiled,
+            )
+            nats, state = (graphs or self._add_gradients)(step)
             total += nats
             states.append(state)
-        self._states[batch.stream] = _join(states)
-        return float(total) / targets
+        return total / targets, _join(states)
 
-    def _order(self, batch: Batch) -> tuple[Tensor | None, int]:
+    def _order(self, batch: Batch, length: int) -> tuple[Tensor | None, int]:
         """Under the permutation objective, every other step reads in a random order."""
         if self.model.spec.architecture.objective != "permutation" or self.step % 2 == 0:
             return None, 0
         # The first token is context, and the last is the next window's first: both stay put.
-        shortest, order = int(batch.lengths.min()), torch.arange(batch.ids.shape[1])
+        shortest, order = int(batch.lengths.min()), torch.arange(length)
         order[1:shortest] = 1 + torch.randperm(shortest - 1)
-        return order.to(self.model.device), int(shortest * (1 - _PREDICTED_SHARE))
-
-    def _tensors(self, batch: Batch, rows: slice) -> tuple[Tensor, Tensor]:
-        """The rows' ids, and which of their targets are not padding."""
-        real = np.arange(batch.ids.shape[1] - 1) < batch.lengths[rows, None]
-        device = self.model.device
-        return torch.from_numpy(batch.ids[rows]).to(device), torch.from_numpy(real).to(device)
+        return order, int(shortest * (1 - _PREDICTED_SHARE))
 
     def checkpoint(self, progress: object, resumable: bool, exact: bool = False) -> Checkpoint:
         optimiser = self._optimiser.tensors(exact) | self.average.leads(exact) if resumable else {}
@@ -191,7 +227,14 @@ class Trainer:
         )
 
 
+def _give_notice(path: str, error: Exception) -> None:
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    logging.getLogger("cas").warning(
+        "Training goes on more slowly, without %s: %.200s", path, cause
+    )
+
+
 def _join(states: list[State]) -> State:
-    if len(states) == 1:
-        return states[0]
+    if len(states) <= 1:
+        return states[0] if states else {}
     return {key: torch.cat([state[key] for state in states]) for key in states[0]}

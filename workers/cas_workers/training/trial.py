@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import SupportsFloat
 
 import psutil
 import torch
@@ -88,7 +89,10 @@ class TrialRun:
         self.remark: str | None = None
         """Why it ended early, where the driver has to act on that."""
         self._losses: deque[float] = deque(maxlen=_DIVERGED_STEPS)
-        self._ceiling = 2 * math.log(spec.vocabulary_size)
+        self._unread: SupportsFloat | None = None
+        self._ceiling, self._is_from_base = 2 * math.log(spec.vocabulary_size), not start.step
+        if not self._has_ended and self._seconds_left() > 0:
+            self._trainer.warm_up()
         self._training_began = clock.now()
         self._snapshot_due = self._training_began + self._snapshot_interval(job.check_seconds / 4)
 
@@ -137,12 +141,13 @@ class TrialRun:
         schedule, trainer, progress = self._job.schedule, self._trainer, self.progress
         started, tokens = clock.now(), trainer.tokens
         share = 1 - progress.fraction if schedule.decays else 1.0
-        self._watch(trainer.train_step(share))
+        loss = trainer.train_step(share)
         # A decaying rate calms the weights by itself, so averaging helps only the earlier checks.
         if not schedule.decays or schedule.checks > 2:
             trainer.average.update(progress.steps + 1, recency=16 if schedule.decays else 4)
         else:
             trainer.average.weights.clear()  # An inherited one would be scored in their place.
+        self._read_loss(loss)
         self._step_seconds = clock.now() - started
         self.progress = replace(
             progress,
@@ -168,9 +173,15 @@ class TrialRun:
             shares.append(done + (1 - done) * gone / (gone + left))
         return min(1.0, max(shares))
 
+    def _read_loss(self, latest: SupportsFloat | None = None) -> None:
+        """A step late, so that the device always has work in hand, but before anything is saved."""
+        unread, self._unread = self._unread, latest
+        if unread is not None:
+            self._watch(float(unread))
+
     def _watch(self, nats: float) -> None:
         """A loss far above a uniform guess's, and above where the trial began, is divergence."""
-        if self._trainer.step == 1 and math.isfinite(nats):
+        if self._is_from_base and not self._losses and math.isfinite(nats):
             self._ceiling = max(self._ceiling, 1.5 * nats)
         self._losses.append(nats)
         too_high = len(self._losses) == _DIVERGED_STEPS and min(self._losses) > self._ceiling
@@ -187,6 +198,7 @@ class TrialRun:
 
     def _check(self) -> None:
         """Score the validation sample, and save the weights if they are the ones to keep."""
+        self._read_loss()
         started, decays = clock.now(), self._job.schedule.decays
         point, metrics = self._score()
         if not self._job.recipe.low_precision_checks:
@@ -237,6 +249,7 @@ class TrialRun:
         return "complete" if overfits else None
 
     def _snapshot(self) -> None:
+        self._read_loss()
         started, job = clock.now(), self._job
         write_checkpoint(
             job.snapshot, self._trainer.checkpoint(to_json(self.progress), True, job.exact)

@@ -1,0 +1,175 @@
+"""A step has static shapes and never waits for the device, as far as a CPU can show."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cas.data.tokens import open_tokens
+from cas.model.backbones import FAMILIES, interface, layers
+from cas.model.devices import is_out_of_memory
+from cas.records import Recipe
+from cas_spaces.architecture import Architecture
+from cas_workers.training.batches import Batch
+from cas_workers.training.graphs import GraphError
+from cas_workers.training.step import Step, add_gradients, make_step
+from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
+from cas_workers.training.worker import set_up
+from tests.model.models import pin, shaken, tunable
+
+WEIGHT = torch.tensor(0.1)
+RECIPE = Recipe(window=16, stride=8, batch_tokens=64, sampled_classes=12, l2sp_rate=0.3)
+CASES = [(name, {"readout": family.readouts[-1]}) for name, family in FAMILIES.items()]
+CASES += [("bert", {"rnns": ("gru:8@1", "lstm:8@3"), "head": "mixture", "adapter": 2})]
+WAITS = ("nonzero", "unique", "masked_select", "masked_scatter", "_local_scalar_dense", "equal")
+
+
+class Waits(TorchDispatchMode):
+    """Counts what would wait for a GPU: reading a value, or sending it a new tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name = op.overloadpacket.__name__
+        indices = args[1] if name in ("index", "index_put", "index_put_") else ()
+        by_mask = any(each is not None and each.dtype == torch.bool for each in indices)
+        if by_mask or any(each in name for each in (*WAITS, "lift_fresh")):
+            self.found[name] += 1
+        return op(*args, **kwargs or {})
+
+
+def batch_of(model, seed, rows=9, inputs=7):
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(model.spec.vocabulary_size, size=(rows, inputs + 1))
+    return Batch(ids, rng.integers(1, inputs + 1, rows), fresh=True, is_ragged=True)
+
+
+def outcome(model, step):
+    model.zero_grad()
+    nats, _ = add_gradients(model, torch.float32, step)
+    return nats, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+@pytest.mark.parametrize(("family", "choices"), CASES)
+def test_one_graph_without_waits_serves_other_batches(tiny_base, family, choices):
+    model = shaken(tunable(pin(tiny_base(family)), **choices)).train()
+    first, other = batch_of(model, 0), batch_of(model, 1, rows=10)
+    static = [make_step(model, each.padded(8), {}, WEIGHT, static=True) for each in (first, other)]
+    assert static[0].layout == static[1].layout
+
+    def work(tensors):
+        return outcome(model, Step(static[0].layout, tensors))
+
+    with Waits() as waits:
+        work(static[0].tensors)
+    assert not waits.found
+    replayed = make_fx(work)(static[0].tensors)(static[1].tensors)
+    plain = outcome(model, make_step(model, other, {}, WEIGHT))
+    torch.testing.assert_close(replayed, plain, atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture
+def trainer(inputs):
+    def make(dropout=0, **recipe):
+        made, recipe = inputs(), replace(RECIPE, **recipe)
+        architecture = Architecture(base=made.base.name, depth=3, readout="query", dropout=dropout)
+        spec, train = (
+            model_spec(made, architecture, recipe),
+            open_tokens(made.tokens_folder, "train"),
+        )
+        start = first_checkpoint(spec, train)
+        return Trainer(spec, set_up(made, "cpu", 1), start, train, recipe, 0, torch.float32)
+
+    return make
+
+
+def losses(trainer):
+    return [float(trainer.train_step(1)) for _ in range(4)]
+
+
+def test_sampling_dropout_and_the_update_do_not_wait(trainer, monkeypatch):
+    monkeypatch.setattr(layers, "_POOL_SIZE", 0)  # Masks are drawn, as on a GPU.
+    made = trainer(dropout=0.1)
+    losses(made)
+    batch = batch_of(made.model, 0, rows=1)
+    step = make_step(made.model, batch, {}, WEIGHT, static=True)
+    assert step.layout.census.is_sampled
+    with Waits() as waits:
+        add_gradients(made.model, torch.float32, step)
+        made._optimiser.step(1)
+        made._l2sp.decay(1)
+        made.average.update(1, 4)
+    assert not waits.found
+
+
+def test_warming_up_learns_nothing(trainer):
+    warmed = trainer(dropout=0.1)
+    warmed.graphs = warmed._add_gradients
+    warmed.warm_up()
+    assert losses(warmed) == pytest.approx(losses(trainer(dropout=0.1)), rel=1e-5)
+
+
+def test_blocks_compile_whole_and_once_for_all_trials(trainer, monkeypatch, caplog):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    interface._compiled_call.cache_clear()
+    try:
+        for _ in range(2):
+            assert losses(trainer(compiled=True)) == pytest.approx(losses(trainer()), rel=1e-5)
+    finally:
+        interface._compiled_call.cache_clear()
+    assert (len(graphs), "without" in caplog.text) == (2, False)  # The last block has fewer rows.
+
+
+def failing(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+def test_fast_paths_that_fail_are_given_up_with_a_notice(trainer, monkeypatch, caplog):
+    monkeypatch.setattr(interface, "_compiled_call", failing(RuntimeError("no C compiler\nat all")))
+    made = trainer(compiled=True)
+    made.graphs = failing(GraphError("it waits"))
+    assert losses(made) == losses(trainer())
+    assert [each.partition("without ")[2] for each in caplog.messages] == [
+        "CUDA graphs: it waits",
+        "compiled blocks: no C compiler",
+    ]
+
+
+@pytest.mark.parametrize(("lead", "query", "skip"), [(2, False, 0), (2, True, 0), (0, True, 2)])
+def test_the_rule_for_fused_attention_is_the_mask(lead, query, skip):
+    reading = interface.Reading(query=query, skip=skip)
+    mask = layers.causal_frame(torch.empty(1, 6, 1), reading, 0, lead).mask
+    for rows in (len(mask), 6 - skip):
+        rule = layers._block_mask(lead, lead + 6, len(mask) - lead - 6, rows, mask.device).mask_mod
+        seen = rule(None, None, torch.arange(rows)[:, None], torch.arange(len(mask)))
+        assert torch.equal(seen, mask[-rows:] == 0)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "CUDA error: out of memory",
+    ],
+)
+def test_a_library_s_failure_to_allocate_is_a_lack_of_memory(message):
+    assert is_out_of_memory(RuntimeError(message))
+    assert not is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED"))

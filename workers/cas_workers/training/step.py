@@ -1,0 +1,106 @@
+"""A step's gradients, from tensors whose shapes the host has settled.
+
+Nothing here waits for the device, or sends it data, so a step can be recorded and replayed.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cas.model.backbones.interface import State
+from cas.model.devices import autocast
+from cas.model.heads import Census
+from cas.model.model import LanguageModel
+from cas_workers.training.batches import Batch
+
+_LEAST_TAIL_ROWS = 64
+_STATE = "state/"
+
+
+class Layout(NamedTuple):
+    """All that decides a step's work, besides its tensors' shapes."""
+
+    census: Census
+    skip: int = 0
+    compiled: bool = False
+
+
+class Step(NamedTuple):
+    layout: Layout
+    tensors: dict[str, Tensor]
+    """`ids`, `targets`, the loss's `weight`, and any carried state. With padding, either the
+    `places` of the real targets or whether each is `real`. Out of order, the `order`."""
+
+
+def make_step(
+    model: LanguageModel,
+    batch: Batch,
+    state: State,
+    weight: Tensor,
+    order: Tensor | None = None,
+    skip: int = 0,
+    *,
+    static: bool = False,
+    compiled: bool = False,
+) -> Step:
+    """A `static` step has some work to spare, so that many batches share its shapes."""
+    ids = torch.from_numpy(batch.ids)
+    host = {"ids": ids} if order is None else {"ids": ids[:, order], "order": order}
+    host["targets"] = targets = host["ids"][:, skip + 1 :].flatten()
+    real = (np.arange(skip, ids.shape[1] - 1) < batch.lengths[:, None]).flatten()
+    if static and (batch.is_ragged or not real.all()):
+        host["real"] = torch.from_numpy(real)
+    elif not real.all():
+        host["places"] = torch.from_numpy(np.flatnonzero(real))
+        host["targets"] = targets = targets[host["places"]]
+    census = model.softmax.census(targets)
+    if static:
+        rows = (max(_LEAST_TAIL_ROWS, 1 << (count - 1).bit_length()) for count in census.tails)
+        census = census._replace(tails=tuple(rows))
+    tensors = {name: _sent(tensor, weight.device) for name, tensor in host.items()}
+    carried = {_STATE + key: value for key, value in state.items()}
+    return Step(Layout(census, skip, compiled), tensors | carried | {"weight": weight})
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from memory that is not pinned would wait for all earlier work."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def add_gradients(model: LanguageModel, precision: torch.dtype, step: Step) -> tuple[Tensor, State]:
+    """Returns the total nats, and the state that the next window starts from."""
+    layout, tensors = step
+    state = {k.removeprefix(_STATE): v for k, v in tensors.items() if k.startswith(_STATE)}
+    reading = model.reading(order=tensors.get("order"), skip=layout.skip, compiled=layout.compiled)
+    with autocast(model.device, precision):
+        features, state = model(tensors["ids"][:, :-1], state, reading)
+        features = features.flatten(0, 1)
+        if "places" in tensors:
+            features = features.index_select(0, tensors["places"])
+        nats, gradient = model.softmax.learn(
+            features.detach(),
+            tensors["targets"],
+            tensors["weight"],
+            layout.census,
+            tensors.get("real"),
+        )
+    if features.requires_grad:
+        # As `features.backward(gradient)`, whose check of the shapes imports SymPy.
+        (features * gradient).sum().backward()
+    return nats, state
+
+
+class Loss:
+    """A step's nats per token. Reading it waits for that step, but not for any sent after it."""
+
+    def __init__(self, nats: Tensor) -> None:
+        self._nats, self._arrived = nats.to("cpu", non_blocking=True), None
+        if nats.is_cuda:
+            self._arrived = torch.cuda.current_stream().record_event()
+
+    def __float__(self) -> float:
+        if self._arrived:
+            self._arrived.synchronize()
+        return float(self._nats)
