@@ -16,8 +16,8 @@ import torch
 from safetensors.torch import load_model, save_model
 
 from benchmarks import stock
+from cas_workers.executors.cluster import start_local_ray
 from cas_workers.executors.interface import scratch_folder
-from cas_workers.executors.tune.cluster import start_local_ray
 
 STAGES = 4
 SAMPLE_TOKENS = 4000

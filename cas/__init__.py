@@ -97,6 +97,8 @@ def train(
     old_data: _Paths = (),
     study: str | None = None,
     blend: Literal["auto", "none"] = "auto",
+    workers: int | None = None,
+    ray_address: str | None = None,
     device: str = "auto",
     seed: int = 0,
     steps: int | None = None,
@@ -235,15 +237,17 @@ def load(
 
 def texts(documents: Iterable[str]) -> Path:
     """Strings in memory as something to give as `data`. Each is a document, like a table's row."""
-    from cas.files import atomic_file, cache_folder, short_hash
+    from cas.caches import entry
+    from cas.files import atomic_file, short_hash
 
     rows = []
     for text in [documents] if isinstance(documents, str) else documents:
         if not isinstance(text, str):
             raise InputError(f"A text must be a string, not {type(text).__name__}: {text!r:.60}.")
         rows.append(json.dumps({"text": text}) + "\n")
-    path = cache_folder(f"given/{short_hash(rows)}") / "texts.jsonl"
+    path = entry("given", short_hash(rows)) / "texts.jsonl"
     if not path.exists():
+        path.parent.mkdir(exist_ok=True)
         with atomic_file(path) as scratch, scratch.open("w") as file:
             file.writelines(rows)
     return path

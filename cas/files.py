@@ -6,12 +6,11 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from cas.errors import DamagedFileError, InputError
@@ -74,20 +73,6 @@ def cache_folder(kind: str) -> Path:
     """A folder for things that can be made again, and so may be deleted between runs."""
     folder = home() / "cache" / kind
     folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def cached_folder(
-    kind: str, key: str, write: Callable[[Path], None], is_whole: Callable[[Path], object]
-) -> Path:
-    """The cache's folder that `write` fills, unless it is there whole."""
-    folder = cache_folder(kind) / key
-    with FileLock(f"{folder}.lock"):
-        if not is_whole(folder):
-            for left_by_killed_writer in folder.parent.glob(f".{key}.*{PARTIAL}"):
-                shutil.rmtree(left_by_killed_writer, ignore_errors=True)
-            with atomic_folder(folder) as scratch:
-                write(scratch)
     return folder
 
 

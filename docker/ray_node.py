@@ -15,7 +15,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from cas_workers.executors.tune.cluster import keep_ray_on_loopback
+from cas_workers.executors.cluster import keep_ray_on_loopback
 
 _OBJECT_STORE_BYTES = 100 << 20
 _GRACE_SECONDS = 5

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from cas_workers.executors.tune.cluster import keep_ray_on_loopback
+from cas_workers.executors.cluster import keep_ray_on_loopback
 
 _NODE = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from cas.cli import ranking, search, serve, studies, use
+from cas.cli import cache, ranking, search, serve, studies, use
 from cas.cli.output import errors, show_notices
 from cas.errors import CasError, InputError
 
@@ -20,7 +20,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (search, studies, use, ranking, serve):
+for group in (search, studies, use, ranking, serve, cache):
     app.add_typer(group.app)
 
 

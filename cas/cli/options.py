@@ -63,6 +63,7 @@ Storage = Annotated[
     str | None,
     Option(metavar="URL", help="The database, if not CAS_STORAGE or SQLite in CAS_HOME."),
 ]
+RayAddress = Annotated[str | None, Option(help="A Ray cluster to use: HOST:PORT, or auto.")]
 NewName = Annotated[str | None, Option(metavar="NAME", help="A name for the study.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON value.")]
 StudyName = Annotated[str, Argument(metavar="STUDY", show_default=False)]

@@ -4,6 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -14,6 +15,7 @@ from typer import Argument, Option, Typer
 from cas.cli import options
 from cas.cli.files import destination, input_path, input_patterns, shard_sinks
 from cas.cli.output import errors, print_json, results
+from cas.errors import InputError
 
 if TYPE_CHECKING:
     from cas.progress import Observer
@@ -68,6 +70,7 @@ def filter_rows(
         Path | None, Option(metavar="PATH", help="The same, for the other rows.")
     ] = None,
     precision: options.Precision = None,
+    ray_address: options.RayAddress = None,
     device: options.Device = "auto",
     storage: options.Storage = None,
     as_json: Figures = False,
@@ -79,11 +82,14 @@ def filter_rows(
     from cas.data.reading.source import Reading
     from cas.data.records import noted
     from cas.data.shards import check_copyable, copy_rows, find_shards
-    from cas.inference.filtering import Ranker, parse_cut, select
-    from cas.inference.model import open_model
+    from cas.inference.filtering import Ranker, RemoteRanker, parse_cut, select
+    from cas.inference.model import find_model
     from cas.inference.scoring import round_on
+    from cas.records import Hardware
 
     cut = parse_cut(keep, threshold)
+    if ray_address and "-" in (file or ["-"]):
+        raise InputError("A cluster cannot read standard input: name files that every node sees.")
     reading = noted(
         Reading(field=field, encoding=encoding, header=header, read_as=read_as, skip_bad=skip_bad)
     )
@@ -92,9 +98,15 @@ def filter_rows(
         sinks = shard_sinks(shards, patterns, out, rejects, as_json)
         for shard in shards:
             check_copyable(shard, reading, score_field)
-        models = [
-            open_model(name, device, storage, keep_whitespace) for name in (model, against) if name
-        ]
+        here = "cpu" if ray_address else device  # A GPU is left to the cluster's workers.
+        models, openers = zip(
+            *(
+                find_model(name, here, storage, keep_whitespace)
+                for name in (model, against)
+                if name
+            ),
+            strict=True,
+        )
         for each in models:
             round_on(
                 each, precision, (row.text or "" for row in read_rows(shards[0].source, reading))
@@ -105,9 +117,18 @@ def filter_rows(
             by=by,
             keep_degenerate=keep_degenerate,
         )
+        files = [(each.source, ranker.shard_file(each.source, reading)) for each in shards]
+        unscored = [(replace(s, path=s.path.absolute()), f) for s, f in files if not f.exists()]
         with _progress(out is None and not as_json) as observer:
+            if ray_address and unscored:
+                from cas_workers.executors.spreading import spread
+
+                quiet = replace(reading, note=Reading().note)
+                remote = RemoteRanker(openers, precision, device, quiet, by, keep_degenerate)
+                done = spread(remote, unscored, Hardware(device=device, ray_address=ray_address))
+                deque(observer.counting(done, f"of {len(unscored)} files"), maxlen=0)
             costs, known = zip(
-                *(ranker.shard_costs(each.source, reading, observer) for each in shards),
+                *(ranker.shard_costs(source, reading, file, observer) for source, file in files),
                 strict=True,
             )
         selection, start = select(np.concatenate(costs), cut), 0
@@ -118,9 +139,10 @@ def filter_rows(
                         shard.source, reading, selection.copying(start, is_kept, score_field), sink
                     )
             start += len(own)
-        for shard in shards:
-            ranker.shard_file(shard.source, reading).unlink(missing_ok=True)
-    figures = selection.report() | {"files": len(shards), "files_resumed": sum(known)}
+        for _, file in files:
+            file.unlink(missing_ok=True)
+    resumed = min(sum(known), len(shards) - len(unscored))
+    figures = selection.report() | {"files": len(shards), "files_resumed": resumed}
     _show(figures, _kept_line(figures), out, as_json)
 
 

@@ -54,7 +54,7 @@ def search(
     steps: Annotated[
         int | None, Option(help="Size slices in steps, for a repeatable search.")
     ] = None,
-    ray_address: Annotated[str | None, Option(help="HOST:PORT of a Ray cluster to use.")] = None,
+    ray_address: options.RayAddress = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, and stop.")] = False,
     storage: options.Storage = None,
     as_json: options.AsJson = False,
@@ -118,6 +118,10 @@ def train(
     old_data: options.OldData = None,
     study: options.NewName = None,
     blend: options.Blend = "auto",
+    workers: Annotated[
+        int | None, Option(help="How many share each batch: by default one, or all of a cluster.")
+    ] = None,
+    ray_address: options.RayAddress = None,
     device: options.Device = "auto",
     seed: options.Seed = 0,
     steps: Annotated[int | None, Option(help="Train for this many steps.")] = None,

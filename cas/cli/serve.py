@@ -23,7 +23,7 @@ def serve(
         Path | None, Option(metavar="DIR", help="The folder whose files requests may name.")
     ] = None,
     max_searches: Annotated[int, Option(min=0, help="How many may run at once.")] = 2,
-    ray_address: Annotated[str | None, Option(help="HOST:PORT of a Ray cluster to use.")] = None,
+    ray_address: options.RayAddress = None,
     storage: options.Storage = None,
 ) -> None:
     """Serve the dashboard and the REST API. If CAS_TOKEN is set, requests must bear it."""

@@ -56,12 +56,12 @@ class Meter:
     ) -> None:
         self.budget, self._now = budget, now
         self._spent, self._since, self._devices = already_seconds, now(), 1
-        self._lock = threading.RLock()
+        self._lock, self._group = threading.RLock(), 1
         self.reserved_seconds = 0.0
         """Kept back for what follows the last job, such as an export."""
 
     def _rate(self, devices: int) -> int:
-        return devices if self.budget.kind == "device" else min(devices, 1)
+        return devices * self._group if self.budget.kind == "device" else min(devices, 1)
 
     @property
     def spent_seconds(self) -> float:
@@ -73,9 +73,11 @@ class Meter:
         left = self.budget.seconds - self.reserved_seconds - self.spent_seconds - aside_seconds
         return left / max(1, self._rate(devices or self._devices))
 
-    def hold(self, devices: int) -> None:
+    def hold(self, devices: int, group: int | None = None) -> None:
+        """From now on, each counts as a `group` of so many, which stay held through every job."""
         with self._lock:
             self._spent, self._since, self._devices = self.spent_seconds, self._now(), devices
+            self._group = group or self._group
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -15,6 +15,11 @@ _DISPATCH_SECONDS = 0.4
 _LEAST_PATIENCE_SECONDS = 30
 _FINISH_MARGIN = 1.15
 _CORE_SPEED, _LATENCY_TOKENS, _ROUNDING_WORK = 3e10, 4 * 32, 1200
+_EXCHANGE_BYTES_PER_SECOND = {True: 2e10, False: 1e9}
+"""Assumed, not measured: PCIe within one machine, and 10 Gbit/s between machines."""
+_GROUP_START_SECONDS, _WORTH_A_GROUP = 60, 1.3
+_COMPILING_SECONDS = 300
+"""How long compiling may go on with no sign of progress."""
 _COUNTING_SHARE = 0.1
 """Of the budget, at most, for counting n-grams."""
 
@@ -76,7 +81,8 @@ class Cost:
     def patience_seconds(self) -> float:
         """Far longer than a step, or than reading or writing the weights on a slow disk."""
         weights = max(4 * self._traits.parameters, self.checkpoint_bytes)
-        return _LEAST_PATIENCE_SECONDS + 30 * (self.step_seconds + weights / _DISK_BYTES_PER_SECOND)
+        least = _LEAST_PATIENCE_SECONDS + _COMPILING_SECONDS * self._recipe.compiled
+        return least + 30 * (self.step_seconds + weights / _DISK_BYTES_PER_SECOND)
 
     def figures_seconds(self, words: float = math.inf) -> float:
         """To score so much of both held-out splits, with any blend."""
@@ -178,6 +184,18 @@ def planned_tokens(plan: Plan, base: BasePlan) -> int:
     price, left = cost(base), plan.allowance.alone_seconds - plan.race_seconds
     left -= price.finish_seconds(left, plan.sample_words) + price.check_seconds(plan.sample_words)
     return min(base.tokens, round(max(0, left) / price.training_seconds(1)))
+
+
+def pays_in_parallel(plan: Plan, architecture: Architecture, gpus: int, one_machine: bool) -> bool:
+    """Whether time is scarce, and the GPUs would get through clearly more of the text together."""
+    base = plan.of(architecture)
+    if plan.allowance.steps or base.saturated:
+        return False
+    price, rows = cost(base, architecture), base.recipe.batch_tokens // base.recipe.window
+    exchange = 8 * price.trainable_parameters / _EXCHANGE_BYTES_PER_SECOND[one_machine]
+    speedup = price.step_seconds / (price.step_seconds * -(-rows // gpus) / rows + exchange)
+    training = 1 - _GROUP_START_SECONDS / plan.allowance.alone_seconds
+    return speedup * training > _WORTH_A_GROUP
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
+from cas.caches import entry
 from cas.data.reading.source import Source, sha256, stamp
 from cas.data.text import Split, Unit
 from cas.errors import InputError
-from cas.files import atomic_file, cache_folder
+from cas.files import atomic_file
 
 Progress = Callable[[str, int, int], None]
 """Told a file's name, the bytes done, and the bytes in all or 0 if that is unknown."""
@@ -68,7 +69,7 @@ def corpus_files(corpus: NamedCorpus, progress: Progress | None = None) -> list[
     """The files of one whole copy: from `CAS_DATA_DIR`, the cache, a package or the network."""
     if files := _in_data_folder(corpus):
         return files
-    folder = cache_folder("downloads") / corpus.name
+    folder = entry("downloads", corpus.name)
     folder.mkdir(exist_ok=True)
     with FileLock(folder / ".lock"):
         return (

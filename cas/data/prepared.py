@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cas.caches import cached_folder
 from cas.data.reading.source import Source, sha256, stamp
 from cas.data.text import SEGMENT_CHARACTERS, Corpus, Layout, Segment, Split, Unit, cut, detect_unit
 from cas.errors import CasError
-from cas.files import cached_folder, short_hash
+from cas.files import short_hash
 
 FORMAT = 3
 """Part of every text folder's name. Raise it when the same files would give other text."""

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cas.caches import cached_folder
 from cas.data.lexicon import Lexicon
 from cas.data.prepared import read_manifest, write_manifest
 from cas.data.text import Corpus, Layout, Segment, Split
 from cas.errors import DamagedFileError
-from cas.files import cached_folder, short_hash
+from cas.files import short_hash
 
 FORMAT = 1
 SPAN_WORDS = 128

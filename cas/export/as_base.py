@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cas.files import cached_folder, short_hash, stamp
+from cas.caches import cached_folder
+from cas.files import short_hash, stamp
 from cas.pretrained.base import FORMAT, Base, is_whole, write_manifest
 from cas.pretrained.hub import ALIASES, SCRATCH, is_export
 from cas.store.studies import Studies

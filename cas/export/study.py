@@ -45,6 +45,14 @@ def load_study(
     return loaded
 
 
+def load_best(study: Study, device: str) -> Loaded:
+    """As `load_study`, for a process that has no database."""
+    folder = only_export(study)
+    loaded = load_export(folder, device) if folder else read_best(study, device).loaded
+    set_precision(loaded.model, None)
+    return loaded
+
+
 def only_export(study: Study) -> Path | None:
     """A finished `cas train` keeps no weights of its own, unless its export is not CAS's."""
     training = study.settings.training

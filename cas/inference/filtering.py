@@ -3,8 +3,9 @@
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import tee
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -12,17 +13,21 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from cas.caches import entry
 from cas.data.lexicon import UNKNOWN_WORD
 from cas.data.reading.formats import read_rows
 from cas.data.reading.rows import Column, Copying
 from cas.data.reading.source import Reading, Source, stamp
 from cas.data.text import UNSPACED
 from cas.errors import InputError
-from cas.files import atomic_file, cache_folder, short_hash
+from cas.files import atomic_file, short_hash
 from cas.inference.scoring import score_texts
+from cas.model.devices import choose_device
 from cas.model.model import Loaded
+from cas.model.precision import set_precision
 from cas.progress import Observer
 from cas.records import perplexity
+from cas_spaces.coordinates.precision import Precision
 
 By = Literal["word", "token", "byte"]
 Costs = NDArray[np.float64]
@@ -117,13 +122,12 @@ class Ranker:
         models = [_fingerprint(each) for each in (self.model, self.against) if each]
         options = self.by, self.keep_degenerate, {**asdict(reading), "note": None}
         key = short_hash(models, options, source.path.resolve(), source.member, stamp(source.path))
-        return cache_folder("scores") / f"{key}.npy"
+        return entry("scores", f"{key}.npy")
 
     def shard_costs(
-        self, source: Source, reading: Reading, observer: Observer
+        self, source: Source, reading: Reading, file: Path, observer: Observer
     ) -> tuple[Costs, bool]:
-        """And whether an earlier run had them."""
-        file = self.shard_file(source, reading)
+        """And whether its `file` had them."""
         try:
             return np.load(file, allow_pickle=False), True
         except (OSError, ValueError, EOFError):
@@ -132,6 +136,31 @@ class Ranker:
         with atomic_file(file) as scratch, scratch.open("wb") as out:
             np.save(out, costs)
         return costs, False
+
+
+@dataclass
+class RemoteRanker:
+    """Writes a shard's costs to its file, on a worker that opens the models for itself."""
+
+    openers: Sequence[Callable[[str], Loaded]]
+    precision: Precision | None
+    device: str
+    reading: Reading
+    by: By
+    keep_degenerate: bool
+
+    @cached_property
+    def _ranker(self) -> Ranker:
+        model, *others = (opener(choose_device(self.device)) for opener in self.openers)
+        for each in (model, *others) if self.precision else ():
+            set_precision(each.model, self.precision)
+        against = others[0] if others else None
+        return Ranker(
+            model=model, against=against, by=self.by, keep_degenerate=self.keep_degenerate
+        )
+
+    def __call__(self, shard: tuple[Source, Path]) -> None:
+        self._ranker.shard_costs(shard[0], self.reading, shard[1], Observer())
 
 
 def _fingerprint(loaded: Loaded) -> object:

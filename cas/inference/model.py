@@ -1,7 +1,7 @@
 """The model that `cas.load` returns, and what a name given as MODEL means."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress
@@ -155,6 +155,10 @@ def _clean(text: object) -> str:
     return clean_row(text, indented=True)
 
 
+Opener = Callable[[str], Loaded]
+"""Takes a device. It needs only files, so it can be sent to another of a cluster's machines."""
+
+
 def open_model(
     name: str,
     device: str = "auto",
@@ -163,38 +167,54 @@ def open_model(
     precision: Precision | None = None,
 ) -> Loaded:
     """A folder is opened without touching the database."""
+    return find_model(name, device, storage, keep_whitespace, precision)[0]
+
+
+def find_model(
+    name: str,
+    device: str,
+    storage: str | None,
+    keep_whitespace: bool,
+    precision: Precision | None = None,
+) -> tuple[Loaded, Opener]:
+    """The model, and how to open the same one again."""
     check_precision(precision)
-    loaded = _open(name, device, storage)
+    loaded, opener = _find(name, choose_device(device), storage)
+    adjust = partial(_adjusted, name, keep_whitespace, precision)
+    return adjust(loaded), lambda device: adjust(opener(device))
+
+
+def _adjusted(name: str, whitespace: bool, precision: Precision | None, loaded: Loaded) -> Loaded:
     if precision:
         set_precision(loaded.model, precision)
-    return (
-        Loaded(loaded.model, loaded.lexicon.keeping_whitespace(name)) if keep_whitespace else loaded
-    )
+    return Loaded(loaded.model, loaded.lexicon.keeping_whitespace(name)) if whitespace else loaded
 
 
-def _open(name: str, device: str, storage: str | None) -> Loaded:
-    chosen, folder = choose_device(device), Path(name).expanduser()
-    if is_export(folder):
-        return load_export(folder, chosen)
-    if not (folder / "config.json").is_file() and (best := _of_study(name, storage, chosen)):
+def _find(name: str, device: str, storage: str | None) -> tuple[Loaded, Opener]:
+    if is_export(folder := Path(name).expanduser()):
+        return load_export(folder, device), partial(load_export, folder.resolve())
+    if not (folder / "config.json").is_file() and (best := _of_study(name, storage, device)):
         return best
     if name in SCRATCH:
         raise InputError(f"{name} has no weights until it is trained: use `cas train`.")
 
     def check(config: dict[str, Any]) -> None:
         traits = traits_of(name, config, config["vocab_size"])
-        check_room(replace(traits, weight_bytes=4), memory_bytes(chosen))
+        check_room(replace(traits, weight_bytes=4), memory_bytes(device))
 
     try:
         base = pin_published(name, locate(name, check), check)
     except InputError as error:
         raise InputError(f"{name!r} is neither a study nor an exported model. {error}") from None
-    return load_untuned(base, *usual_window(base_traits(base)), chosen)
+    opener = partial(load_untuned, base, *usual_window(base_traits(base)))
+    return opener(device), opener
 
 
-def _of_study(name: str, storage: str | None, device: str) -> Loaded | None:
-    from cas.export.study import load_study  # SQLAlchemy is slow to import.
+def _of_study(name: str, storage: str | None, device: str) -> tuple[Loaded, Opener] | None:
+    from cas.export.study import load_best, load_study  # SQLAlchemy is slow to import.
     from cas.store.studies import open_studies
 
     with open_studies(storage) as studies:
-        return load_study(studies, name, device) if studies.find(name) else None
+        if not studies.find(name):
+            return None
+        return load_study(studies, name, device), partial(load_best, studies.get(name))

@@ -1,11 +1,15 @@
 """Which device to use, and at what precision."""
 
+import logging
+import os
 import re
+import warnings
 from typing import Literal
 
 import torch
 
 from cas.errors import InputError
+from cas.machine import has_gpu_driver, usable_cores, usable_memory_bytes
 
 DeviceKind = Literal["cpu", "cuda"]
 
@@ -16,9 +20,50 @@ _NO_MEMORY = re.compile(r"can't allocate memory|out of memory|_ALLOC(ATION)?_FAI
 def choose_device(wanted: str) -> DeviceKind:
     if wanted not in ("auto", "cpu", "cuda"):
         raise InputError(f"There is no device {wanted!r}: choose auto, cpu or cuda.")
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise InputError("PyTorch finds no GPU on this machine: use --device cpu.")
-    return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    if wanted == "cpu":
+        return "cpu"
+    if count_gpus(wanted):
+        _try_gpu()
+        return "cuda"
+    if has_gpu_driver() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        logging.getLogger("cas").warning("%s The CPU is used instead.", _why_no_gpu())
+    return "cpu"
+
+
+def count_gpus(wanted: str) -> int:
+    """This makes no CUDA context, which would lock workers out of a GPU in exclusive mode."""
+    with warnings.catch_warnings(action="ignore"):
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if wanted == "cuda" and not count:
+        raise InputError(f"{_why_no_gpu()} To go on without one, use --device cpu.")
+    return count
+
+
+def _why_no_gpu() -> str:
+    cause = "this build of it is for CPUs alone"
+    if torch.version.cuda or torch.version.hip:
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:  # It says so if the driver is too old.
+            cause = _first_line(error)
+    return f"PyTorch finds no GPU on this machine: {cause}."
+
+
+def _try_gpu() -> None:
+    try:
+        torch.ones(1, device="cuda").add_(1).item()
+    except RuntimeError as error:
+        remedy = "Free it of other programs"
+        if "kernel image" in str(error):
+            remedy = f"Install a PyTorch that is built for the {torch.cuda.get_device_name()}"
+        raise InputError(
+            f"The GPU cannot be used: {_first_line(error)}. {remedy}, or use --device cpu."
+        ) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def training_precision(device: torch.device) -> torch.dtype:
@@ -32,9 +77,7 @@ def training_precision(device: torch.device) -> torch.dtype:
 
 
 def memory_bytes(device: str) -> int:
-    import psutil  # The training loop imports this module, and must not need it.
-
-    return torch.cuda.mem_get_info()[1] if device == "cuda" else psutil.virtual_memory().total
+    return torch.cuda.mem_get_info()[1] if device == "cuda" else usable_memory_bytes()
 
 
 def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:

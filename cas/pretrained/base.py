@@ -14,10 +14,11 @@ from typing import Any
 
 from tokenizers import Tokenizer, models
 
+from cas.caches import cached_folder
 from cas.data.lexicon import UNKNOWN_WORD, Conventions
 from cas.data.text import Corpus
 from cas.errors import InputError
-from cas.files import cached_folder, checksum, link_or_copy, short_hash
+from cas.files import checksum, link_or_copy, short_hash
 from cas.pretrained.hub import Check, Source, read_config, read_json, weight_files
 from cas.pretrained.tokenizer import learn_pieces, learn_words, load_tokenizer, named_end_id
 from cas.values import check_format, from_json, to_json

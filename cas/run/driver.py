@@ -80,11 +80,18 @@ class Driver:
                     self._warn()
 
     def _dispatch(self) -> None:
-        executor = self._executor
+        executor, waiting = self._executor, self._having("waiting")
+        if (
+            waiting
+            and executor.kind != "local"
+            and not (self._jobs.settings.training or executor.running)
+        ):
+            executor.become("train" if self._jobs.is_data_parallel(waiting[0]) else "tune")
         while executor.free and (taken := self._take()):
             executor.submit(*taken)
         executor.resize(self._wanted_workers)
-        self._meter.hold(self._jobs.pool.devices(max(1, executor.ready)))
+        devices = self._jobs.pool.devices
+        self._meter.hold(devices(max(1, executor.ready)), group=devices(executor.group))
 
     def _listen(self) -> None:
         for ticket, report in self._executor.poll():
@@ -128,7 +135,8 @@ class Driver:
         """None if the trial is not to run."""
         if trial.proposal.averages:
             return self._jobs.average(trial, self._wanted_workers)
-        job = self._jobs.train(trial, self._log.trials, self._wanted_workers, self._reserve(trial))
+        workers, group = self._wanted_workers, self._executor.group
+        job = self._jobs.train(trial, self._log.trials, workers, self._reserve(trial), group)
         if self._is_outgrown:  # It ends where it is, so that the next plan can go on from there.
             return replace(job, limit_seconds=0, pace=None) if trial.progress.steps else None
         return job if job.limit_seconds > 1.5 * job.check_seconds or not self._log.best else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cas.controller.budget import Meter
-from cas.controller.costs import SHUTDOWN_SECONDS, Cost, Reserve, cost
+from cas.controller.costs import SHUTDOWN_SECONDS, Cost, Reserve, cost, pays_in_parallel
 from cas.records import Plan, Settings, Trial
 from cas.store.folder import StudyFolder
 from cas_spaces.architecture import Architecture
@@ -47,12 +47,20 @@ class JobMaker:
         """Whether its speed can be set against the plan's. Alone, it has other workers' cores."""
         is_alone = trial.proposal.stage in ("warm-up", "final")
         shares_cores = self.pool.sharing(self.pool.workers) > 1 and not self.pool.gpus
-        return not (self.plan.allowance.steps or (is_alone and shares_cores))
+        is_faster = (is_alone and shares_cores) or self.is_data_parallel(trial)
+        return not (self.plan.allowance.steps or is_faster)
+
+    def is_data_parallel(self, trial: Trial) -> bool:
+        """Whether all of a search's GPUs train it together. A device budget would gain nothing."""
+        plan, pool = self.plan, self.pool
+        if trial.proposal.stage != "final" or self.meter.budget.kind == "device" or not pool.gpus:
+            return False
+        return pays_in_parallel(plan, trial.architecture, pool.workers, pool.one_machine)
 
     def train(
-        self, trial: Trial, trials: Sequence[Trial], running: int, reserve: Reserve
+        self, trial: Trial, trials: Sequence[Trial], running: int, reserve: Reserve, group: int = 1
     ) -> TrainJob:
-        """For one of `running` workers."""
+        """For one of `running` workers, or for a `group` of them."""
         proposal, price = trial.proposal, self._cost(trial.architecture)
         control = None if proposal.control is None else trials[proposal.control]
         paces = control and control.state == "complete" and not proposal.schedule.decays
@@ -66,7 +74,7 @@ class JobMaker:
         averaging = 1.5 * price.averaging_seconds(self.plan.sample_words, running) * is_whole
         return TrainJob(
             **self._shared(trial),
-            sharing=self.pool.sharing(running),
+            sharing=self.pool.sharing(running * group),
             snapshot=self.folder.snapshot(trial.number),
             parent=None if inherited is None else self.folder.checkpoint(inherited),
             rival=control.progress.curve[0] if control and paces else None,

@@ -60,6 +60,10 @@ def make_plan(
     else:
         observer.doing("Measuring throughput")
         workloads = [measured(each, settings, executor, pool) for each in inputs]
+        workloads = [each.slowed(1, 1 / executor.group) for each in workloads]
+    if executor.group > 1:
+        meter.hold(1, group=pool.devices(executor.group))
+        pool = replace(pool, workers=1)
     if settings.training:
         meter.reserved_seconds = 1 + 4 * workloads[0].traits.parameters / _EXPORT_BYTES_PER_SECOND
     strategy, left = strategy_of(settings), allowance(meter, pool, settings.steps)

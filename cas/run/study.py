@@ -161,9 +161,10 @@ class _Run:
                 study.plan.allowance.alone_seconds, study.plan.sample_words
             )
         )
-        if study.settings.training or is_late:
-            return Executor("local", replace(study.settings.hardware, ray_address=None, workers=1))
-        return Executor("tune", study.settings.hardware)
+        hardware, training = study.settings.hardware, study.settings.training
+        if is_late or (training and (hardware.workers or 1) == 1 and not hardware.ray_address):
+            return Executor("local", replace(hardware, ray_address=None, workers=1))
+        return Executor("train" if training else "tune", hardware)
 
     def _prepare_and_plan(self, executor: Executor) -> JobMaker:
         studies, study = self._studies, self._study
@@ -189,7 +190,7 @@ class _Run:
             plan=plan,
             inputs=inputs,
             folder=folder_of(study),
-            pool=executor.pool,
+            pool=replace(executor.pool, workers=executor.pool.workers // executor.group),
             meter=self._meter,
         )
 

@@ -1,6 +1,9 @@
 """The quick part of `python -m benchmarks.faults`: several faults in each search."""
 
+import json
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -42,3 +45,8 @@ def test_killed_at_half_the_budget_a_search_has_the_other_half(tmp_path, tiny_ba
         time.sleep(1)
         assert scene.view()["budget"] == killed["budget"]
         scene.finish()
+
+
+def test_a_storm_of_faults_loses_no_trial_and_no_best_model():
+    said = subprocess.check_output([sys.executable, "-m", "tests.faults.storm", "--faults", "12"])
+    assert all(json.loads(said)[kind] for kind in ("kill", "full disk", "damaged file"))

@@ -2,21 +2,27 @@
 
 import ipaddress
 import json
+import os
 import subprocess
 import sys
+from contextlib import chdir
 from unittest.mock import patch
 
 import psutil
 import pytest
 import ray
+from typer.testing import CliRunner
 
 import cas
+from cas.cli.main import app
 from cas.controller.budget import Meter
 from cas.controller.costs import Cost
 from cas.errors import InputError
 from cas.files import cache_folder
 from cas.records import Rounds
-from cas_workers.executors.tune.cluster import keep_ray_on_loopback
+from cas.run import jobs
+from cas_workers.executors.cluster import keep_ray_on_loopback
+from cas_workers.executors.interface import Executor
 from tests import clusters, stand_in
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -105,3 +111,28 @@ def test_a_home_that_the_nodes_do_not_share_is_refused(search, tmp_path, monkeyp
     (cache_folder("") / "nodes").symlink_to("/proc/self/cwd")
     with pytest.raises(InputError, match="Mount one CAS_HOME"):
         search()
+
+
+def test_a_cluster_filters_as_one_process_does(cluster, cas, tiny_base, corpus_folder, tmp_path):
+    lines = (corpus_folder / "train.txt").read_text().splitlines()
+    (tmp_path / "in").mkdir()
+    for shard in range(4):
+        (tmp_path / f"in/{shard}.txt").write_text("\n".join(lines[shard:200:4]))
+    flags = ["filter", str(tiny_base()), "in", "--keep", "30%", "--json"]
+    there = {"cwd": tmp_path, "env": os.environ | {"RAY_ADDRESS": cluster.address}}
+    spread = cas(*flags, "--out", "many", "--ray-address", "auto", **there)
+    with chdir(tmp_path):
+        alone = CliRunner().invoke(app, [*flags, "--out", "one"], catch_exceptions=False)
+    assert json.loads(spread.stdout) == pytest.approx(json.loads(alone.stdout))
+    one, many = ({f.name: f.read_text() for f in (tmp_path / n).iterdir()} for n in ("one", "many"))
+    assert (many, len(many)) == (one, 4)
+
+
+def test_final_training_is_shared_where_it_pays(search, monkeypatch):
+    kinds, submit = [], Executor.submit
+    monkeypatch.setattr(jobs, "pays_in_parallel", lambda *_: True)
+    monkeypatch.setattr(
+        Executor, "submit", lambda e, *job: kinds.append(e.group) or submit(e, *job)
+    )
+    study = search(steps=2, workers=2, strategy="start", blend="none")
+    assert (kinds, study["best"]["test"]["complete"]) == ([1, 2, 2], True)

@@ -16,7 +16,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal, Self
@@ -30,7 +31,7 @@ from cas.records import Hardware
 from cas_workers.executors.link import Orders, Pool, Setup, kill
 from cas_workers.jobs import Job, Report
 
-Kind = Literal["local", "tune"]
+Kind = Literal["local", "tune", "train"]
 
 _POLL_SECONDS = 0.2
 _START_SECONDS = 300.0
@@ -87,6 +88,11 @@ class Executor:
         """Whether a job would begin at once, as its time limit assumes."""
         return self.ready > len(self.running)
 
+    @property
+    def group(self) -> int:
+        """How many workers share each job."""
+        return self.pool.workers if self.pool and self.kind == "train" else 1
+
     def submit(self, ticket: int, job: Job) -> None:
         due = clock.now() + max(job.patience_seconds, _HANDOVER_SECONDS)
         self.running[ticket] = _Running(job.patience_seconds, due)
@@ -107,6 +113,13 @@ class Executor:
         if workers != self._wanted:
             self._wanted = workers
             self._send(Orders(workers=workers))
+
+    def become(self, kind: Kind) -> None:
+        """Give up the workers, which must be idle, for those of another kind."""
+        if kind != self.kind:
+            self._end()
+            self.kind = kind
+            self._start()
 
     def stop_jobs(self) -> None:
         """Ask the running jobs to save themselves and end."""
@@ -188,24 +201,21 @@ class Executor:
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._orders, answers = self._spawn()
         threading.Thread(target=_receive, args=(answers, self._inbox), daemon=True).start()
-        self._send(Setup(self._hardware, self._runner, self._scratch))
+        self._send(Setup(self._hardware, self._runner, self._scratch, self.pool is not None))
         self._send(Orders(workers=self._wanted))
 
     def _spawn(self) -> tuple[IO[bytes], IO[bytes]]:
         """Ctrl-C and a service manager signal every process, but only the driver may act on it."""
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-        try:
-            with (self._scratch / "errors").open("wb") as errors:
-                self._child = child = subprocess.Popen(
-                    [sys.executable, "-P", "-m", f"cas_workers.executors.{self.kind}"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=errors,
-                    env=environment,
-                )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        with _signals_blocked(), (self._scratch / "errors").open("wb") as errors:
+            self._child = child = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"cas_workers.executors.{self.kind}"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=environment,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
         assert child.stdin and child.stdout
         return child.stdin, child.stdout
 
@@ -230,6 +240,16 @@ class Executor:
             self._orders.flush()
 
 
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """A child inherits this. Windows has no such mask, but a group of its own does the same."""
+    with ExitStack() as stack:
+        if mask := getattr(signal, "pthread_sigmask", None):
+            before = mask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+            stack.callback(mask, signal.SIG_SETMASK, before)
+        yield
+
+
 def _receive(answers: IO[bytes], inbox: "queue.SimpleQueue[object]") -> None:
     """None follows the last message."""
     with answers, suppress(EOFError, OSError, pickle.UnpicklingError):
@@ -240,7 +260,8 @@ def _receive(answers: IO[bytes], inbox: "queue.SimpleQueue[object]") -> None:
 
 def scratch_folder(shared: bool) -> Path:
     """A cluster's nodes must all see it. Otherwise it holds sockets, so its path must be short."""
-    root = Path(tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp")
+    is_short = len(tempfile.gettempdir()) < 16 or sys.platform == "win32"
+    root = Path(tempfile.gettempdir() if is_short else "/tmp")
     root = cache_folder(f"scratch/{socket.gethostname()}") if shared else root
     for old in root.glob("cas-ray-*"):
         with suppress(ValueError):

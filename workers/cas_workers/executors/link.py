@@ -22,13 +22,12 @@ from typing import IO, Any, NamedTuple, NoReturn
 import psutil
 
 from cas.errors import CasError, InputError
+from cas.machine import has_gpu_driver
 from cas.records import Hardware
 from cas_workers.jobs import Job, Report
 
 REPORT_SECONDS = 1.0
 """Between two reports of a running job, each of which is written to the database."""
-
-_GPU_DRIVERS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/nvgpu", "/dev/kfd", "/dev/dxg")
 
 Runner = Callable[[Job, Callable[[Report], None], threading.Event], Report]
 
@@ -37,6 +36,8 @@ class Setup(NamedTuple):
     hardware: Hardware
     runner: str
     scratch: Path
+    again: bool = False
+    """Whether workers have been lost, so that a cluster may have fewer than were asked for."""
 
 
 class Orders(NamedTuple):
@@ -78,14 +79,12 @@ def load(name: str) -> Any:
 def local_pool(hardware: Hardware) -> Pool:
     """One worker for each GPU unless fewer are asked for; without GPUs, one."""
     # torch takes seconds to import, so it is asked only where it could find a GPU.
-    has_driver = sys.platform != "linux" or any(Path(each).exists() for each in _GPU_DRIVERS)
-    if hardware.device == "cuda" or (hardware.device == "auto" and has_driver):
-        import torch
+    may_have_one = sys.platform != "linux" or has_gpu_driver()
+    if hardware.device == "cuda" or (hardware.device == "auto" and may_have_one):
+        from cas.model.devices import count_gpus
 
-        from cas.model.devices import choose_device
-
-        if choose_device(hardware.device) == "cuda":
-            return Pool(workers=at_most(hardware, torch.cuda.device_count(), "GPUs"), gpus=True)
+        if count := count_gpus(hardware.device):
+            return Pool(workers=at_most(hardware, count, "GPUs"), gpus=True)
     return Pool(workers=hardware.workers or 1, gpus=False)
 
 

@@ -140,11 +140,17 @@ class Trainer:
         return Loss(nats)
 
     def _own_rows(self, count: int) -> slice:
-        """Of a batch. With `_pooled`, this is where data-parallel training differs."""
+        """Of a batch. This and the next three are where data-parallel training differs."""
         return slice(count)
 
     def _pooled(self, nats: Tensor) -> Tensor:
         return nats
+
+    def _all_states(self) -> dict[int, State]:
+        return self._states
+
+    def close(self) -> None:
+        pass
 
     def _gradients(self, batch: Batch) -> tuple[Tensor, State]:
         """A fast path that fails is given up, and running out of memory splits the batch."""
@@ -177,7 +183,7 @@ class Trainer:
     def _try_gradients(self, batch: Batch, own: Batch, size: int) -> tuple[Tensor, State]:
         """For its `own` rows, `size` at a time. The nats are per token of the whole batch."""
         self._reseed()
-        graphs = self.graphs if size == len(own.ids) else None
+        graphs = self.graphs if 0 < size == len(own.ids) else None
         if graphs and own.is_ragged:
             own = own.padded(self.model.spec.window)
             size = len(own.ids)
@@ -202,7 +208,7 @@ class Trainer:
             nats, state = (graphs or self._add_gradients)(step)
             total += nats
             states.append(state)
-        return total / targets, _join(states)
+        return total / targets, join_states(states)
 
     def _order(self, batch: Batch, length: int) -> tuple[Tensor | None, int]:
         """Under the permutation objective, every other step reads in a random order."""
@@ -215,12 +221,12 @@ class Trainer:
 
     def checkpoint(self, progress: object, resumable: bool, exact: bool = False) -> Checkpoint:
         optimiser = self._optimiser.tensors(exact) | self.average.leads(exact) if resumable else {}
-        states = {f"{s}/{key}": v for s, own in self._states.items() for key, v in own.items()}
+        carried = self._all_states() if resumable else {}
         return Checkpoint(
             spec=self.model.spec,
             weights=self.model.tuned_tensors() | self.average.weights,
             optimiser=optimiser,
-            state=states if resumable else {},
+            state={f"{s}/{key}": v for s, own in carried.items() for key, v in own.items()},
             step=self.step,
             tokens=self.tokens,
             progress=progress,
@@ -234,7 +240,7 @@ def _give_notice(path: str, error: Exception) -> None:
     )
 
 
-def _join(states: list[State]) -> State:
+def join_states(states: list[State]) -> State:
     if len(states) <= 1:
         return states[0] if states else {}
     return {key: torch.cat([state[key] for state in states]) for key in states[0]}

@@ -23,6 +23,7 @@ from cas.model.model import Tensors
 from cas.records import DIVERGED, OVERFIT_NATS, Metrics, Point, Progress, TrialState
 from cas.values import from_json, to_json
 from cas_workers.jobs import TrainJob
+from cas_workers.training.data_parallel import Assignment, Leader, is_in_group
 from cas_workers.training.pacing import Deadline
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 
@@ -77,12 +78,16 @@ class TrialRun:
         train = open_tokens(job.inputs.tokens_folder, "train")
         kept = _own(job.checkpoint)
         self._has_ended = bool(kept and kept[1].fraction >= 1)
-        start, self.progress = _starting_point(
+        origin, start, self.progress = _starting_point(
             job, kept, lambda: first_checkpoint(spec, train, base)
         )
         self._before = self.progress
         self._memory = PeakMemory(next(iter(base.values())).device)
-        self._trainer = Trainer(spec, base, start, train, job.recipe, job.seed, None, job.shuffle)
+        self._trainer = (
+            Leader(Assignment(job, origin), base, start)
+            if is_in_group()
+            else Trainer(spec, base, start, train, job.recipe, job.seed, None, job.shuffle)
+        )
         trainable = sum(p.numel() for p in self._trainer.model.parameters() if p.requires_grad)
         self.progress = replace(self.progress, trainable_parameters=trainable)
         self._deadline, self._step_seconds = Deadline(job, began), 0.0
@@ -91,15 +96,18 @@ class TrialRun:
         self._losses: deque[float] = deque(maxlen=_DIVERGED_STEPS)
         self._unread: SupportsFloat | None = None
         self._ceiling, self._is_from_base = 2 * math.log(spec.vocabulary_size), not start.step
-        if not self._has_ended and self._seconds_left() > 0:
-            self._trainer.warm_up()
-        self._training_began = clock.now()
-        self._snapshot_due = self._training_began + self._snapshot_interval(job.check_seconds / 4)
+
+    def close(self) -> None:
+        self._trainer.close()
 
     def run(self) -> TrialState:
         if self._has_ended:
             return "complete"
         probe_for_leaks(self._trainer.model)
+        if self._seconds_left() > 0:
+            self._trainer.warm_up()
+        self._training_began = now = clock.now()
+        self._snapshot_due = now + self._snapshot_interval(self._job.check_seconds / 4)
         with suppress(_StoppedError):
             while not self._stop.is_set():
                 if state := self._check_if_due():
@@ -261,16 +269,19 @@ class TrialRun:
         return min(cheap, 0.95 * self._job.max_loss_seconds - self._step_seconds)
 
 
-def _starting_point(job: TrainJob, kept: _Saved | None, first: Callable[[], Checkpoint]) -> _Saved:
+def _starting_point(
+    job: TrainJob, kept: _Saved | None, first: Callable[[], Checkpoint]
+) -> tuple[Path | None, Checkpoint, Progress]:
     """What this trial wrote in an earlier run, else its parent's checkpoint, else `first()`."""
     if kept and kept[1].fraction >= 1:
-        return kept
+        return job.checkpoint, *kept
     # Whatever it starts from, only better weights may replace those that it has kept.
     best = kept[1].metrics if kept else None
     if snapshot := _own(job.snapshot):
-        return snapshot[0], replace(snapshot[1], metrics=best)
+        return job.snapshot, snapshot[0], replace(snapshot[1], metrics=best)
     try:
-        return read_checkpoint(job.parent) if job.parent else first(), Progress(metrics=best)
+        start = read_checkpoint(job.parent) if job.parent else first()
+        return job.parent, start, Progress(metrics=best)
     except DamagedFileError:
         raise CasError("The weights that it was to inherit are missing or damaged.") from None
 

@@ -2,10 +2,12 @@
 
 import ctypes
 import logging
+import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -13,8 +15,10 @@ from typing import Any
 import torch
 
 from cas import clock
+from cas.caches import entry
 from cas.controller.costs import check_room
 from cas.errors import CasError, DamagedFileError, InputError
+from cas.machine import usable_cores
 from cas.model.devices import choose_device, is_out_of_memory, memory_bytes
 from cas.model.model import Tensors
 from cas.pretrained.weights import base_traits, load_weights
@@ -31,6 +35,7 @@ from cas_workers.jobs import (
     TrainJob,
     UntunedJob,
 )
+from cas_workers.training import data_parallel
 from cas_workers.training.measure import (
     measure,
     time_machine,
@@ -41,7 +46,7 @@ from cas_workers.training.soup import average_runs
 from cas_workers.training.trial import TrialRun
 from cas_workers.training.winner import score_winner
 
-ALL_THREADS = torch.get_num_threads()
+ALL_THREADS = min(torch.get_num_threads(), usable_cores())
 
 
 def run_job(
@@ -84,8 +89,8 @@ def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Eve
         check_room(base_traits(job.inputs.base), memory_bytes(choose_device(job.device)))
     base = set_up(job.inputs, job.device, job.sharing)
     if isinstance(job, TrainJob):
-        run = TrialRun(job, base, began, lambda progress: tell(progress=progress), stop)
-        return Report(state=run.run(), progress=run.progress, error=run.remark)
+        with closing(TrialRun(job, base, began, lambda now: tell(progress=now), stop)) as run:
+            return Report(state=run.run(), progress=run.progress, error=run.remark)
     if isinstance(job, AverageJob):
         return Report(state="complete", progress=average_runs(job, base, began, tell))
     if isinstance(job, ShapeJob):
@@ -98,6 +103,15 @@ def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Eve
         return replace(report, state="complete")
     assert isinstance(job, MeasureJob)
     return Report(state="complete", workload=measure(job.inputs, base, job.blend))
+
+
+def follow() -> None:
+    """The life of every worker of a data-parallel group but the first."""
+    while True:
+        assignment = data_parallel.hear()
+        job = assignment.job
+        data_parallel.Replica(assignment, set_up(job.inputs, job.device, job.sharing)).follow()
+        return_freed_memory()
 
 
 class _Notes(logging.Handler):
@@ -117,7 +131,10 @@ def set_up(inputs: JobInputs, device: str, sharing: int) -> Tensors:
 def _device(asked: str, sharing: int) -> str:
     reuse_freed_memory()
     torch.set_num_threads(max(1, ALL_THREADS // sharing))
-    return choose_device(asked)
+    if (device := choose_device(asked)) == "cuda":
+        compiled = entry("compiled", f"torch-{torch.__version__}")
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
+    return device
 
 
 loaded_base = lru_cache(maxsize=1)(load_weights)

@@ -1,1 +1,1 @@
-"""The Ray Tune executor, which is all of CAS that knows Ray."""
+"""The Ray Tune executor, which runs a search's trials."""

@@ -2,8 +2,8 @@
 
 import os
 
+from cas_workers.executors.cluster import RUNNER
 from cas_workers.executors.link import load
-from cas_workers.executors.tune.cluster import RUNNER
 
 load("cas_workers.executors.tune.searcher")
 load(os.environ[RUNNER])

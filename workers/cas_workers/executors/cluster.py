@@ -6,6 +6,8 @@ import secrets
 import socket
 import sys
 import uuid
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,8 +16,9 @@ import psutil
 
 from cas.errors import InputError
 from cas.files import cache_folder, home
+from cas.machine import usable_cores
 from cas.records import Hardware
-from cas_workers.executors.link import Link, Pool, at_most, local_pool
+from cas_workers.executors.link import Pool, Setup, at_most, local_pool
 
 RUNNER = "CAS_RUNNER"
 """The variable that tells `preload` what to import."""
@@ -25,6 +28,12 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_DATA_USAGE_DISABLED": "1",  # It would ask a Prometheus server for figures.
+    # Each of these is a process or a thread for something that the driver does itself.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
@@ -52,26 +61,39 @@ def keep_ray_on_loopback() -> None:
     node.Node.start_api_server = lambda *args, **kwargs: None
 
 
-def connect(link: Link) -> dict[str, float]:
-    """Tell the driver of its pool, and return what each worker reserves."""
-    hardware = link.setup.hardware
-    if hardware.ray_address:
-        _join(hardware.ray_address)
-        pool, cpus = _cluster_pool(hardware)
-        _check_shared_home()
-        link.send(pool)
+def connect(
+    setup: Setup, tell: Callable[[Pool], None], preload: str | None = None
+) -> tuple[Pool, dict[str, float]]:
+    """The pool, which is told as soon as it is known, and what each worker reserves."""
+    if setup.hardware.ray_address:
+        pool, cpus = join_cluster(setup.hardware, setup.again)
+        tell(pool)
     else:
-        pool, cpus = local_pool(hardware), 1
-        link.send(pool)
-        os.environ["RAY_preload_python_modules"] = f"{__package__}.preload"  # noqa: SIM112
-        os.environ[RUNNER] = link.setup.runner
-        start_local_ray(pool.workers, pool.workers * pool.gpus, link.setup.scratch)
-    return {"cpu": cpus, "gpu": int(pool.gpus)}
+        pool, cpus = local_pool(setup.hardware), 1
+        tell(pool)
+        if preload:
+            os.environ.update({"RAY_preload_python_modules": preload, RUNNER: setup.runner})
+        start_local_ray(pool.workers, pool.workers * pool.gpus, setup.scratch)
+    return pool, {"cpu": cpus, "gpu": int(pool.gpus)}
+
+
+def join_cluster(hardware: Hardware, fewer_will_do: bool = False) -> tuple[Pool, int]:
+    """Its pool, and the CPUs that each worker gets."""
+    assert hardware.ray_address
+    _join(hardware.ray_address)
+    try:
+        pool, cpus = _cluster_pool(hardware)
+    except InputError:
+        if not fewer_will_do:
+            raise
+        pool, cpus = _cluster_pool(replace(hardware, workers=None))
+    _check_shared_home()
+    return pool, cpus
 
 
 def start_local_ray(cpus: int, gpus: int, folder: Path) -> None:
     # Ray would give a worker one thread for each CPU that it reserves.
-    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    usable = usable_cores()
     os.environ.setdefault("OMP_NUM_THREADS", str(min(usable, psutil.cpu_count(False) or usable)))
     # Without a token of its own, Ray would keep one in the user's home, which may be read-only.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
@@ -91,11 +113,26 @@ def start_local_ray(cpus: int, gpus: int, folder: Path) -> None:
 
 
 def _join(address: str) -> None:
+    if address == "auto":
+        address = _running_cluster()
     loopback = _check_reachable(address) in ("127.0.0.1", "localhost")
     os.environ.update(_SETTINGS)
     if loopback:
         keep_ray_on_loopback()
     _init(address=address, **({"_node_ip_address": "127.0.0.1"} if loopback else {}))
+
+
+def _running_cluster() -> str:
+    """The one that `ray.init("auto")` would join: in a Ray Job, the job's own."""
+    from ray._private.services import get_ray_address_from_environment
+
+    try:
+        return str(get_ray_address_from_environment("auto", None))
+    except ConnectionError:
+        raise InputError(
+            "--ray-address auto finds no Ray on this machine, and RAY_ADDRESS is not set. "
+            "Give the head's HOST:PORT."
+        ) from None
 
 
 def _init(**options: Any) -> None:

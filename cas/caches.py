@@ -1,0 +1,130 @@
+"""What CAS keeps only to save time. Past a limit, what was used longest ago is removed."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from cas.errors import InputError
+from cas.files import PARTIAL, atomic_folder, cache_folder
+
+KINDS = {
+    "downloads": "named corpora",
+    "given": "strings from cas.texts",
+    "text": "corpora, read and split",
+    "tokens": "corpora, tokenised",
+    "bases": "bases, ready to load",
+    "compiled": "GPU kernels",
+    "scores": "of an interrupted cas filter",
+}
+_USUAL_LIMIT = "20GB"
+
+
+class Entry(NamedTuple):
+    path: Path
+    size_bytes: int
+    """That removing it would free. A file that is linked elsewhere too does not count."""
+    used_at: float
+    in_use: bool
+
+
+def limit_bytes() -> int:
+    # The training loop imports this module, and must not need it.
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    text = os.environ.get("CAS_CACHE_LIMIT") or _USUAL_LIMIT
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        raise InputError(f"Cannot read CAS_CACHE_LIMIT={text!r}: give a size, as 20GB.") from None
+
+
+def entry(kind: str, key: str) -> Path:
+    """Its place. Whatever is put there stays for as long as this process lives."""
+    path = cache_folder(kind) / key
+    with _gate():
+        lock = _own_lock(cache_folder("users"), os.getpid())
+        with Path(lock.lock_file).with_suffix(".list").open("a") as listed:
+            listed.write(f"{kind}/{key}\n")
+        with suppress(OSError):
+            os.utime(path)
+    if not path.exists():
+        trim(limit_bytes())
+    return path
+
+
+def cached_folder(
+    kind: str, key: str, write: Callable[[Path], None], is_whole: Callable[[Path], object]
+) -> Path:
+    """The cache's folder that `write` fills, unless it is there whole."""
+    folder = entry(kind, key)
+    with FileLock(f"{folder}.lock"):
+        if not is_whole(folder):
+            for left_by_killed_writer in folder.parent.glob(f".{key}.*{PARTIAL}"):
+                shutil.rmtree(left_by_killed_writer, ignore_errors=True)
+            with atomic_folder(folder) as scratch:
+                write(scratch)
+    return folder
+
+
+def entries() -> list[Entry]:
+    """From the one that was used longest ago."""
+    with _gate():
+        return _entries()
+
+
+def trim(most_bytes: int, kinds: tuple[str, ...] = tuple(KINDS)) -> list[Entry]:
+    """Remove entries that are not in use until at most so much is left. Returns those removed."""
+    with _gate():
+        every, removed = [e for e in _entries() if e.path.parent.name in kinds], []
+        size = sum(each.size_bytes for each in every)
+        for each in every:
+            if not each.in_use and (size > most_bytes or not most_bytes):
+                shutil.rmtree(each.path, ignore_errors=True)
+                for file in (each.path, Path(f"{each.path}.lock")):
+                    with suppress(OSError):
+                        file.unlink()
+                size -= each.size_bytes
+                removed.append(each)
+    return removed
+
+
+def _gate() -> FileLock:
+    return FileLock(cache_folder("") / "gate.lock", poll_interval=0.005)
+
+
+@cache
+def _own_lock(users: Path, _process: int) -> FileLock:
+    """The system frees it when this process ends, which shows that its list no longer counts."""
+    lock = FileLock(users / f"{uuid.uuid4().hex}.lock", thread_local=False)
+    lock.acquire()
+    return lock
+
+
+def _in_use() -> Iterator[str]:
+    for listed in cache_folder("users").glob("*.list"):
+        try:
+            with FileLock(listed.with_suffix(".lock"), blocking=False):
+                listed.unlink()
+            listed.with_suffix(".lock").unlink(missing_ok=True)
+        except Timeout:
+            yield from listed.read_text().splitlines()
+
+
+def _entries() -> list[Entry]:
+    used, found = set(_in_use()), []
+    for kind in KINDS:
+        for path in cache_folder(kind).iterdir():
+            key = path.name[1:].rsplit(".", 2)[0] if path.suffix == PARTIAL else path.name
+            with suppress(FileNotFoundError):  # A writer has just renamed it.
+                if path.suffix != ".lock":
+                    files = (each.stat() for each in (path, *path.rglob("*")) if each.is_file())
+                    size = sum(each.st_size for each in files if each.st_nlink == 1)
+                    found.append(Entry(path, size, path.stat().st_mtime, f"{kind}/{key}" in used))
+    return sorted(found, key=lambda each: each.used_at)

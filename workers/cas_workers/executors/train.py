@@ -1,0 +1,105 @@
+"""The Ray Train executor: all the workers form one group, which runs one job at a time.
+
+The group lives from job to job. If it loses a worker, this process ends, and the driver starts
+another with the workers that are left.
+"""
+
+import os
+import socket
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from cas_workers.executors.cluster import connect
+from cas_workers.executors.link import JobThread, Link, load, run_child
+
+_POLL_SECONDS = 0.05
+_STOP = "stop"
+
+
+class _Post:
+    """An actor between this process and the first worker."""
+
+    def __init__(self) -> None:
+        self._letters: tuple[list[Any], list[Any]] = [], []
+
+    def swap(self, is_worker: bool, sent: list[Any]) -> list[Any]:
+        self._letters[not is_worker].extend(sent)
+        received = self._letters[is_worker].copy()
+        self._letters[is_worker].clear()
+        return received
+
+
+def _work(config: dict[str, Any]) -> None:
+    import ray
+    import ray.train
+
+    context, runner = ray.train.get_context(), load(config["runner"])
+    rank, size = context.get_world_rank(), context.get_world_size()
+    if size > 1:
+        _use_interface_of(ray.util.get_node_ip_address())
+        load("cas_workers.training.data_parallel:join_group")(config["rendezvous"], rank, size)
+    if rank:
+        load("cas_workers.training.worker:follow")()
+    news: list[Any] = [1]
+    ticket, thread = 0, None
+    while True:
+        for order in ray.get(config["post"].swap.remote(True, news)):
+            if order != _STOP:
+                ticket, thread = order[0], JobThread(runner, order[1])
+            elif thread:
+                thread.stop.set()
+        if thread:
+            news = [(ticket, report := thread.next_report())]
+            thread = thread if report.state == "running" else None
+        else:
+            news = []
+            time.sleep(_POLL_SECONDS)
+
+
+def _use_interface_of(address: str) -> None:
+    """Gradients travel where Ray's own messages do, which for a local Ray is loopback."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.family == socket.AF_INET and each.address == address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def _trainer(link: Link, workers: int, resources: dict[str, float], post: Any) -> Any:
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    scratch = Path(link.setup.scratch)
+    config = {"runner": link.setup.runner, "post": post, "rendezvous": scratch / uuid.uuid4().hex}
+    return DataParallelTrainer(
+        _work,
+        train_loop_config=config,
+        scaling_config=ScalingConfig(
+            num_workers=workers,
+            use_gpu=bool(resources["gpu"]),
+            resources_per_worker={name.upper(): n for name, n in resources.items() if n},
+        ),
+        run_config=RunConfig(name="train", storage_path=str(scratch)),
+    )
+
+
+def serve(link: Link) -> None:
+    pool, resources = connect(link.setup, link.send)
+    import ray
+
+    post = ray.remote(num_cpus=0)(_Post).remote()
+    group = threading.Thread(target=_trainer(link, pool.workers, resources, post).fit, daemon=True)
+    group.start()
+    while group.is_alive() and not link.hung:
+        orders: list[Any] = [link.jobs.popleft() for _ in range(len(link.jobs))]
+        for message in ray.get(post.swap.remote(False, orders + [_STOP] * link.stopping)):
+            link.send(message)
+        time.sleep(_POLL_SECONDS)
+
+
+if __name__ == "__main__":
+    run_child(serve)
