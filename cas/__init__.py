@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CasError",
     "InputError",
+    "compare",
     "evaluate",
     "export",
     "load",
@@ -61,12 +62,13 @@ def search(
     workers: int | None = None,
     device: str = "auto",
     seed: int = 0,
+    seeds: Sequence[int] | None = None,
     steps: int | None = None,
     ray_address: str | None = None,
     dry_run: bool = False,
     storage: str | None = None,
 ) -> dict[str, Any]:
-    """Search, and return the study, or with `dry_run` only the plan."""
+    """Search, and return the study, with `seeds` their comparison, or with `dry_run` a plan."""
     given = locals() | {"base": ",".join(_strings(base)), "data": _strings(data)}
     given["old_data"] = _strings(old_data)
     from cas.progress import Observer
@@ -78,6 +80,8 @@ def search(
     if dry_run:
         return Plan.of(run.dry_run(request, storage, Observer())).plain()
     with open_studies(storage) as studies:
+        if request.seeds:
+            return run.start_seeds(request, studies, Observer()).plain()
         return studies.view(run.start(request, studies, Observer()).name).plain()
 
 
@@ -151,6 +155,14 @@ def status(study: str | None = None, *, storage: str | None = None) -> Any:
         if study is not None:
             return studies.view(study).plain()
         return [StudySummary.of(each).plain() for each in studies.all()]
+
+
+def compare(*studies: str, storage: str | None = None) -> dict[str, Any]:
+    """Studies side by side, each against the first. A name may stand for its seeds."""
+    from cas.store.studies import open_studies
+
+    with open_studies(storage) as opened:
+        return opened.compare(studies).plain()
 
 
 def evaluate(

@@ -222,6 +222,10 @@ class Trial:
         return self.state not in ("waiting", "running")
 
     @property
+    def has_run(self) -> bool:
+        return self.state != "pruned" or bool(self.progress.steps or self.progress.curve)
+
+    @property
     def is_off_pace(self) -> bool:
         return (self.error or "").startswith(OFF_PACE)
 
@@ -239,6 +243,10 @@ StudyState = Literal["starting", "running", "finished", "stopped", "interrupted"
 class Figures:
     valid: Metrics
     test: Metrics | None = None
+
+
+Blocks = dict[str, tuple[float, ...]]
+"""For each split, as in a `Point`: what two models on one text are compared in pairs by."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -308,6 +316,9 @@ class Best:
     old_text: OldText | None = None
     serving: Serving = Serving()
     """Of the finished model, with its blend."""
+    blocks: Blocks = field(default_factory=dict)
+    untuned: Metrics | None = None
+    """The base's own figure on the trials' sample, if there was time to take it."""
 
     @property
     def is_scored(self) -> bool:
@@ -514,6 +525,8 @@ class Settings:
     conventions: tuple[Conventions, ...] = ()
     """One for each base. This and the text's fingerprint come with the first plan."""
     fingerprint: str = ""
+    losses: tuple[str, ...] | None = None
+    """What the text has that its models are not charged for. Unknown before format 4."""
     limits: Serving = Serving()
     target: Format = "cas"
     shapes: tuple[Shape, ...] = ()

@@ -12,20 +12,23 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema, model_validator
 
 from cas import records
+from cas.controller import comparing
 from cas.controller.bases import AUTO
 from cas.controller.budget import format_seconds, parse_budget
+from cas.controller.comparing import seed_name
 from cas.controller.costs import cost, planned_tokens
+from cas.controller.explaining import Cause, reason, steps_to
 from cas.controller.limits import front, parse_limits
 from cas.controller.strategies import strategy_named
 from cas.data.sources import DataSpec
 from cas.data.text import Layout, Unit
-from cas.errors import InputError
+from cas.errors import InputError, about
 from cas.values import explain
 from cas_spaces.architecture import Architecture, Cell, cells, in_words, train_flags
 from cas_spaces.coordinates.precision import Precision
 from cas_spaces.coordinates.target import Format
 
-MAX_BASES = 8
+MAX_BASES, MAX_SEEDS = 8, 32
 
 Device = Literal["auto", "cpu", "cuda"]
 Line = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f]*$")]
@@ -45,12 +48,19 @@ class Body(BaseModel):
             return cls.model_validate(values, strict=False)
         except ValidationError as error:
             first = error.errors()[0]
-            raise InputError(explain(first, first["loc"][:1])) from None
+            refusal = InputError(explain(first, first["loc"][:1]))
+            refusal.key = key_at_fault(first, first["loc"])
+            raise refusal from None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
         """From those of a function's arguments that it has a field for."""
         return cls.of(**{name: arguments[name] for name in cls.model_fields if name in arguments})
+
+
+def key_at_fault(error: Mapping[str, Any], keys: Sequence[object]) -> str | None:
+    """Of one of pydantic's errors."""
+    return getattr(error.get("ctx", {}).get("error"), "key", str(keys[0]) if keys else None)
 
 
 def _check_range(flag: str, value: int | None, lowest: int, highest: int) -> None:
@@ -94,13 +104,23 @@ class NewStudy(Body):
     workers: int | None = None
     device: Device = "auto"
     seed: int = 0
+    seeds: list[int] | None = None
+    """One study for each, in turn, each with the whole budget and named NAME-seedN."""
     steps: int | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        parse_budget(self.budget)
+        with about("budget"):
+            parse_budget(self.budget)
         parse_limits(self.max_latency, self.max_size)
-        strategy_named(self.strategy)
+        with about("strategy"):
+            strategy_named(self.strategy)
+        if self.seeds is not None:
+            _check_range("The number of --seeds", len(self.seeds), 1, MAX_SEEDS)
+            for seed in self.seeds:
+                _check_range("Each of --seeds", seed, 0, 2**32 - 1)
+            if self.seed or len(set(self.seeds)) < len(self.seeds):
+                raise InputError("Give --seeds different numbers, and leave out --seed.")
         _check_range("--workers", self.workers, 1, 1024)
         _check_range("--seed", self.seed, 0, 2**32 - 1)
         _check_range("--steps", self.steps, 1, 10**9)
@@ -108,11 +128,11 @@ class NewStudy(Body):
             raise InputError(f"Give --base from 1 to {MAX_BASES} models, as bert-tiny,gpt2.")
         if AUTO in self.bases and self.bases[1:]:
             raise InputError("--base auto stands alone: give it, or name the bases to race.")
-        if self.study is not None and (
-            not records.is_valid_name(self.study) or self.study in (".", "..")
-        ):
+        most = records.MAX_NAME_LENGTH - (len(seed_name("", max(self.seeds))) if self.seeds else 0)
+        name = "any" if self.study is None else self.study
+        if not records.is_valid_name(name) or name in (".", "..") or len(name) > most:
             raise InputError(
-                f"Give the study a name of 1 to {records.MAX_NAME_LENGTH} printable characters, "
+                f"Give --study a name of 1 to {most} printable characters, "
                 "with no space at either end."
             )
         return self
@@ -238,6 +258,10 @@ class Trial(View):
     word_perplexity: Figure | None
     """On the study's validation sample."""
     verdict: records.Verdict | None
+    reason: str | None
+    """Why it was or was not kept, in plain words."""
+    has_run: bool
+    """False if it was pruned before it took a step."""
     curve: Sequence[Point]
     tokens: int
     device_seconds: Figure
@@ -261,6 +285,7 @@ class Trial(View):
             **_fields(cls, trial.progress) | _fields(cls, trial.proposal) | _fields(cls, trial),
             **_fields(cls, study.settings.serving_of(architecture)),
             layers=cells(architecture),
+            reason=reason(trial),
             coordinates=in_words(architecture),
             command=f"cas train {train_flags(architecture)} {_study_flags(study)} --out model",
         )
@@ -349,6 +374,8 @@ class StudySummary(View):
 
     study: str
     state: records.StudyState
+    created_at: float
+    """Seconds since the epoch."""
     error: str | None
     warnings: Sequence[str]
     bases: list[str]
@@ -379,6 +406,7 @@ class StudySummary(View):
         return cls(
             study=study.name,
             state=study.state,
+            created_at=study.created_at,
             error=study.error,
             warnings=study.warnings or (),
             bases=list(dict.fromkeys(settings.bases)),
@@ -397,19 +425,104 @@ class StudySummary(View):
         )
 
 
+class Step(View):
+    """One step from the untuned base to the finished model, on validation text."""
+
+    cause: Cause
+    label: str
+    word_perplexity: Figure | None
+    gain: Figure | None
+    """The share of the step before's perplexity that it took off."""
+    words: int
+    note: str
+
+    @classmethod
+    def all_of(cls, study: records.Study, trials: Sequence[records.Trial]) -> list[Self]:
+        return [cls.model_validate(step._asdict()) for step in steps_to(study.best, trials)]
+
+
 class Study(StudySummary):
     trials: list[Trial]
     waiting: list[Trial]
     """Trials that will run, or go on, when a worker is free for them."""
     front: list[int]
     """The trials that no other beats on both perplexity and what is limited, cheapest first."""
+    gains: list[Step]
 
     @classmethod
     def with_trials(cls, study: records.Study, trials: Sequence[records.Trial]) -> Self:
         views = [Trial.of(study, trial) for trial in trials]
         waiting = [trial for trial in views if trial.state == "waiting"]
         others = [trial for trial in views if trial.state != "waiting"]
-        return cls.of(study, trials=others, waiting=waiting, front=front(trials, study.settings))
+        more = {"front": front(trials, study.settings), "gains": Step.all_of(study, trials)}
+        return cls.of(study, trials=others, waiting=waiting, **more)
+
+
+class Spread(View):
+    """Word perplexity over a group's finished seeds."""
+
+    mean: Figure
+    low: Figure
+    high: Figure
+    seeds: int
+    complete: bool
+    """False if any of them scored only a part of the split."""
+    gain: records.Gain | None
+    """In nats per word over the first group, with a 95% interval, where both scored one text."""
+
+
+class Group(View):
+    """Studies that differ in nothing but their seed."""
+
+    name: str
+    studies: list[StudySummary]
+    valid: Spread | None
+    test: Spread | None
+    incomparable: str | None
+    """Why its figures cannot be set against the first group's, if they cannot."""
+    curves: list[list[tuple[Figure, Figure]]]
+    """Each study's best perplexity so far on its own sample, by seconds of the budget."""
+
+
+class Comparison(View):
+    groups: list[Group]
+
+    @classmethod
+    def of(
+        cls, studies: Sequence[records.Study], trials: Mapping[str, Sequence[records.Trial]]
+    ) -> Self:
+        groups, views = comparing.by_seeds(studies), []
+        for group in groups:
+            first, is_first = group[0], group is groups[0]
+            obstacle = None if is_first else comparing.obstacle(group, groups[0])
+            rival = None if is_first or obstacle else groups[0]
+            stem = first.name.removesuffix(seed_name("", first.settings.seed))
+            view = Group(
+                name=stem if group[1:] else first.name,
+                studies=[StudySummary.of(each) for each in group],
+                valid=_spread(group, rival, "valid"),
+                test=_spread(group, rival, "test"),
+                incomparable=obstacle,
+                curves=[comparing.best_so_far(trials[each.name]) for each in group],
+            )
+            views.append(view)
+        return cls(groups=views)
+
+
+def _spread(
+    group: list[records.Study], rival: list[records.Study] | None, split: str
+) -> Spread | None:
+    found = comparing.figures(group, split)
+    if not (values := [each.word_perplexity for each in found]):
+        return None
+    return Spread(
+        mean=sum(values) / len(values),
+        low=min(values),
+        high=max(values),
+        seeds=len(values),
+        complete=all(each.complete for each in found),
+        gain=comparing.paired_gain(group, rival, split) if rival else None,
+    )
 
 
 class Change(View):

@@ -3,13 +3,17 @@
 import base64
 import hashlib
 import json
+import os
 import re
+import shlex
+import time
 from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
 from cas.errors import InputError
-from cas.files import atomic_file
+from cas.files import atomic_file, home
+from cas.records import Study
 from cas.store.studies import Studies
 
 STATIC = Path(__file__).parent / "static"
@@ -36,16 +40,37 @@ def plotly_file() -> Path:
 
 
 def write_report(studies: Studies, name: str, out: Path) -> None:
+    if out.is_file() and out.stat().st_size and not _is_report(out):
+        raise InputError(f"{out} exists, and is not a report. Give --out another name.")
     study = studies.view(name)
     trials = sorted(study.trials + study.waiting, key=lambda trial: trial.number)
     whole = study.model_copy(update={"trials": trials, "waiting": []})
-    html = _html(json.loads(whole.model_dump_json()))
+    data = _without_paths(whole.model_dump_json(), studies.get(name))
+    html = _html(json.loads(data) | {"reported_at": time.time()})
     try:
         with atomic_file(out.resolve()) as scratch:
             scratch.write_text(html, encoding="utf-8")
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"Cannot write {out}: {cause}. Give --out a file in a folder.") from None
+
+
+def _is_report(file: Path) -> bool:
+    with file.open("rb") as opened:
+        start = opened.read(2000)
+    return b"<title>CAS</title>" in start and b'type="application/json" id="data"' in start
+
+
+def _without_paths(data: str, study: Study) -> str:
+    """A report is sent to others, who need only the names of the sender's files."""
+    settings = study.settings
+    named = [*settings.bases, *settings.data.paths, settings.training and settings.training.out]
+    paths = (Path(each) for each in named if each and Path(each).is_absolute())
+    folders = {home(), Path.home(), *(each.parent for each in paths)}
+    for folder in sorted(folders, key=lambda each: -len(each.parts)):
+        for form in (str(folder), shlex.quote(f"{folder} ")[1:-2]) if folder.name else ():
+            data = data.replace(json.dumps(form + os.sep, ensure_ascii=False)[1:-1], "")
+    return data
 
 
 def _html(study: object) -> str:

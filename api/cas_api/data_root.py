@@ -11,10 +11,14 @@ from pathlib import Path
 
 from cas.controller.bases import AUTO
 from cas.data.catalogue import NAMED
+from cas.data.reading.formats import FORMATS
+from cas.data.reading.source import format_suffix
 from cas.data.sources import DataSpec
-from cas.errors import InputError
+from cas.errors import InputError, about
+from cas.files import home
 from cas.schemas import Line, NewStudy, StudyRequest
 from cas.values import from_json
+from cas_api import uploads
 from cas_spaces.space import PRESETS
 
 _MAX_PATHS = 64
@@ -26,7 +30,7 @@ class DataRoot:
     """Links are followed before a path is judged, and no error tells what lies outside."""
 
     folder: Path | None
-    """Resolved. With None, a request can name no file at all."""
+    """Resolved. With None, a request can name no file but an upload."""
 
     @classmethod
     def at(cls, folder: Path | None) -> "DataRoot":
@@ -38,19 +42,43 @@ class DataRoot:
         """The same request with every path made absolute, or an error."""
         space = body.space
         for name in ("base", "field", "encoding", "space"):
-            from_json(Line | None, getattr(body, name), name)  # type: ignore[arg-type]
+            with about(name):
+                from_json(Line | None, getattr(body, name), name)  # type: ignore[arg-type]
+        with about("base"):
+            bases = ",".join(map(self._base, body.bases))
         confined = {
-            "base": ",".join(map(self._base, body.bases)),
-            "data": self._paths(body.data_spec, "data"),
-            "old_data": body.old_data_spec and self._paths(body.old_data_spec, "old_data"),
+            "base": bases,
+            "data": self.paths(body.data_spec, "data"),
+            "old_data": body.old_data_spec and self.paths(body.old_data_spec, "old_data"),
             "space": space if space is None or space in PRESETS else self._space(space),
         }
         return StudyRequest.of(**dict(body) | confined, ray_address=ray_address)
 
-    def _paths(self, data: DataSpec, key: str) -> list[str]:
-        if len(data.paths) > _MAX_PATHS:
-            raise InputError(f"{key}: give at most {_MAX_PATHS} paths, or a folder or glob.")
-        return [self._data(path) for path in from_json(list[Line], data.paths, key)]
+    def paths(self, data: DataSpec, key: str) -> list[str]:
+        with about(key):
+            if len(data.paths) > _MAX_PATHS:
+                raise InputError(f"{key}: give at most {_MAX_PATHS} paths, or a folder or glob.")
+            return [self._data(path) for path in from_json(list[Line], data.paths, key)]
+
+    def listed(self, most: int) -> list[str]:
+        """The first files that CAS has a reader for. No link to a folder is followed."""
+        found: list[str] = []
+        for place, folders, names in os.walk(self.folder) if self.folder else ():
+            folders[:] = sorted(each for each in folders if each[0] != ".")
+            for path in (Path(place, each) for each in sorted(names) if each[0] != "."):
+                if format_suffix(path.name) in (*FORMATS, ".zip") and self._holds(path):
+                    found.append(path.relative_to(str(self.folder)).as_posix())
+            if len(found) >= most:
+                break
+        return found[:most]
+
+    def shown(self, text: str) -> str:
+        """With the server's paths written as a request would name them."""
+        places = [(uploads.folder(), uploads.SCHEME), (self.folder, ""), (home(), "CAS_HOME/")]
+        for place, name in places:
+            if place and place.parent != place:
+                text = text.replace(f"{place}{os.sep}", name)
+        return text
 
     def _base(self, given: str) -> str:
         is_folder = self.folder is not None and os.path.isdir(self.folder / given)
@@ -69,6 +97,8 @@ class DataRoot:
     def _data(self, given: str) -> str:
         if given in NAMED:
             return given
+        if given.startswith(uploads.SCHEME):
+            return str(uploads.path_of(given))
         path = self._path(given)
         if not os.path.lexists(path):
             path = Path(glob.escape(str(self.folder)), given)
@@ -101,8 +131,11 @@ class DataRoot:
         return self.folder / given
 
     def _check(self, path: Path, given: str) -> None:
-        if not (self.folder and Path(os.path.realpath(path)).is_relative_to(self.folder)):
+        if not self._holds(path):
             raise _outside(given)
+
+    def _holds(self, path: Path) -> bool:
+        return bool(self.folder and Path(os.path.realpath(path)).is_relative_to(self.folder))
 
 
 def _outside(given: str) -> InputError:

@@ -1,7 +1,9 @@
 """What every request passes before it reaches a route."""
 
 import ipaddress
+import re
 import secrets
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -9,18 +11,39 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cas.errors import InputError
 from cas_api.problems import problem
-from cas_api.service import PREFIX
+from cas_api.service import OPENAI_PREFIX, PREFIX, Service
 
 MAX_BODY_BYTES = 1 << 20
 
 _TOO_LARGE = f"A request's body can have at most {MAX_BODY_BYTES} bytes. Send less at a time."
+_SHARED = {
+    *(f"{PREFIX}/{name}" for name in ("score", "predict", "complete", "generate")),
+    *(f"{OPENAI_PREFIX}/{name}" for name in ("completions", "models")),
+}
+"""What `--allow-origin` opens."""
+_PREFLIGHT = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
 _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
+
+
+class _Limit(NamedTuple):
+    most_bytes: int
+    refusal: str
+
+
+def read_origin(given: str, token: str | None) -> str:
+    """As a browser sends it."""
+    if given == "*" and token is None:
+        raise InputError("--allow-origin '*' would let every site call the models: set CAS_TOKEN.")
+    if not (match := re.fullmatch(r"(\*|https?://[^/*\s]+)/?", given.lower())):
+        raise InputError(f"--allow-origin takes a site, as https://example.org, not {given!r:.60}.")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", match[1])
 
 
 def is_loopback(host: str) -> bool:
@@ -34,29 +57,48 @@ class Guard:
     """Refuses other sites' pages, requests without the token, and large bodies.
 
     A page can point its own host name at loopback, so without a token only loopback's names are
-    served. With one, any name is: such a page does not have the token.
+    served. With one, any Host and Origin are, as a proxy needs: other pages do not have the token.
     """
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._token, self._service = app, service.token, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         scope = _keeping_encoded_slashes(scope)
-        answer = self._refusal(Headers(scope=scope), scope["path"].startswith(PREFIX)) or self._app
-        return await answer(scope, _limited(receive), _with_headers(send))
+        path, headers, shared = scope["path"], Headers(scope=scope), dict[str, str]()
+        origin, allowed = headers.get("origin", ""), self._service.origins
+        if origin and path in _SHARED and (origin.lower() in allowed or "*" in allowed):
+            shared = {"Access-Control-Allow-Origin": origin, "Vary": "Origin"}
+        limit = _Limit(MAX_BODY_BYTES, _TOO_LARGE)
+        if path == f"{PREFIX}/uploads":
+            most = self._service.upload_bytes
+            limit = _Limit(
+                most,
+                f"An upload can have {most / 1e6:g} MB at most. Try compressing it.",
+            )
+        answer: ASGIApp = self._refusal(headers, path, bool(shared), limit) or self._app
+        if shared and scope["method"] == "OPTIONS":  # A browser asks first, without the token.
+            wanted = headers.get("access-control-request-headers", "")
+            answer = Response(None, 204, _PREFLIGHT | {"Access-Control-Allow-Headers": wanted})
+        return await answer(scope, _limited(receive, limit), _with_headers(send, shared))
 
-    def _refusal(self, headers: Headers, is_api: bool) -> Response | None:
+    def _refusal(self, headers: Headers, path: str, shared: bool, limit: _Limit) -> Response | None:
+        is_api = path.startswith((PREFIX, f"{OPENAI_PREFIX}/"))
         if self._token is None and not is_loopback(_host_name(headers)):
             return problem(403, "Without CAS_TOKEN, this server answers only as localhost.")
-        if _is_foreign(headers, is_api):
-            return problem(403, "This server takes no requests from other sites' pages.")
+        if self._token is None and not shared and _is_foreign(headers, is_api):
+            return problem(
+                403,
+                "This server takes no requests from other sites' pages. Behind a proxy, set "
+                "CAS_TOKEN. For a page of your own to call a model, use --allow-origin.",
+            )
         if is_api and not self._is_authorised(headers):
             message = "Send the server's CAS_TOKEN in the header `Authorization: Bearer TOKEN`."
             return problem(401, message, {"WWW-Authenticate": "Bearer"})
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return problem(413, _TOO_LARGE)
+        if int(headers.get("content-length", 0)) > limit.most_bytes:
+            return problem(413, limit.refusal)
         return None
 
     def _is_authorised(self, headers: Headers) -> bool:
@@ -82,7 +124,7 @@ def _is_foreign(headers: Headers, is_api: bool) -> bool:
     return is_api and headers.get("sec-fetch-site") in ("cross-site", "same-site")
 
 
-def _limited(receive: Receive) -> Receive:
+def _limited(receive: Receive, limit: _Limit) -> Receive:
     """A chunked body declares no length, so it is counted as it arrives."""
     received_bytes = 0
 
@@ -90,18 +132,18 @@ def _limited(receive: Receive) -> Receive:
         nonlocal received_bytes
         message = await receive()
         received_bytes += len(message.get("body", b""))
-        if received_bytes > MAX_BODY_BYTES:
-            raise HTTPException(413, _TOO_LARGE)
+        if received_bytes > limit.most_bytes:
+            raise HTTPException(413, limit.refusal)
         return message
 
     return counting
 
 
-def _with_headers(send: Send) -> Send:
+def _with_headers(send: Send, more: dict[str, str]) -> Send:
     async def adding(message: Message) -> None:
         if message["type"] == "http.response.start":
             headers = MutableHeaders(scope=message)
-            for name, value in _HEADERS.items():
+            for name, value in (_HEADERS | more).items():
                 headers.setdefault(name, value)
         await send(message)
 

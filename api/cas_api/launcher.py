@@ -7,12 +7,14 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from subprocess import DEVNULL, Popen
 
 import sqlalchemy as sa
 
+from cas.controller.budget import parse_budget
 from cas.errors import CasError, ConflictError, InputError
 from cas.files import home
 from cas.records import Study
@@ -30,14 +32,17 @@ class Launcher:
 
     def start(self, request: StudyRequest, wait_seconds: float) -> Study:
         """Every path in `request` must be absolute. One that is refused in time leaves no study."""
+        request, *later = manage.for_each_seed(self._studies, request)
         settings, key = manage.settings_for(request, cwd_counts=False), manage.new_key()
         with self._locks.waiting_for("launching"), ExitStack() as launch:
             if (old := self._studies.find(request.study or "")) and (old.plan or old.active):
                 raise name_taken(old)
-            self._check_room()
+            self.check_room()
             launch.enter_context(self._locks.waiting_for(launch_lock(key)))
-            study = manage.create(self._studies, request, settings, key)
-            process = self._spawn(study, launch.pop_all())
+            study = manage.create(
+                self._studies, request.study, parse_budget(request.budget), settings, key
+            )
+            process = self._spawn(study, launch.pop_all(), [each.seed for each in later])
         return self._outcome(study, process, wait_seconds)
 
     def resume(self, name: str, request: ResumeRequest, wait_seconds: float) -> Study:
@@ -47,13 +52,13 @@ class Launcher:
                     raise ConflictError(
                         f"{name!r} has finished. To search further, add to its budget."
                     )
-                self._check_room(besides=name)
+                self.check_room(besides=name)
                 launch.enter_context(self._locks.waiting_for(launch_lock(study.key)))
                 manage.ask_to_resume(self._studies, study, request)
             process = self._spawn(study, launch.pop_all())
         return self._outcome(study, process, wait_seconds)
 
-    def _check_room(self, besides: str = "") -> None:
+    def check_room(self, besides: str = "") -> None:
         others = [study for study in self._studies.all() if study.active and study.name != besides]
         if len(others) >= self._most:
             raise ConflictError(
@@ -61,7 +66,7 @@ class Launcher:
                 "Stop one, or wait for it to finish."
             )
 
-    def _spawn(self, study: Study, launch: ExitStack) -> Popen[bytes]:
+    def _spawn(self, study: Study, launch: ExitStack, seeds: Sequence[int] = ()) -> Popen[bytes]:
         """`launch` holds the launch lock, until the process has the study's own or has ended."""
         with launch:
             folder = folder_of(study).path
@@ -70,12 +75,12 @@ class Launcher:
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / "driver.log").open("wb") as log:
                 process = Popen(
-                    [sys.executable, "-P", "-m", "cas.run", study.name],
+                    [sys.executable, "-P", "-m", "cas.run", study.name, *map(str, seeds)],
                     stdin=DEVNULL,
                     stdout=log,
                     stderr=log,
                     cwd=folder,  # Where no folder of the user's can be taken for a Hub id.
-                    env=self._environment(),
+                    env=self.environment(),
                     start_new_session=True,
                 )
             watched = study, process, launch.pop_all()
@@ -88,7 +93,7 @@ class Launcher:
                 time.sleep(_PAUSE_SECONDS)
         process.wait()  # Or it would stay as a zombie.
 
-    def _environment(self) -> dict[str, str]:
+    def environment(self) -> dict[str, str]:
         """The storage may hold a password, so it travels here alone. Folders are made absolute."""
         storage = self._studies.database.url.render_as_string(hide_password=False)
         own = {"CAS_STORAGE": storage, "CAS_HOME": str(home()), "PYTHONUTF8": "1"}

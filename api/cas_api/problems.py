@@ -9,11 +9,12 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.responses import JSONResponse, Response
 
-from cas.errors import CasError, ConflictError, InputError, NotFoundError
+from cas.errors import BusyError, CasError, ConflictError, InputError, NotFoundError
+from cas.schemas import key_at_fault
 from cas.values import explain
 from cas_api.service import Service
 
-_STATUSES = ((NotFoundError, 404), (ConflictError, 409), (InputError, 422))
+_STATUSES = ((NotFoundError, 404), (ConflictError, 409), (InputError, 422), (BusyError, 429))
 _MEANINGS = {
     400: "The body cannot be read.",
     401: "The server has a token, and the request does not bear it.",
@@ -22,16 +23,24 @@ _MEANINGS = {
     409: "The study's state, or the limit on searches, rules it out.",
     413: "The body is too large.",
     422: "The request has a mistake, which the detail names.",
+    429: "Too much is waiting already. Try again shortly.",
     503: "The database does not answer.",
 }
 
 
 class Problem(BaseModel):
     detail: str
+    key: str | None = None
+    """The part of the request that is at fault, where that is known."""
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
-    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status, headers)
+def problem(
+    status: int, detail: str, headers: Mapping[str, str] | None = None, key: str | None = None
+) -> Response:
+    body = {"detail": detail} | ({"key": key[:100]} if key else {})
+    return JSONResponse(
+        {k: v.encode(errors="replace").decode() for k, v in body.items()}, status, headers
+    )
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -49,7 +58,9 @@ def explain_errors(app: FastAPI) -> None:
 def _known(request: Request, error: Exception) -> Response:
     service: Service = request.app.state.service
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
-    return problem(status, service.studies.database.hide_password(str(error)))
+    detail = service.root.shown(service.studies.database.hide_password(str(error)))
+    headers = {"Retry-After": "1"} if status == 429 else None
+    return problem(status, detail, headers, error.key if isinstance(error, InputError) else None)
 
 
 def _invalid(_: Request, error: Exception) -> Response:
@@ -58,7 +69,8 @@ def _invalid(_: Request, error: Exception) -> Response:
     first = error.errors()[0]
     where, *keys = first["loc"]
     whole = [] if first["type"] == "value_error" else [where]
-    return problem(422, explain(first, keys if keys and first["type"] != "json_invalid" else whole))
+    keys = [] if first["type"] == "json_invalid" else keys
+    return problem(422, explain(first, keys or whole), key=key_at_fault(first, keys))
 
 
 def _no_database(*_: object) -> Response:

@@ -1,10 +1,16 @@
-"""The routes, and what they take and give beside the requests and views of `cas.schemas`."""
+"""The routes for studies and their trials, and the pages."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 import sqlalchemy as sa
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 from pydantic import Field
 
@@ -12,22 +18,24 @@ from cas import schemas
 from cas.controller.limits import front
 from cas.controller.strategies import STRATEGIES
 from cas.data.catalogue import NAMED
+from cas.files import cache_folder
 from cas.records import Study
 from cas.run import manage
-from cas.schemas import Body, Figure, Line, Trial, View
+from cas.schemas import Line, Trial, View
 from cas.store import queries
+from cas_api import uploads
 from cas_api.dashboard import page, plotly_file
+from cas_api.downloads import export_archive
 from cas_api.problems import documented
-from cas_api.service import PREFIX, Serving, StudyName
+from cas_api.service import PREFIX, Service, Serving, StudyName
 from cas_api.trial_csv import csv_chunks
-
-MAX_TEXTS = 1000
-
-Text = Annotated[str, Field(max_length=100_000)]
+from cas_spaces.coordinates.precision import Precision
+from cas_spaces.coordinates.target import Format
+from cas_spaces.space import PRESETS
 
 studies = APIRouter(prefix="/studies", tags=["studies"])
 trials = APIRouter(prefix="/studies/{name}", tags=["trials"], responses=documented(404))
-models = APIRouter(tags=["models"], responses=documented(400, 404, 409, 413))
+comparisons = APIRouter(tags=["studies"], responses=documented(404))
 site = APIRouter()
 """What lies outside the API, holds no data, and so needs no token."""
 
@@ -35,51 +43,12 @@ Wait = Annotated[
     float, Query(ge=0, le=300, description="How many seconds to wait for the search to be running.")
 ]
 _USUAL_WAIT_SECONDS = 25
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")
 _STILL_STARTING = {
     202: {"model": schemas.StudySummary, "description": "Still starting: ask for the study later."}
 }
 _HEAD = """<link rel="stylesheet" href="static/style.css">
 <script type="module" src="static/dashboard.js"></script>"""
-
-
-class ForModel(Body):
-    study: Line | None = None
-    """Use this study's best model so far, and not the server's `--model`."""
-
-
-class ToScore(ForModel):
-    texts: list[Text] = Field(max_length=MAX_TEXTS)
-    per_word: bool = False
-    context: Text = ""
-    """Read before each text, and not charged for."""
-
-
-class ToContinue(ForModel):
-    text: Text
-    count: int = Field(5, ge=1)
-
-
-class WordScore(View):
-    word: str
-    logprob: Figure
-
-
-class Score(View):
-    logprob: Figure
-    """The natural logarithm, the end mark included."""
-    words: int
-    tokens: int
-    unknown: int
-    perplexity: Figure | None
-    empty: bool
-    """Whether there was no text. If so, it has no perplexity."""
-    per_word: list[WordScore] | None = Field(None, exclude_if=lambda value: value is None)
-    """If asked for. It ends with the end mark, and sums to `logprob`."""
-
-
-class Prediction(View):
-    word: str
-    probability: Figure
 
 
 class PageQuery(queries.TrialQuery):
@@ -98,6 +67,10 @@ class CsvResponse(StreamingResponse):
     media_type = "text/csv"
 
 
+class ZipResponse(StreamingResponse):
+    media_type = "application/zip"
+
+
 class Health(View):
     status: Literal["ok"] = "ok"
 
@@ -105,22 +78,77 @@ class Health(View):
 @studies.get("")
 def list_studies(service: Serving) -> list[schemas.StudySummary]:
     """Newest first."""
-    return [schemas.StudySummary.of(study) for study in service.studies.all()]
+    return [_summary(study, service) for study in service.studies.all()]
 
 
 @studies.post("", status_code=201, responses=documented(400, 409, 413) | _STILL_STARTING)
 def start_study(
-    body: schemas.NewStudy, service: Serving, response: Response, wait: Wait = _USUAL_WAIT_SECONDS
+    body: schemas.NewStudy,
+    service: Serving,
+    asked: Request,
+    response: Response,
+    wait: Wait = _USUAL_WAIT_SECONDS,
 ) -> schemas.StudySummary:
-    """The search is a process of its own, which goes on if the server stops."""
+    """The search is a process of its own, which goes on if the server stops.
+
+    With `seeds`, the answer is the first study. Each of the others appears when its turn comes.
+    """
     request = service.root.confine(body, service.ray_address)
-    return _launched(service.launcher.start(request, wait), response)
+    return _launched(service.launcher.start(request, wait), asked, response)
 
 
 @studies.get("/{name}", responses=documented(404))
 def get_study(name: StudyName, service: Serving) -> schemas.Study:
     """With all its trials, as `cas status STUDY --json` gives it."""
     return service.studies.view(name)
+
+
+@studies.delete("/{name}", status_code=204, responses=documented(404, 409))
+def delete_study(name: StudyName, service: Serving) -> None:
+    """Its trials and checkpoints go for good. One that is running must be stopped first."""
+    manage.delete(service.studies, name)
+    uploads.remove_unused(service.studies.all())
+
+
+@studies.get("/{name}/request", responses=documented(404))
+def get_request(name: StudyName, service: Serving) -> dict[str, Any]:
+    """The body that would start this study again. A space from a file is left out."""
+    asked, shown = manage.request_of(service.studies.get(name)), service.root.shown
+    for key in asked.keys() & {"data", "old_data"}:
+        asked[key] = list(map(shown, asked[key]))
+    return asked | {"base": shown(asked["base"])}
+
+
+@studies.get("/{name}/export", response_class=ZipResponse, responses=documented(404, 429))
+def download_model(
+    name: StudyName, service: Serving, format: Format = "cas", precision: Precision | None = None
+) -> ZipResponse:
+    """Its best model so far, as `cas export` writes it."""
+    flags = [f"--format={format}", *([f"--precision={precision}"] if precision else [])]
+    study, environment = service.studies.get(name), service.launcher.environment()
+    with service.alone(), ExitStack() as until_sent:
+        folder = until_sent.enter_context(TemporaryDirectory(dir=cache_folder("exports")))
+        archive = export_archive(flags, study.name, Path(folder), environment)
+        file = until_sent.enter_context(archive.open("rb"))
+        cleanup = until_sent.pop_all()
+
+    def chunks() -> Iterator[bytes]:
+        with cleanup:
+            yield from iter(lambda: file.read(1 << 20), b"")
+
+    disposition = f'attachment; filename="model-{format}.zip"'
+    size = str(archive.stat().st_size)
+    return ZipResponse(
+        chunks(), headers={"Content-Disposition": disposition, "Content-Length": size}
+    )
+
+
+@comparisons.get("/comparison")
+def compare_studies(
+    study: Annotated[list[Line], Query(max_length=100)], service: Serving
+) -> schemas.Comparison:
+    """As `cas compare`. Repeat `study` for each."""
+    return service.studies.compare(study)
 
 
 @studies.post("/{name}/stop", responses=documented(404))
@@ -133,17 +161,29 @@ def stop_study(name: StudyName, service: Serving) -> schemas.StudySummary:
 def resume_study(
     name: StudyName,
     service: Serving,
+    asked: Request,
     response: Response,
     body: schemas.Resumption | None = None,
     wait: Wait = _USUAL_WAIT_SECONDS,
 ) -> schemas.StudySummary:
     """Go on with a stopped or interrupted study, or give a finished one more budget."""
     request = schemas.ResumeRequest.of(**dict(body or {}), ray_address=service.ray_address)
-    return _launched(service.launcher.resume(name, request, wait), response)
+    return _launched(service.launcher.resume(name, request, wait), asked, response)
 
 
-def _launched(study: Study, response: Response) -> schemas.StudySummary:
-    response.headers["Location"] = f"{PREFIX}/studies/{quote(study.name, safe='')}"
+def _summary(study: Study, service: Service) -> schemas.StudySummary:
+    return schemas.StudySummary.of(
+        replace(study, error=study.error and service.root.shown(study.error))
+    )
+
+
+def _launched(study: Study, asked: Request, response: Response) -> schemas.StudySummary:
+    """A proxy may serve this under a prefix that it does not tell, so it gets a relative path."""
+    forwarded = any(name.startswith(_PROXY_HEADERS) for name in asked.headers)
+    root = ""
+    if forwarded or asked.scope["http_version"] == "1.0":
+        root = "/".join([".."] * (asked.scope["path"].count("/") - 1))
+    response.headers["Location"] = f"{root}{PREFIX}/studies/{quote(study.name, safe='')}"
     if study.state == "starting":
         response.status_code = 202
     return schemas.StudySummary.of(study)
@@ -177,24 +217,17 @@ def get_front(name: StudyName, service: Serving) -> list[int]:
     return front(service.studies.trials(study), study.settings)
 
 
+@trials.get("/gains")
+def get_gains(name: StudyName, service: Serving) -> list[schemas.Step]:
+    """The study's `gains` alone."""
+    study = service.studies.get(name)
+    return schemas.Step.all_of(study, service.studies.trials(study))
+
+
 @trials.get("/trials/{number}")
 def get_trial(name: StudyName, number: int, service: Serving) -> Trial:
     study = service.studies.get(name)
     return Trial.of(study, queries.numbered(service.studies, study, number))
-
-
-@models.post("/score", response_model=list[Score])
-def score(body: ToScore, service: Serving) -> list[dict[str, Any]]:
-    """One score for each text, in order, each read from a fresh start."""
-    with service.models.using(body.study) as model:
-        return model.score(body.texts, per_word=body.per_word, context=body.context)
-
-
-@models.post("/predict", response_model=list[Prediction])
-def predict(body: ToContinue, service: Serving) -> list[dict[str, Any]]:
-    """The likeliest whole words after the text, likeliest first."""
-    with service.models.using(body.study) as model:
-        return model.predict(body.text, count=body.count)
 
 
 @site.get("/health", tags=["server"], responses=documented(403, 503))
@@ -207,8 +240,26 @@ def health(service: Serving) -> Health:
 
 @site.get("/", include_in_schema=False)
 def dashboard(service: Serving) -> HTMLResponse:
-    offers = {"strategies": [*STRATEGIES], "corpora": [*NAMED], "model": service.models.has_own}
+    offers: dict[str, object] = {
+        "strategies": [*STRATEGIES],
+        "corpora": [*NAMED],
+        "spaces": [*PRESETS],
+    }
+    offers |= {"model": service.models.has_own}
     return HTMLResponse(page(_HEAD, offers, sources="'self'", scripts="'self'"))
+
+
+@site.get("/docs", include_in_schema=False)
+def reference() -> HTMLResponse:
+    """Every address is relative, so that it works under a proxy's prefix."""
+    files = "static-offline-docs"
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="CAS API",
+        swagger_js_url=f"{files}/swagger-ui-bundle.js",
+        swagger_css_url=f"{files}/swagger-ui.css",
+        swagger_favicon_url=f"{files}/favicon.png",
+    )
 
 
 @site.get("/plotly.min.js", include_in_schema=False)

@@ -1,8 +1,12 @@
 """Putting the application together, and serving it."""
 
+import gc
 import mimetypes
 import socket
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import uvicorn
 from fastapi import Depends, FastAPI
@@ -11,11 +15,11 @@ from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
 from cas.errors import InputError
-from cas_api import routes
+from cas_api import form_routes, model_routes, openai_routes, routes
 from cas_api.dashboard import STATIC
 from cas_api.guards import Guard, is_loopback
 from cas_api.problems import documented, explain_errors
-from cas_api.service import PREFIX, Service
+from cas_api.service import OPENAI_PREFIX, PREFIX, Service
 
 _SHUTDOWN_SECONDS = 5
 
@@ -24,7 +28,9 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPIOffline(
         title="CAS",
         version=version("cas-lm"),
+        docs_url=None,
         redoc_url=None,
+        servers=[{"url": "."}],  # Wherever the description itself was found.
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
@@ -32,14 +38,35 @@ def create_app(service: Service) -> FastAPI:
     # The guard checks the token. Naming the scheme here lets the interactive docs send it.
     scheme = [Depends(HTTPBearer(auto_error=False))] if service.token else []
     responses = documented(401, 403, 422, 503)
-    for router in (routes.studies, routes.trials, routes.models):
-        app.include_router(router, prefix=PREFIX, dependencies=scheme, responses=responses)
+    own = (
+        routes.studies,
+        routes.trials,
+        routes.comparisons,
+        form_routes.router,
+        model_routes.router,
+    )
+    for router in (*own, openai_routes.router):
+        prefix = PREFIX if router in own else OPENAI_PREFIX
+        app.include_router(router, prefix=prefix, dependencies=scheme, responses=responses)
+    app.openapi = partial(_described, app.openapi, service)  # type: ignore[method-assign]
     app.include_router(routes.site)
     mimetypes.add_type("text/javascript", ".js")  # Some systems' tables say otherwise.
     app.mount("/static", StaticFiles(directory=STATIC))
     explain_errors(app)
-    app.add_middleware(Guard, token=service.token)
+    app.add_middleware(Guard, service=service)
     return app
+
+
+def _described(describe: Callable[[], dict[str, Any]], service: Service) -> dict[str, Any]:
+    """Where the server has no model of its own, the examples name the newest study's."""
+    described = describe()
+    names = () if service.models.has_own else (s.name for s in service.studies.all() if s.best)
+    if name := next(iter(names), None):
+        for schema in described["components"]["schemas"].values():
+            keys = schema.get("properties", {}).keys()
+            for example in schema.get("examples", ()) if "budget" not in keys else ():
+                example.update(dict.fromkeys(keys & {"study", "model"}, name))
+    return described
 
 
 def listen(host: str, port: int, token: str | None) -> socket.socket:
@@ -76,4 +103,5 @@ def run(service: Service, listener: socket.socket) -> None:
         ws="none",
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
+    gc.freeze()  # A collection would stall every request while it went through torch's objects.
     uvicorn.Server(config).run([listener])

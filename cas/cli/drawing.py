@@ -11,7 +11,7 @@ from cas.cli.output import errors
 from cas.controller.budget import format_seconds
 from cas.controller.limits import format_serving
 from cas.data.summary import Summary
-from cas.records import Serving
+from cas.records import Serving, perplexity
 from cas_spaces.architecture import Architecture, cells, train_flags
 
 _GLYPHS = {
@@ -71,7 +71,7 @@ def trial_line(trial: schemas.Trial) -> Text:
     kept = " *" if trial.verdict and trial.verdict.kept else ""
     return Text.assemble(
         f"{trial.number:>4}  ",
-        (f"{trial.state:<9}", _STATES.get(trial.state, "")),
+        (f"{trial.state if trial.has_run else 'not run':<9}", _STATES.get(trial.state, "")),
         f"{number(None if trial.state == 'failed' else latest):>9} ",
         (f"{format_seconds(trial.device_seconds):>7}  ", "dim"),
         strip(trial.architecture),
@@ -244,12 +244,52 @@ def study_lines(study: schemas.Study) -> list[Text]:
     if best:
         label = "Winner" if study.state == "finished" else "Best"
         lines += [_labelled(label, f"trial {best.trial}"), *model_lines(best, study.unit or "word")]
-    if best and best.test and study.protocol and study.protocol.sample_words < best.valid.words:
-        sample = f"a sample of about {study.protocol.sample_words:,} {study.unit}s"
-        lines.append(_labelled("", f"Trials' own figures are for {sample}, so they differ."))
+    if best and best.test:
+        lines += _step_lines(study)
     if best and study.out:
         lines.append(_labelled("Export", str(study.out)))
     return lines + _front_lines(study) + _warning_lines(study.warnings)
+
+
+def _step_lines(study: schemas.Study) -> list[Text]:
+    """Trials' own figures are for a sample, so these show how they lead to the winner's."""
+    lines = []
+    for step in (each for each in study.gains if each.word_perplexity):
+        change = "" if step.gain is None else f"{-step.gain:+.1%}"
+        figure = f"{step.label:<18}{number(step.word_perplexity):>10}{change:>8}"
+        where = f"  on {step.words:,} validation {study.unit}s"
+        lines.append(_labelled("" if lines else "Steps", Text.assemble(figure, (where, "dim"))))
+    return lines
+
+
+def comparison_lines(compared: schemas.Comparison) -> list[Table | Text]:
+    table = Table(
+        "Study", "Split", "Seeds", "Perplexity", "Range", "Gain (95%)", box=None, pad_edge=False
+    )
+    table.columns[0].overflow = "fold"
+    notes = []
+    for group in compared.groups:
+        name = Text(group.name + " *" * bool(group.incomparable))
+        for split, spread in (("valid", group.valid), ("test", group.test)):
+            if spread or split == "valid":
+                cells = _spread_cells(spread) if spread else [group.studies[0].state]
+                table.add_row(name if split == "valid" else "", split, *cells)
+        if group.incomparable:
+            notes.append(Text(f"* {group.name} cannot be compared. {group.incomparable}", "yellow"))
+    if compared.groups[1:]:
+        notes.append(
+            Text(f"Gains are over {compared.groups[0].name}, on the same passages.", "dim")
+        )
+    return [table, *notes]
+
+
+def _spread_cells(spread: schemas.Spread) -> list[str]:
+    span = f"{number(spread.low)} to {number(spread.high)}" * (spread.seeds > 1)
+    gain = ""
+    if found := spread.gain:
+        shares = (1 - perplexity(-nats) for nats in (found.mean, found.low, found.high))
+        gain = "{:+.1%} ({:+.1%} to {:+.1%})".format(*shares)
+    return [str(spread.seeds), number(spread.mean) + " (part)" * (not spread.complete), span, gain]
 
 
 def studies_table(studies: list[schemas.StudySummary]) -> Table:

@@ -15,7 +15,7 @@ from cas_spaces.coordinates import COORDINATES
 from cas_spaces.coordinates.target import Format
 
 if TYPE_CHECKING:
-    from cas.schemas import Study
+    from cas.schemas import Study, StudySummary
 
 app = Typer()
 
@@ -41,7 +41,9 @@ def search(
     strategy: Annotated[
         str, Option(help="coordinate, start, paper, random, tpe or none.")
     ] = "coordinate",
-    space: Annotated[str | None, Option(help="default, paper or a TOML file.")] = None,
+    space: Annotated[
+        str | None, Option(help="default, paper, paper-freeze, paper-lstm or a TOML file.")
+    ] = None,
     blend: options.Blend = "auto",
     max_latency: Annotated[
         str | None, Option(help="As 20ms, to score a text of 32 tokens on one CPU thread.")
@@ -51,6 +53,9 @@ def search(
     workers: Workers = None,
     device: options.Device = "auto",
     seed: options.Seed = 0,
+    seeds: Annotated[
+        str | None, Option(help="As 0,1,2: a study for each, in turn, each with the whole budget.")
+    ] = None,
     steps: Annotated[
         int | None, Option(help="Size slices in steps, for a repeatable search.")
     ] = None,
@@ -61,7 +66,8 @@ def search(
 ) -> None:
     """Search for the best language model that a base, a text and a budget allow."""
     given = locals() | {"data": options.data_paths(context, data)}
-    from cas.cli.drawing import plan_table
+    given["seeds"] = None if seeds is None else seeds.split(",")
+    from cas.cli.drawing import comparison_lines, plan_table
     from cas.cli.progress import Display
     from cas.run import study as run
     from cas.schemas import Plan, StudyRequest
@@ -74,6 +80,12 @@ def search(
         show(plan, as_json, plan_table(plan))
         return
     with open_studies(storage) as studies:
+        if request.seeds:
+            with Display() as display:
+                compared = run.start_seeds(request, studies, display, options.seconds_since_start())
+            show(compared, as_json, *comparison_lines(compared))
+            _explain_end(compared.groups[-1].studies[-1])
+            return
         with Display() as display:
             name = run.start(request, studies, display, options.seconds_since_start()).name
         _conclude(studies.view(name), as_json)
@@ -178,6 +190,10 @@ def _conclude(study: "Study", as_json: bool) -> None:
     from cas.cli.drawing import study_lines
 
     show(study, as_json, *study_lines(study))
+    _explain_end(study)
+
+
+def _explain_end(study: "StudySummary") -> None:
     if study.error and study.state != "finished":
         raise CasError(study.error)
     if study.state == "stopped":

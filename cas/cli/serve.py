@@ -23,23 +23,39 @@ def serve(
         Path | None, Option(metavar="DIR", help="The folder whose files requests may name.")
     ] = None,
     max_searches: Annotated[int, Option(min=0, help="How many may run at once.")] = 2,
+    max_upload: Annotated[
+        str, Option(help="The largest file that it takes. 0 takes none.")
+    ] = "100MB",
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="A site whose pages may call the models.")
+    ] = None,
+    device: options.Device = "auto",
     ray_address: options.RayAddress = None,
     storage: options.Storage = None,
 ) -> None:
     """Serve the dashboard and the REST API. If CAS_TOKEN is set, requests must bear it."""
+    from pydantic import ByteSize
+
     import cas
     from cas.store.studies import open_studies
+    from cas.values import from_json
     from cas_api import server
     from cas_api.data_root import DataRoot
+    from cas_api.guards import read_origin
     from cas_api.launcher import Launcher
     from cas_api.service import ModelCache, Service
 
     token, root = os.environ.get("CAS_TOKEN", "").strip() or None, DataRoot.at(data_root)
+    origins = tuple(read_origin(each, token) for each in allow_origin or ())
+    upload_bytes = from_json(ByteSize, max_upload, "--max-upload")
     with server.listen(host, port, token) as listener, open_studies(storage) as studies:
+        own = cas.load(model, device=device, storage=storage) if model else None
         service = Service(
             studies=studies,
             launcher=Launcher(studies, max_searches),
-            models=ModelCache(studies, cas.load(model, storage=storage) if model else None),
+            models=ModelCache(studies, own, model or "", device),
+            upload_bytes=upload_bytes,
+            origins=origins,
             root=root,
             ray_address=ray_address,
             token=token,

@@ -1,4 +1,4 @@
-"""`cas status`, `cas stop` and `cas delete`, none of which imports torch or Ray."""
+"""`cas status`, `cas compare`, `cas stop` and `cas delete`, none of which imports torch or Ray."""
 
 from typing import Annotated
 
@@ -34,6 +34,21 @@ def status(
         results.print(drawing.studies_table(every))
     else:
         errors.print("No studies yet. Start one: cas search --base bert-tiny --budget 5min")
+
+
+@app.command()
+def compare(
+    study: Annotated[list[str], Argument(metavar="STUDY...", help="NAME stands for its seeds.")],
+    storage: options.Storage = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Set studies side by side, each against the first."""
+    from cas.cli.drawing import comparison_lines
+    from cas.store.studies import open_studies
+
+    with open_studies(storage) as studies:
+        compared = studies.compare(study)
+    show(compared, as_json, *comparison_lines(compared))
 
 
 @app.command()

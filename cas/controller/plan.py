@@ -16,6 +16,8 @@ _MIN_SAMPLE_WORDS, _MAX_SAMPLE_WORDS = 3000, 50_000
 _RACE_SHARE, _TRAINING_SHARE = 0.2, 0.8
 _TIMED_SECONDS = 2.0
 _OUTGROWN = 1.5
+_WORTH_COMPILING_SECONDS, _RUNS_A_COMPILE = 300, 8
+"""Compiling is taken to cost half a minute, and to save a fifth. Runs of one shape share it."""
 
 
 def first_plan(
@@ -124,6 +126,8 @@ def _plain(
             each = Cost(workload, recipe, plain_architecture(traits, recipe)).training_seconds(1)
             tokens = min(useful - trained_tokens, seconds / each)
             recipe = make_recipe(traits, corpus, tokens, workload.gpu)
+        sharing = min(seconds, _RUNS_A_COMPILE * tokens * each)
+        recipe = replace(recipe, compiled=workload.gpu and sharing >= _WORTH_COMPILING_SECONDS)
     start = plain_architecture(traits, recipe, (trained_tokens + tokens) / corpus)
     total = round(trained_tokens + tokens)
     return BasePlan(

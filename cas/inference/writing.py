@@ -4,17 +4,17 @@ import math
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from cas.data.lexicon import Lexicon, without
+from cas.data.lexicon import UNKNOWN_WORD, Lexicon, without
 from cas.data.text import UNSPACED
 from cas.errors import InputError
-from cas.model.cursor import read_prompt
+from cas.model.cursor import Cursor, read_prompt
 from cas.model.model import Loaded
 
 PART_OF_A_CHARACTER = "\ufffd"
@@ -68,6 +68,10 @@ class Pieces:
             part[ids[bisect_left(texts, start) : bisect_right(texts, start)]] = True
         return whole, part
 
+    def name(self, token: int) -> str:
+        """Its text, or for a special token, what the tokenizer calls it."""
+        return self._texts[token] or self._tokenizer.id_to_token(token) or UNKNOWN_WORD
+
     def text(self, ids: Sequence[int]) -> str:
         """What `ids` add to a text, with the space that leads them, if any."""
         text = self._tokenizer.decode([self._anchor, *ids])
@@ -119,22 +123,28 @@ class Sampling:
 def continuation(loaded: Loaded, pieces: Pieces, text: str, sampling: Sampling) -> str:
     """What follows the clean `text`, up to an end mark. The text's last word is taken as whole."""
     conventions = loaded.lexicon.conventions
-    generator = torch.Generator().manual_seed(sampling.seed)
-    allowed = pieces.writable.clone()
-    allowed[conventions.end_id] = True
     after_word = bool(text) and conventions.unit != "character"
+    drawn = sampled(pieces, *read_prompt(loaded, text), sampling, after_word)
+    return pieces.text([token for token, _ in drawn if token != conventions.end_id])
+
+
+def sampled(
+    pieces: Pieces, log_probs: Tensor, cursor: Cursor, sampling: Sampling, after_word: bool
+) -> Iterator[tuple[int, Tensor]]:
+    """Each next token, with the model's log-probabilities there. An end mark is the last."""
+    generator, end = (
+        torch.Generator().manual_seed(sampling.seed),
+        cursor.model.spec.conventions.end_id,
+    )
+    allowed = pieces.writable.clone()
+    allowed[end] = True
     now = allowed & ~pieces.continues if after_word else allowed
-    log_probs, cursor = read_prompt(loaded, text)
-    ids: list[int] = []
-    while len(ids) < sampling.max_tokens:
-        if ids:
-            log_probs, cursor = cursor.predict(torch.tensor([ids[-1:]]))
+    for left in reversed(range(sampling.max_tokens)):
         token = draw(log_probs[0].masked_fill(~now, -math.inf), sampling, generator)
-        if token == conventions.end_id:
-            break
-        ids.append(token)
-        now = allowed
-    return pieces.text(ids)
+        yield token, log_probs[0]
+        if token == end or not left:
+            return
+        (log_probs, cursor), now = cursor.predict(torch.tensor([[token]])), allowed
 
 
 def draw(log_probs: Tensor, sampling: Sampling, generator: torch.Generator) -> int:

@@ -1,6 +1,8 @@
 """An LSTM or GRU between two blocks."""
 
+import warnings
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,9 @@ from cas_spaces.coordinates.rnn import Rnn
 
 class Recurrence(nn.Module):
     """Each stream has a state of its own: over the two joined, queries would see the future."""
+
+    casts_itself = False
+    """Whether it trains in bfloat16, which autocast cannot ask of cuDNN."""
 
     def __init__(self, rnn: Rnn, width: int) -> None:
         super().__init__()
@@ -50,11 +55,30 @@ class Recurrence(nn.Module):
         if state is not None:
             parts = [part.contiguous() for part in state.transpose(0, 1).chunk(1 + paired, -1)]
             start = tuple(parts) if paired else parts[0]
-        # Under autocast cuDNN takes float16, whose gradients would vanish without loss scaling,
-        # and oneDNN has no 16-bit LSTM for a CPU that lacks the instructions.
-        full = rows.is_cuda or training_precision(rows.device) == torch.float32
-        with autocast(rows.device, torch.float32) if full else nullcontext():
-            outputs, end = self.cell(rows.float() if full else rows, start)
+        if self.training and self.casts_itself:
+            outputs, end = self._in_bfloat16(rows, start)
+        else:
+            # Under autocast cuDNN takes float16, whose gradients vanish unless the loss is scaled,
+            # and oneDNN has no 16-bit LSTM for a CPU that lacks the instructions.
+            full = training_precision(rows.device) == torch.float32
+            full |= rows.is_cuda and torch.get_autocast_dtype("cuda") != torch.float16
+            with autocast(rows.device, torch.float32) if full else nullcontext():
+                outputs, end = self.cell(rows.float() if full else rows, start)
         change = self.out(self.dropout(outputs)).to(rows.dtype)
         state = (torch.cat(end, -1) if paired else end).detach().float().transpose(0, 1)
         return rows + change if self.residual else change, state
+
+    def _in_bfloat16(self, rows: Tensor, start: Any) -> tuple[Tensor, Any]:
+        """The weights and their gradients stay in float32."""
+        cell, paired = self.cell, isinstance(self.cell, nn.LSTM)
+        zeros = rows.new_zeros(cell.num_layers, len(rows), cell.hidden_size)
+        parts = [zeros] * (1 + paired) if start is None else start if paired else [start]
+        state = [part.bfloat16() for part in parts]
+        weights = [each.bfloat16() for each in cell.parameters()]
+        settings = True, cell.num_layers, 0.0, True, False, True  # As `cell` would pass them.
+        # cuDNN warns that it has to pack the weights, which a cast has to do anyway.
+        with autocast(rows.device, torch.float32), warnings.catch_warnings(action="ignore"):
+            if not paired:
+                return torch.gru(rows.bfloat16(), state[0], weights, *settings)
+            outputs, *end = torch.lstm(rows.bfloat16(), state, weights, *settings)
+        return outputs, end

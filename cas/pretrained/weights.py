@@ -55,16 +55,20 @@ def load_checkpoint(base: Base, checkpoint: Checkpoint, device: str = "cpu") -> 
     return Loaded(model, Lexicon(base.tokenizer_file, checkpoint.spec.conventions))
 
 
+def untuned_architecture(traits: Traits) -> Architecture:
+    """A masked model reads through its queries."""
+    readout = traits.readouts[-1]
+    return Architecture(base=traits.name, depth=traits.depth, readout=readout, memory=traits.memory)
+
+
 def load_untuned(base: Base, window: int, stride: int, device: str = "cpu") -> Loaded:
-    """The base as published, with its full softmax. A masked model reads through its queries."""
+    """The base as published, with its full softmax."""
     manifest, traits = base.manifest, base_traits(base)
     spec = ModelSpec(
         config=manifest.config,
         vocabulary_size=manifest.vocabulary_size,
         conventions=replace(manifest.conventions, leading_space=False),
-        architecture=Architecture(
-            base=base.name, depth=traits.depth, readout=traits.readouts[-1], memory=traits.memory
-        ),
+        architecture=untuned_architecture(traits),
         window=window,
         stride=stride,
     )

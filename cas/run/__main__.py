@@ -1,4 +1,4 @@
-"""`python -m cas.run NAME` drives a study that the service has stored as `starting`."""
+"""`python -m cas.run NAME [SEED...]` drives a study that the service has stored as `starting`."""
 
 import sys
 
@@ -13,6 +13,6 @@ if __name__ == "__main__":
 
     try:
         with open_studies() as studies:
-            carry_out(sys.argv[1], studies, clock.now() - _BEGAN)
+            carry_out(sys.argv[1], studies, clock.now() - _BEGAN, [*map(int, sys.argv[2:])])
     except InputError:
         sys.exit(2)

@@ -298,7 +298,7 @@ class Driver:
             if figures.test or not (best.test or best.valid == figures.valid):
                 best = replace(best, valid=figures.valid, test=figures.test, blend=report.blend)
                 best = replace(best, old_text=report.old_text, serving=report.serving)
-                self._log.set_figures(best)
+                self._log.set_figures(replace(best, blocks=report.blocks, untuned=report.untuned))
             if report.state == "complete":
                 self._end()
 

@@ -125,6 +125,7 @@ class JobMaker:
             limit_seconds=left,
             words=None if fits else max(least, int(0.9 * scoring / price.figures_seconds(1))),
             least_words=least,
+            sample_seconds=price.figures_seconds(least) / 2,
             blend=self.folder.new_blend() if self.settings.blend else None,
             counting_seconds=max(1.5 * price.counting_seconds(planned), spare / 2),
             limits=self.settings.limits,

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from cas import schemas
-from cas.controller.budget import parse_budget
+from cas.controller.bases import AUTO
+from cas.controller.budget import Budget, format_seconds, parse_budget
+from cas.controller.comparing import seed_name
 from cas.controller.strategies import strategy_named
 from cas.errors import CasError, ConflictError, InputError
 from cas.export.extras import check_extra
@@ -25,7 +27,7 @@ from cas.store.locks import Held
 from cas.store.studies import Studies, being_run, name_taken, starting
 from cas_spaces.architecture import parse_flags
 from cas_spaces.coordinates import COORDINATES
-from cas_spaces.space import load_space
+from cas_spaces.space import PRESETS, load_space
 
 _STOP_SECONDS = 45
 _HARDWARE = {"device", "workers", "ray_address"}
@@ -64,6 +66,29 @@ def settings_for(request: schemas.StudyRequest, cwd_counts: bool = True) -> Sett
     )
 
 
+def request_of(study: Study) -> dict[str, Any]:
+    """The keys of a request that would give this study's settings, where they are not the usual."""
+    settings, limits = study.settings, study.settings.limits
+    is_wall, seconds = study.budget_kind == "wall", study.total_seconds
+    asked = {
+        **{key: value for key, value in asdict(settings.data).items() if key != "paths"},
+        "study": study.name,
+        "base": AUTO if settings.choice else ",".join(dict.fromkeys(settings.bases)),
+        "budget": format_seconds(seconds) if is_wall else f"{seconds / 3600:.4f}gpu-hours",
+        "data": list(settings.data.paths),
+        "old_data": settings.old_data and list(settings.old_data.paths),
+        "strategy": "start" if settings.training else settings.strategy,
+        "space": next((each for each in PRESETS if load_space(each) == settings.space), None),
+        "blend": "auto" if settings.blend else "none",
+        "max_latency": limits.latency_seconds and f"{1e3 * limits.latency_seconds:g}ms",
+        "max_size": limits.size_bytes and f"{limits.size_bytes / 1e6:g}MB",
+        **{key: getattr(settings, key) for key in ("target", "seed", "steps")},
+        **{key: getattr(settings.hardware, key) for key in ("device", "workers")},
+    }
+    usual = {key: field.default for key, field in schemas.NewStudy.model_fields.items()}
+    return {key: value for key, value in asked.items() if value != usual[key] or key == "base"}
+
+
 def training_request(
     studies: Studies, like: str | None, flags: dict[str, Any], values: dict[str, Any]
 ) -> schemas.StudyRequest:
@@ -85,18 +110,39 @@ def new_key() -> str:
     return uuid.uuid4().hex[:16]
 
 
-def create(studies: Studies, request: schemas.StudyRequest, settings: Settings, key: str) -> Study:
+def create(
+    studies: Studies, name: str | None, budget: Budget, settings: Settings, key: str
+) -> Study:
     """The caller holds a lock of `key`. A study that never got its plan gives up its name."""
     with studies.database.locks.waiting_for("naming"):
-        name = request.study or _unused_name(settings, studies.names())
+        name = name or _unused_name(settings, studies.names())
         if old := studies.find(name):
             if old.plan or old.active:
                 raise name_taken(old)
             delete(studies, name)
-        budget = parse_budget(request.budget)
         start = Start(after="stopped", hardware=settings.hardware, data=settings.data)
         columns = {"budget_kind": budget.kind, "total_seconds": budget.seconds}
         return studies.create(name, key, start, settings=settings, **columns)
+
+
+def for_each_seed(studies: Studies, request: schemas.StudyRequest) -> list[schemas.StudyRequest]:
+    """A name that is taken is refused now, and not after hours."""
+    if not (seeds := request.seeds):
+        return [request]
+    taken = {name.rpartition("-seed")[0] for name in studies.names()} | set(studies.names())
+    stem = request.study or _unused_name(settings_for(request), taken)
+    for name in (seed_name(stem, seed) for seed in seeds):
+        if (old := studies.find(name)) and (old.plan or old.active):
+            raise name_taken(old)
+    each = ({"study": seed_name(stem, seed), "seed": seed, "seeds": None} for seed in seeds)
+    return [request.model_copy(update=changes) for changes in each]
+
+
+def create_sibling(studies: Studies, first: Study, seed: int, key: str) -> Study:
+    """As `first` was when it was stored, with another seed. The caller holds a lock of `key`."""
+    name = seed_name(first.name.removesuffix(seed_name("", first.settings.seed)), seed)
+    budget = Budget(first.total_seconds, first.budget_kind)
+    return create(studies, name, budget, replace(first.settings, seed=seed), key)
 
 
 def _unused_name(settings: Settings, taken: Collection[str]) -> str:

@@ -10,7 +10,7 @@ from cas.controller.budget import Meter
 from cas.controller.plan import check_affordable, first_plan, lacking_seconds, next_leg
 from cas.controller.strategies import strategy_of
 from cas.controller.strategies.interface import best_trial
-from cas.errors import CasError, InputError
+from cas.errors import CasError, InputError, about
 from cas.files import home
 from cas.progress import Observer
 from cas.records import Allowance, Hardware, Machine, Plan, Settings, Trial, Workload
@@ -84,7 +84,8 @@ def make_plan(
             return plan
         best = best_trial(earlier.trials, earlier.checkpoints)
         plan = next_leg(plan, best, count, strategy, settings.space, left)
-    check_affordable(plan, meter.budget.seconds - (earlier.spent_seconds if earlier else 0))
+    with about("budget"):
+        check_affordable(plan, meter.budget.seconds - (earlier.spent_seconds if earlier else 0))
     observer.planned(schemas.Plan.of(plan))
     return plan
 

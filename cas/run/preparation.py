@@ -15,7 +15,7 @@ from cas.data.sources import DataSpec, fetch, open_corpus
 from cas.data.summary import Summary, in_capitals, summarise
 from cas.data.text import Corpus
 from cas.data.tokens import tokenise
-from cas.errors import InputError
+from cas.errors import InputError, about
 from cas.export.as_base import Database, pin_model
 from cas.files import link_or_copy
 from cas.pretrained.base import Base, pin_published, pin_scratch
@@ -56,7 +56,8 @@ def prepare(
     with meter.paused():
         fetch(data, observer.downloading)
     observer.doing("Reading the text")
-    corpus, old = open_corpus(data), _old_corpus(settings, meter, observer)
+    with about("data"):
+        corpus, old = open_corpus(data), _old_corpus(settings, meter, observer)
     if folder and not is_new:
         settings, corpus = _as_first_read(settings, data, corpus)
         bases = [Base(name, folder.base(index)) for index, name in enumerate(settings.bases)]
@@ -64,7 +65,8 @@ def prepare(
         if choose and settings.bases == (AUTO,):
             settings = choose(settings, corpus)
         observer.doing("Fetching the base")
-        bases = [_pin(name, settings, corpus, database, machine, meter) for name in settings.bases]
+        with about("base"):
+            bases = [_pin(n, settings, corpus, database, machine, meter) for n in settings.bases]
         if old and not all(base.manifest.earlier for base in bases):
             raise InputError("--old-data needs a --base that CAS has made: an export or a study.")
         kept = (base.manifest.conventions for base in bases)
@@ -83,6 +85,9 @@ def prepare(
         lexicon = Lexicon(each.base.tokenizer_file, each.conventions)
         observer.corpus(each.base.name, summary := summarise(corpus, lexicon, each.tokens_folder))
         _warn(each.base.name, summary)
+        settings = replace(
+            settings, losses=tuple(sorted({*(settings.losses or ()), *summary.losses}))
+        )
     if shape and is_new:
         settings, bases = shape(settings, inputs)
         inputs = _tokenised(settings, bases, corpus, old)

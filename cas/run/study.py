@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -44,7 +44,7 @@ def start(
     """Run a new study until it ends or is stopped. One that is refused leaves nothing behind."""
     settings, key = manage.settings_for(request), manage.new_key()
     with studies.driving(key) as held:
-        study = manage.create(studies, request, settings, key)
+        study = manage.create(studies, request.study, parse_budget(request.budget), settings, key)
         try:
             _Run(studies, study, held, observer, spent_seconds).to_the_end()
         except BaseException:
@@ -53,6 +53,19 @@ def start(
                     manage.remove(studies, study)
             raise
     return studies.get(study.name)
+
+
+def start_seeds(
+    request: schemas.StudyRequest, studies: Studies, observer: Observer, spent_seconds: float = 0
+) -> schemas.Comparison:
+    """One study after another, until one does not finish."""
+    names: list[str] = []
+    for each in manage.for_each_seed(studies, request):
+        study = start(each, studies, observer, 0 if names else spent_seconds)
+        names.append(study.name)
+        if study.state != "finished":
+            break
+    return studies.compare(names)
 
 
 def resume(
@@ -77,22 +90,40 @@ def resume(
     return studies.get(name)
 
 
-def carry_out(name: str, studies: Studies, spent_seconds: float = 0) -> None:
-    """Run a study that another process has stored as `starting`. A refusal is stored too."""
+def carry_out(
+    name: str, studies: Studies, spent_seconds: float = 0, seeds: Sequence[int] = ()
+) -> None:
+    """Run a study that another process has stored as `starting`, and then any further `seeds`."""
     with studies.driving(studies.get(name).key) as held:
-        if (study := studies.get(name)).state == "starting":
-            try:
-                _Run(studies, study, held, Observer(), spent_seconds).to_the_end()
-            except Exception as error:
-                manage.withdraw(studies, study, studies.database.hide_password(str(error)))
-                raise
+        if (first := studies.get(name)).state != "starting":
+            return
+        is_finished = _carry_out(studies, first, held, spent_seconds)
+    for seed in seeds:
+        if is_finished:
+            with studies.driving(key := manage.new_key()) as held:
+                study = manage.create_sibling(studies, first, seed, key)
+                is_finished = _carry_out(studies, study, held, 0)
+
+
+def _carry_out(studies: Studies, study: Study, held: Held, spent_seconds: float) -> bool:
+    """Whether it finished. A refusal is stored too."""
+    try:
+        _Run(studies, study, held, Observer(), spent_seconds).to_the_end()
+    except Exception as error:
+        manage.withdraw(studies, study, studies.database.hide_password(str(error)))
+        raise
+    return studies.get(study.name).state == "finished"
 
 
 def dry_run(
-    request: schemas.StudyRequest, storage: str | None, observer: Observer, spent_seconds: float = 0
+    request: schemas.StudyRequest,
+    storage: str | None,
+    observer: Observer,
+    spent_seconds: float = 0,
+    cwd_counts: bool = True,
 ) -> Plan:
     """The plan alone. Nothing is stored."""
-    settings = manage.settings_for(request)
+    settings = manage.settings_for(request, cwd_counts)
     meter = Meter(parse_budget(request.budget), spent_seconds)
     with (
         Executor("tune" if request.ray_address else "local", settings.hardware) as executor,

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import socket
 import time
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from cas import schemas
-from cas.errors import ConflictError, NotFoundError
+from cas.errors import ConflictError, InputError, NotFoundError
 from cas.records import MAX_NAME_LENGTH, Start, Study, Trial, is_valid_name
 from cas.store import schema
 from cas.store.database import Database
@@ -21,8 +22,9 @@ from cas.store.locks import Held
 from cas.values import check_format, from_json, to_json
 from cas_spaces.architecture import parameters
 
-FORMAT = 3
-"""Of the JSON in a study's rows. Format 1 lacks only keys that have defaults."""
+_MOST_COMPARED = 100
+FORMAT = 4
+"""Of the JSON in a study's rows. Earlier formats lack only keys that have defaults."""
 
 
 class Studies:
@@ -65,6 +67,18 @@ class Studies:
     def view(self, name: str) -> schemas.Study:
         study = self.get(name)
         return schemas.Study.with_trials(study, self.trials(study))
+
+    def compare(self, names: Iterable[str]) -> schemas.Comparison:
+        """A name that is no study's own stands for its seeds."""
+        found, known = dict[str, Study](), self.names()
+        for name in names:
+            seeds = [n for n in known if re.fullmatch(rf"{re.escape(name)}-seed\d+", n)]
+            own = [name] if name in known or not seeds else sorted(seeds, key=lambda n: (len(n), n))
+            found |= {each: self.get(each) for each in own}
+        if not 1 <= len(found) <= _MOST_COMPARED:
+            raise InputError(f"Name from 1 to {_MOST_COMPARED} studies to compare.")
+        trials = {name: self.trials(study) for name, study in found.items()}
+        return schemas.Comparison.of(list(found.values()), trials)
 
     def _checked(self, study: Study) -> Study:
         if not study.active or self.is_driven(study):

@@ -13,7 +13,7 @@ from cas_spaces.coordinates import CHOICES, COORDINATES
 from cas_spaces.coordinates.interface import SpaceError, check_lists
 
 FORMAT = 3
-PRESETS = ("default", "paper")
+PRESETS = ("default", "paper", "paper-freeze", "paper-lstm")
 MAX_FILE_BYTES = 65536
 
 
@@ -64,7 +64,7 @@ def _read(path: Path) -> str:
             raw = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError):
         raise SpaceError(
-            f"Cannot read the space {str(path)!r}: give {' or '.join(PRESETS)}, or a TOML file."
+            f"Cannot read the space {str(path)!r}: give {', '.join(PRESETS)} or a TOML file."
         ) from None
     if len(raw) > MAX_FILE_BYTES:
         raise SpaceError(f"{path} is over {MAX_FILE_BYTES} bytes, so it is not a space file.")

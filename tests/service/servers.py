@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -10,6 +12,7 @@ from contextlib import contextmanager
 from urllib.parse import quote
 
 import httpx
+import pytest
 import uvicorn
 
 from cas_api import server
@@ -28,7 +31,7 @@ def _client(url, token):
 
 
 @contextmanager
-def in_thread(studies, token=None, root=None, most=0, model=None):
+def in_thread(studies, token=None, root=None, most=0, model=None, **more):
     """Yields a client. With no room for searches, no request can start a process."""
     service = Service(
         studies=studies,
@@ -36,6 +39,7 @@ def in_thread(studies, token=None, root=None, most=0, model=None):
         models=ModelCache(studies, model),
         root=DataRoot.at(root),
         token=token,
+        **more,
     )
     running = uvicorn.Server(uvicorn.Config(server.create_app(service), log_level="warning"))
     with server.listen("127.0.0.1", 0, token) as listener:
@@ -69,6 +73,38 @@ def as_command(*flags, **environment):
                 yield client
         finally:
             process.kill()
+
+
+@contextmanager
+def behind_nginx(client, folder):
+    """Yields the address of a real nginx, which serves `client`'s server under /team/cas/."""
+    nginx = installed("nginx", "/usr/sbin/nginx")
+    temporary = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    (folder / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid {folder}/nginx.pid; events {{}}"
+        + "http { access_log off;"
+        + "".join(f"{kind}_temp_path {folder};" for kind in temporary)
+        + f"server {{ listen 127.0.0.1:{port};"
+        + f"location /team/cas/ {{ proxy_pass {client.base_url}/; }} }} }}"
+    )
+    command = [nginx, "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf"]
+    with subprocess.Popen(command) as process:
+        try:
+            until(lambda: (folder / "nginx.pid").exists(), 30)
+            yield f"http://127.0.0.1:{port}/team/cas/"
+        finally:
+            process.kill()
+
+
+def installed(*names):
+    if not (found := next(filter(None, map(shutil.which, names)), None)):
+        missing = f"{names[0]} is not installed (apt-get install {names[0]})"
+        if os.environ.get("CAS_TEST_SERVICES") == "required":
+            pytest.fail(f"{missing}, and CAS_TEST_SERVICES=required.")
+        pytest.skip(missing)
+    return found
 
 
 def until(condition, seconds=300):

@@ -1,20 +1,22 @@
 """The dashboard and the report, in real Chromium."""
 
+import csv
 import math
-import os
-import shutil
+import re
+import zipfile
 from dataclasses import replace
-from urllib.parse import quote
+from urllib.parse import quote, urljoin
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import cas as cas_package
-from cas.records import Blended, Figures
+from cas.records import Blended, Figures, Progress
 from cas.store.studies import open_studies
+from cas_api.dashboard import write_report
 from cas_spaces.coordinates.rnn import Rnn
 from tests.service.records import START, add_study, make_trial, random_trials
-from tests.service.servers import in_thread
+from tests.service.servers import behind_nginx, in_thread, installed
 
 OFFLINE_FLAGS = [
     "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
@@ -33,12 +35,7 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        missing = "Chromium is not installed (apt-get install chromium)"
-        if os.environ.get("CAS_TEST_SERVICES") == "required":
-            pytest.fail(f"{missing}, and CAS_TEST_SERVICES=required.")
-        pytest.skip(missing)
+    chromium = installed("chromium", "chromium-browser")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE_FLAGS)
 
@@ -120,13 +117,23 @@ def test_the_table_sorts_filters_and_downloads(studies, client, page):
         expect(numbers).to_have_text(order)
     page.get_by_label("Architecture", exact=True).select_option("Without an RNN")
     expect(numbers).to_have_text(["0", "2"])
+    page.get_by_label("Architecture", exact=True).select_option("")
+    page.get_by_role("button", name="Gain").click()
+    with page.expect_download() as download:
+        page.get_by_text("Download CSV").click()
+    rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
+    assert [(row["Trial"], row["Gain (%)"]) for row in rows] == [("1", "50"), ("0", ""), ("2", "")]
     page.get_by_label("State").select_option("failed")
+    numbers.click()
+    expect(page.locator("h1")).to_contain_text("Trial 2")
+    page.go_back()
+    expect(page.locator("[aria-sort]")).to_have_text("Gain")
     expect(numbers).to_have_text(["2"])
     page.get_by_label("Move").fill("freeze")
     expect(numbers).to_have_count(0)
     with page.expect_download() as download:
         page.get_by_text("Download CSV").click()
-    assert len(download.value.path().read_text().splitlines()) == 4
+    assert len(download.value.path().read_text().splitlines()) == 1
 
 
 def test_the_page_follows_a_running_study(studies, client, page):
@@ -170,12 +177,21 @@ def test_the_theme_follows_the_system_and_the_button(client, page):
     expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 249)")
 
 
-def test_with_a_token_a_search_is_started_and_stopped(studies, page, corpus_folder):
-    with in_thread(studies, token="sesame", root=corpus_folder, most=1) as client:
-        visit(page, client)
+def test_behind_nginx_with_a_token_a_search_is_started_and_stopped(
+    studies, page, corpus_folder, tmp_path
+):
+    with (
+        in_thread(studies, token="sesame", root=corpus_folder, most=1) as client,
+        behind_nginx(client, tmp_path) as proxy,
+    ):
+        page.goto(f"{proxy}docs")
+        expect(page.get_by_text("Start Study")).to_be_visible()
+        page.goto(proxy)
+        page.get_by_role("button", name="Cancel").click()
+        page.locator(".banner").get_by_role("button", name="Sign in").click()
         for token in ("wrong", "sesame"):
             page.get_by_label("Token").last.fill(token)
-            page.get_by_role("button", name="Sign in").click()
+            page.locator("dialog").get_by_role("button", name="Sign in").click()
             expect(page.get_by_role("alert")).to_have_count(int(token == "wrong"))
         page.get_by_role("button", name="New search").click()
         page.locator("[name=base]").fill("xlnet-small")
@@ -183,10 +199,14 @@ def test_with_a_token_a_search_is_started_and_stopped(studies, page, corpus_fold
         page.get_by_role("button", name="Start").click()
         expect(page.get_by_role("alert")).to_contain_text("no file or folder 'missing.txt'")
         page.locator("[name=data]").fill("train.txt")
-        page.get_by_role("button", name="Start").click()
         try:
+            with page.expect_response("**/studies?wait=0") as started:
+                page.get_by_role("button", name="Start").click()
+            place = urljoin(started.value.url, started.value.headers["location"])
+            assert place == f"{proxy}api/v1/studies/xlnet-small-train"
             expect(page.locator("h1")).to_have_text("xlnet-small-train")
             page.get_by_role("button", name="Stop").click()
+            expect(page.locator("dialog")).to_contain_text("Nothing has been trained yet")
             page.locator("dialog").get_by_role("button", name="Stop").click()
             expect(page.locator("dialog")).to_have_count(0)
             assert {s["state"] for s in client.get("/api/v1/studies").json()} <= {"stopped"}
@@ -207,14 +227,20 @@ def test_typed_words_are_coloured_by_their_surprise(studies, page, tiny_base):
         expect(page.locator(".word > span").nth(3)).to_have_text(
             model.predict("the <b> cat")[0]["word"]
         )
+        page.reload()
+        expect(page.locator(".word > span")).to_have_count(5)
+        page.get_by_label("Text to score").fill("a " * 1500)
+        expect(page.get_by_text("Only the first 2,000 characters")).to_be_visible()
+        page.goto(f"{client.base_url}/docs")
+        page.get_by_text("/api/v1/score").click()
+        page.get_by_role("button", name="Try it out").click()
+        page.get_by_role("button", name="Execute").click()
+        expect(page.locator(".live-responses-table")).to_contain_text("logprob")
 
 
-def test_the_api_docs_work_offline(client, page):
-    page.goto(f"{client.base_url}/docs")
-    expect(page.get_by_text("Start Study")).to_be_visible()
-
-
-def test_a_limited_study_draws_its_front(page, tiny_base, corpus_folder, fresh_home, without_ray):
+def test_a_real_study_shows_its_front_and_steps_and_can_be_taken_away(
+    page, tiny_base, corpus_folder, fresh_home, without_ray
+):
     given = {"data": corpus_folder, "steps": 2, "strategy": "start", "max_size": "150kB"}
     study = cas_package.search(tiny_base(), "10min", study="small", **given)
     with open_studies() as studies, in_thread(studies) as client:
@@ -224,3 +250,137 @@ def test_a_limited_study_draws_its_front(page, tiny_base, corpus_folder, fresh_h
         expect(chart.locator(".scatterlayer .trace").last.locator(".point")).to_have_count(
             len(study["front"])
         )
+        steps = page.locator(".plain tbody tr")
+        expect(steps.first).to_contain_text(f"{study['gains'][0]['word_perplexity']:,.2f}")
+        expect(steps.last).to_contain_text(f"{study['best']['valid']['word_perplexity']:,.2f}")
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download for CAS").click()
+        zipfile.ZipFile(download.value.path()).extractall(fresh_home / "got")
+        assert cas_package.load(fresh_home / "got/model").score("a") == cas_package.load(
+            "small"
+        ).score("a")
+        page.get_by_role("button", name="Download for transformers").click()
+        expect(page.get_by_role("alert")).to_contain_text("transformers")
+
+
+def test_the_list_is_sorted_filtered_grouped_compared_and_pruned(studies, client, page):
+    for name, nats in (("b", 5.0), ("a", 4.0), ("c", 6.0)):
+        study = add_study(studies, name, [make_trial(0, nats=nats)])
+        best = replace(study.best, test=study.best.valid, blocks={"valid": (nats,) * 24})
+        text = {"corpus": "other", "fingerprint": "other"} if name == "c" else {"corpus": "same"}
+        studies.update(study, best=best, settings=replace(study.settings, **text))
+    visit(page, client)
+    names = page.locator(".study .name b")
+    expect(names).to_have_text(["c", "a", "b"])
+    page.get_by_label("Order").select_option("By perplexity")
+    page.get_by_label("Grouping").select_option("By corpus")
+    expect(names).to_have_text(["a", "b", "c"])
+    expect(page.locator("main h2")).to_have_text(["same", "other"])
+    for name in "bac":
+        page.get_by_label(f"Select {name}").check()
+    page.get_by_role("button", name="Compare").click()
+    rows = page.locator(".plain tbody tr")
+    expect(rows.nth(1)).to_contain_text("+63.2%")
+    expect(rows.nth(2)).to_contain_text("Cannot be compared. It was measured on another text.")
+    expect(page.locator(".scatterlayer .trace")).to_have_count(3)
+    page.go_back()
+    page.get_by_label("Filter").fill("other")
+    page.get_by_label("Select c").check()
+    page.get_by_role("button", name="Remove").click()
+    assert len(studies.names()) == 3
+    page.locator("dialog").get_by_role("button", name="Remove").click()
+    expect(page.get_by_text("No study matches.")).to_be_visible()
+    assert sorted(studies.names()) == ["a", "b"]
+
+
+def test_a_file_is_brought_previewed_and_planned(
+    studies, page, tiny_base, corpus_folder, tmp_path, without_ray
+):
+    lines = (corpus_folder / "train.txt").read_text().splitlines()
+    file = tmp_path / "my <notes>.csv"
+    file.write_text("asked,said\n" + "".join(f"what is it then,{line}\n" for line in lines))
+    with in_thread(studies, root=tiny_base().parent, most=1, upload_bytes=10**6) as client:
+        visit(page, client)
+        page.get_by_role("button", name="New search").click()
+        picker, beside = page.get_by_label("Or upload a file"), ".field:has([aria-invalid])"
+        picker.set_input_files({"name": "a.txt", "mimeType": "", "buffer": bytes(10**6 + 1)})
+        expect(page.locator(beside)).to_contain_text("an upload can have 1 MB")
+        picker.set_input_files(file)
+        expect(page.locator(".preview")).to_have_text("Choose the field with the text.")
+        page.locator("[name=base]").fill(tiny_base().name)
+        page.get_by_role("button", name="Show the plan").click()
+        expect(page.locator(beside)).to_contain_text("Choose with “Field” from: 'asked', 'said'")
+        assert str(tmp_path) not in page.locator("dialog").inner_text()
+        page.locator("[name=field]").select_option("said")
+        expect(page.locator(".preview .text").first).to_have_text(lines[0])
+        page.locator("[name=budget]").fill("soon")
+        page.get_by_role("button", name="Show the plan").click()
+        expect(page.locator(beside)).to_contain_text("Cannot read the budget")
+        page.locator("[name=budget]").fill("2min")
+        page.get_by_role("button", name="Show the plan").click()
+        expect(page.locator(".plan dl")).to_contain_text("epochs")
+        assert studies.names() == []
+
+
+def test_refusals_show_where_they_can_be_mended(studies, page, corpus_folder):
+    failed = add_study(studies, "failed start", state="failed", error="Give --max-size more.")
+    data = replace(failed.settings.data, paths=(str(corpus_folder / "valid.txt"),))
+    studies.update(failed, plan=None, settings=replace(failed.settings, data=data))
+    add_study(studies, "moved", TRIALS)
+    with in_thread(studies, root=corpus_folder, most=1) as client:
+        visit(page, client, "failed start")
+        page.get_by_role("button", name="Edit and try again").click()
+        for name, value in (("data", "valid.txt"), ("study", "failed start"), ("budget", "10min")):
+            expect(page.locator(f"[name={name}]")).to_have_value(value)
+        expect(page.locator(".field:has([name=max_size])")).to_contain_text("Give “Most size” more")
+        page.keyboard.press("Escape")
+        visit(page, client, "moved")
+        page.get_by_role("button", name="Add budget").click()
+        page.get_by_label("More budget").fill("1min")
+        page.get_by_role("button", name="Resume").click()
+        expect(page.locator("dialog").get_by_role("alert")).to_contain_text("files are not in")
+
+
+def test_an_outlier_and_a_move_that_never_ran_are_readable(studies, client, page):
+    unrun = make_trial(2, state="pruned", progress=Progress(), error="The budget ran out first.")
+    wild = make_trial(4, state="pruned", nats=8.0, gain=-math.log(14.8))
+    add_study(studies, "study", [*TRIALS[:2], replace(unrun, verdict=None), make_trial(3), wild])
+    visit(page, client, "study")
+    expect(page.locator("a.move").nth(4)).to_contain_text("14.8× worse")
+    expect(page.locator("a.move").nth(4)).to_contain_text("Stopped early")
+    expect(page.locator(".beyond:visible")).to_have_text([re.compile("off the top")] * 2)
+    page.locator("a.move").nth(2).click()
+    expect(page.locator(".heading .pill")).to_have_text("not run")
+    expect(page.get_by_text("Nothing has been scored yet.")).to_be_visible()
+
+
+def test_the_surprise_box_follows_the_best_model(studies, client, page):
+    study, asked = add_study(studies, "study", TRIALS[:1]), []
+    page.route(
+        "**/score",
+        lambda route: (
+            asked.append(1) or route.fulfill(status=409, json={"detail": f"Asked {len(asked)}"})
+        ),
+    )
+    visit(page, client, "study")
+    page.get_by_label("Text to score").fill("the cat")
+    expect(page.get_by_role("alert")).to_have_text("Asked 1")
+    studies.update(study, best=replace(study.best, valid=replace(study.best.valid, nats=1)))
+    expect(page.get_by_role("alert")).to_have_text("Asked 2")
+
+
+def test_a_report_is_dated_has_no_paths_and_replaces_only_a_report(studies, page, tmp_path):
+    base = replace(START, base=f"{tmp_path}/it's mine/base")
+    study = add_study(studies, "study", [make_trial(0, base)], "running")
+    data = replace(study.settings.data, paths=(f"{tmp_path}/private/text.txt",))
+    studies.update(study, settings=replace(study.settings, data=data))
+    (out := tmp_path / "notes.html").write_text("Mine.")
+    with pytest.raises(cas_package.InputError, match="not a report"):
+        write_report(studies, "study", out)
+    out.unlink()
+    with studies.driving(study.key):
+        for _ in range(2):
+            write_report(studies, "study", out)
+    assert str(tmp_path) not in out.read_text()
+    page.goto(out.as_uri())
+    expect(page.get_by_text("when the search was still running")).to_be_visible()

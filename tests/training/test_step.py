@@ -20,6 +20,7 @@ from cas_workers.training.graphs import GraphError
 from cas_workers.training.step import Step, add_gradients, make_step
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 from cas_workers.training.worker import set_up
+from tests.controller.world import World, workload
 from tests.model.models import pin, shaken, tunable
 
 WEIGHT = torch.tensor(0.1)
@@ -173,3 +174,29 @@ def test_the_rule_for_fused_attention_is_the_mask(lead, query, skip):
 def test_a_library_s_failure_to_allocate_is_a_lack_of_memory(message):
     assert is_out_of_memory(RuntimeError(message))
     assert not is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED"))
+
+
+@pytest.mark.parametrize("rnn", ["lstm:8x2@1", "gru:8@1"])
+def test_an_rnn_in_bfloat16_follows_float32(tiny_base, rnn):
+    model = shaken(tunable(pin(tiny_base()), rnns=[rnn])).train()
+    fresh = make_step(model, batch_of(model, 0), {}, WEIGHT)
+    carried = make_step(
+        model, batch_of(model, 1), add_gradients(model, torch.float32, fresh)[1], WEIGHT
+    )
+    for step in (fresh, carried):
+        found = []
+        for model.rnns[rnn].casts_itself in (False, True):
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                model.zero_grad()
+                add_gradients(model, torch.bfloat16, step)
+            found.append(model.rnns[rnn].cell.weight_hh_l0.grad)
+        assert 0 < (found[1] - found[0]).norm() < 0.05 * found[0].norm()
+
+
+def test_blocks_are_compiled_only_where_a_gpu_s_budget_repays_it():
+    def compiled(seconds=3600, tokens=10**8, gpu=True):
+        large = workload(depth=12, width=768, train_tokens=tokens, speed=1e14, gpu=gpu)
+        return World("start", seconds, [large]).plan.bases[0].recipe.compiled
+
+    assert compiled()
+    assert not any([compiled(seconds=120), compiled(tokens=10**5), compiled(gpu=False)])

@@ -1,7 +1,7 @@
 """What a worker is asked to do, and what it answers. Plain values that cross processes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,10 @@ from cas.data.lexicon import Conventions
 from cas.pretrained.base import Base
 from cas.records import (
     Blended,
+    Blocks,
     Figures,
     Machine,
+    Metrics,
     OldText,
     Point,
     Progress,
@@ -139,6 +141,8 @@ class ScoreJob(ModelJob):
     words: int | None = None
     """How much of each split there is thought to be time for, if not all."""
     least_words: int = 1
+    sample_seconds: float = 0.0
+    """To score so many, which are the trials' sample."""
     blend: Path | None = None
     """Where to write a blend, if one is wanted and helps."""
     counting_seconds: float = math.inf
@@ -161,6 +165,8 @@ class Report:
     workload: Workload | None = None
     figures: Figures | None = None
     """The validation split's come as soon as they are known, in case time runs out."""
+    blocks: Blocks = field(default_factory=dict)
+    untuned: Metrics | None = None
     blend: Blended | None = None
     old_text: OldText | None = None
     shapes: tuple[Shape, ...] = ()

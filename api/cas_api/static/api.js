@@ -10,7 +10,8 @@ export async function get(path) {
 }
 
 export async function post(path, body = {}) {
-  return (await send(path, JSON.stringify(body))).json();
+  const headers = { "Content-Type": "application/json" };
+  return (await send(path, { method: "POST", headers, body: JSON.stringify(body) })).json();
 }
 
 export function studyPath(name) {
@@ -18,24 +19,21 @@ export function studyPath(name) {
 }
 
 /** Asks for the token when the server refuses, and tries once more. */
-export async function send(path, body) {
-  let response = await attempt(path, body, sessionStorage.getItem(TOKEN));
+export async function send(path, request = {}) {
+  let response = await attempt(path, request, sessionStorage.getItem(TOKEN));
   if (response.status === 401) {
     await (asking ??= askForToken().finally(() => (asking = undefined)));
-    response = await attempt(path, body, sessionStorage.getItem(TOKEN));
+    response = await attempt(path, request, sessionStorage.getItem(TOKEN));
   }
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({}));
   const error = new Error(problem.detail ?? `The server answered ${response.status}.`);
-  throw Object.assign(error, { status: response.status });
+  throw Object.assign(error, { status: response.status, key: problem.key });
 }
 
-function attempt(path, body, token) {
-  const headers = {
-    ...(token && { Authorization: `Bearer ${token}` }),
-    ...(body && { "Content-Type": "application/json" }),
-  };
-  return fetch(`api/v1/${path}`, { method: body ? "POST" : "GET", headers, body }).catch(() => {
+function attempt(path, request, token) {
+  const headers = { ...request.headers, ...(token && { Authorization: `Bearer ${token}` }) };
+  return fetch(`api/v1/${path}`, { ...request, headers }).catch(() => {
     throw new Error("The server does not answer.");
   });
 }
@@ -48,7 +46,7 @@ function askForToken() {
     "Sign in",
     field("Token", input, hint),
     async ({ token }) => {
-      const response = await attempt("studies", undefined, token);
+      const response = await attempt("studies", {}, token);
       if (response.status === 401) throw new Error("That is not the server's token.");
       sessionStorage.setItem(TOKEN, token);
     },

@@ -1,76 +1,74 @@
-// Starting, stopping and resuming searches, and downloading trials.
+// Stopping, resuming and removing studies, and taking a model away.
 
 import { post, send, studyPath } from "./api.js";
 import { ask, field } from "./dialog.js";
-import { h, region } from "./dom.js";
-import { studyLink } from "./links.js";
+import { card, failure, fill, h, region, save } from "./dom.js";
 
-/** The last form is offered again, since a search can still be refused after it has left. */
-let last = { base: "auto", data: "ptb", budget: "5min" };
-
-export function askForSearch({ strategies, corpora }) {
-  const input = (name, more) => ({ name, value: last[name], ...more });
-  const options = strategies.map((name) => h("option", { selected: name === last.strategy }, name));
-  const fields = h(
-    ".fields",
-    field("Base", input("base", { required: true }), "auto, an alias, a Hub id, a folder or a study"),
-    field("Budget", input("budget", { required: true }), "As 10min, 2h or 3gpu-hours"),
-    field(
-      "Data",
-      input("data", { required: true, list: "corpora" }),
-      "A corpus, or a path in the data root",
-    ),
-    field("Field", input("field", { placeholder: "Automatic" }), "The column or key with the text"),
-    field("Name", input("study", { placeholder: "Automatic", maxlength: 100 })),
-    field("Most latency", input("max_latency", { placeholder: "No limit" }), "As 20ms, for 32 tokens"),
-    field("Most size", input("max_size", { placeholder: "No limit" }), "As 100MB, for the export"),
-    field("Strategy", h("select", { name: "strategy" }, options)),
-    h(
-      "datalist",
-      { id: "corpora" },
-      corpora.map((name) => h("option", name)),
-    ),
-  );
-  return ask("New search", "Start", fields, async (values) => {
-    last = values;
-    location.hash = studyLink((await post("studies?wait=0", values)).study);
-  });
-}
+const FORMATS = {
+  cas: ["CAS", "The whole model, for cas score and cas.load"],
+  transformers: ["transformers", "For a decoder with no RNN. The blend is left out"],
+  onnx: ["ONNX", "For ONNX Runtime alone"],
+};
 
 /** `changed` is called once the server has acted. */
-export function studyControls(changed, onNew) {
+export function studyControls(changed, onEdit) {
   return region(".actions", (name, state, hasPlan) => {
     const button = (style, label, act) =>
       h(`button.${style}`, { onclick: () => act(name, state).then(changed) }, label);
     if (state === "running" || state === "starting") return button("", "Stop", askToStop);
-    if (!hasPlan && state === "failed") return button("primary", "Edit and try again", onNew);
-    return button("primary", state === "finished" ? "Add budget" : "Resume", askToResume);
+    const onward = state === "finished" ? "Add budget" : "Resume";
+    return [
+      button("", "Remove", () => askToRemove([name], () => (location.hash = "#/"))),
+      hasPlan ? button("primary", onward, askToResume) : button("primary", "Edit and try again", onEdit),
+    ];
   });
 }
 
-function askToStop(name) {
-  const note = h(
-    "p",
-    "Finished trials and the best model are kept, and the search can be resumed.",
-  );
-  return ask("Stop this search?", "Stop", note, () => post(`${studyPath(name)}/stop`));
+function askToStop(name, state) {
+  const note =
+    state === "starting"
+      ? "Nothing has been trained yet. The study stays in the list, to be tried again or removed."
+      : "Finished trials and the best model are kept, and the search can be resumed.";
+  return ask("Stop this search?", "Stop", h("p", note), () => post(`${studyPath(name)}/stop`));
 }
 
+/** It waits until the search runs, so that a refusal shows here. */
 function askToResume(name, state) {
   const required = state === "finished";
   const hint = `As 10min or 2h.${required ? "" : " Leave it empty to use what is left."}`;
   const budget = field("More budget", { name: "add_budget", required }, hint);
   return ask("Resume this search", "Resume", budget, (values) =>
-    post(`${studyPath(name)}/resume?wait=0`, values),
+    post(`${studyPath(name)}/resume?wait=50`, values),
   );
 }
 
+export function askToRemove(names, removed) {
+  const left = [...names];
+  const note = "Trials and checkpoints are deleted for good. Exported models stay.";
+  const listed = h(".stack", h("ul", names.map((name) => h("li", name))), h("p", note));
+  return ask(`Remove ${names.length > 1 ? "these studies" : "this study"}?`, "Remove", listed, async () => {
+    for (; left.length; left.shift()) await send(studyPath(left[0]), { method: "DELETE" });
+    removed?.();
+  });
+}
+
 /** A plain link could not carry the token. */
-export function downloadButton(name, failed) {
-  async function download() {
-    const href = URL.createObjectURL(await (await send(`${studyPath(name)}/trials.csv`)).blob());
-    h("a", { href, download: "trials.csv" }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+export function downloads(name) {
+  const status = h("div", { "aria-live": "polite" });
+  async function download(format, button) {
+    button.disabled = true;
+    fill(status, h("p.note", "Exporting, which can take a minute…"));
+    try {
+      const response = await send(`${studyPath(name)}/export?format=${format}`);
+      save(await response.blob(), `${name.replace(/[^\p{L}\p{N}.-]+/gu, "_")}-${format}.zip`);
+      fill(status);
+    } catch (error) {
+      fill(status, failure(error.message));
+    }
+    button.disabled = false;
   }
-  return h("button", { onclick: () => download().catch(failed) }, "Download CSV");
+  const offers = Object.entries(FORMATS).map(([format, [label, note]]) =>
+    h("div", h("button", { onclick: ({ target }) => download(format, target) }, `Download for ${label}`), h("p.note", note)),
+  );
+  return card("Take it away", "Each has a card with its own figures", h(".stack", offers, status));
 }

@@ -1,10 +1,12 @@
 // The live dashboard: shows the view that the address names, and keeps it up to date.
 
 import { get, studyPath } from "./api.js";
-import { askForSearch, downloadButton, studyControls } from "./controls.js";
-import { embeddedData, h } from "./dom.js";
+import { compareView } from "./compare-view.js";
+import { downloads, studyControls } from "./controls.js";
+import { embeddedData, fill, h } from "./dom.js";
 import { frame } from "./frame.js";
 import { currentPlace } from "./links.js";
+import { askForSearch } from "./search-form.js";
 import { studiesView } from "./studies-view.js";
 import { studyView } from "./study-view.js";
 import { surpriseBox } from "./surprise.js";
@@ -16,7 +18,7 @@ const IDLE_POLL_MS = 4000;
 const offers = embeddedData();
 const page = frame(h("a.quiet", { href: "docs" }, "API"));
 const banner = document.body.appendChild(h("p.banner", { role: "status", hidden: true }));
-const newSearch = () => askForSearch(offers);
+const newSearch = () => askForSearch(offers).catch(complain);
 let view, place, timer;
 let polls = 0;
 
@@ -28,16 +30,23 @@ function navigate() {
   poll();
 }
 
-function chooseView({ name, number }) {
+function chooseView({ name, number, compared }) {
+  if (compared) return compareView();
   if (name === undefined) {
-    return studiesView(newSearch, offers.model ? surpriseBox("Try the server's model") : undefined);
+    const surprise = offers.model ? surpriseBox("Try the server's model") : undefined;
+    surprise?.update();
+    return studiesView(newSearch, poll, surprise);
   }
   if (number !== undefined) return trialView(number);
   return studyView({
-    controls: studyControls(poll, newSearch),
-    download: downloadButton(name, complain),
+    controls: studyControls(poll, () => tryAgain(name).catch(complain)),
+    downloads: downloads(name),
     surprise: surpriseBox("Try the best model"),
   });
+}
+
+async function tryAgain(name) {
+  await askForSearch(offers, await get(`${studyPath(name)}/request`), place.error);
 }
 
 /** A poll that a later one has overtaken changes nothing. */
@@ -60,8 +69,12 @@ async function poll() {
 }
 
 async function load(at) {
-  const studies = await get("studies");
   const active = (study) => study.state === "running" || study.state === "starting";
+  if (at.compared) {
+    const query = new URLSearchParams(at.compared.map((name) => ["study", name]));
+    return { shown: [await get(`comparison?${query}`)], isActive: false };
+  }
+  const studies = await get("studies");
   if (at.name === undefined) return { shown: [studies], isActive: studies.some(active) };
   const study = studies.find((each) => each.study === at.name) ?? (await get(studyPath(at.name)));
   // A study that has spent less than before was deleted, and another has taken its name.
@@ -70,7 +83,10 @@ async function load(at) {
   at.spentSeconds = study.budget.spent_seconds;
   const isLimited = study.limits.latency_seconds || study.limits.size_bytes;
   const front = isLimited ? await get(`${studyPath(at.name)}/front`) : [];
-  return { shown: [{ ...study, front }, at.trials], isActive: active(study) };
+  const best = JSON.stringify([study.best, at.trials.filter((trial) => trial.verdict).length]);
+  if (best !== at.best) at.gains = await get(`${studyPath(at.name)}/gains`);
+  Object.assign(at, { best, error: study.error });
+  return { shown: [{ ...study, front, gains: at.gains }, at.trials], isActive: active(study) };
 }
 
 /** A trial with a verdict never changes again, so only those after the last such are fetched. */
@@ -87,7 +103,8 @@ async function refreshed(name, known) {
 }
 
 function complain(error) {
-  banner.textContent = error.status === 401 ? "Reload the page to give the token." : error.message;
+  const signIn = ["This server needs its token. ", h("button", { onclick: poll }, "Sign in")];
+  fill(banner, error.status === 401 ? signIn : error.message);
   banner.hidden = false;
 }
 

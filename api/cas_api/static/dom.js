@@ -42,7 +42,7 @@ export function card(title, note, ...content) {
 }
 
 export function pill(state) {
-  return h(`span.pill.${state}`, state);
+  return h(`span.pill.${state.replace(" ", "-")}`, state);
 }
 
 export function tile(label, value, ...notes) {
@@ -60,4 +60,22 @@ export function failure(message) {
 
 export function embeddedData() {
   return JSON.parse(document.getElementById("data").textContent);
+}
+
+export function save(blob, name) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** `options` are `[value, label]`, or values that are their own labels. */
+export function choice(label, options) {
+  const option = (each) => (Array.isArray(each) ? h("option", { value: each[0] }, each[1]) : h("option", each));
+  return h("select", { "aria-label": label }, options.map(option));
+}
+
+export function table(style, titles, rows) {
+  const cell = (tag) => (content, index) => h(`${tag}.${titles[index][1] ?? ""}`, content);
+  const head = h("thead", h("tr", titles.map(([title]) => title).map(cell("th"))));
+  return h(".scroll", h(`table.${style}`, head, h("tbody", rows.map((row) => h("tr", row.map(cell("td")))))));
 }

@@ -102,6 +102,7 @@ export function curvesFigure(colours, study, trials) {
 
 /** One trial's curve, beside its control's, after those that it inherits from. */
 export function trialFigure(colours, study, trials, trial) {
+  if (!trial.curve.length) return { traces: [] };
   return curves(study, trials, [
     ["inherited", ancestry(trials, trial).slice(1), colours.faint, 1.5],
     ["control", [trials[trial.control]].filter(Boolean), colours.muted, 1.5],

@@ -41,8 +41,7 @@ export function percent(nats) {
 
 export function signed(value) {
   if (!Number.isFinite(value)) return NONE;
-  const size = Math.abs(value);
-  return (value < 0 ? "−" : "+") + (size < 100 ? size.toFixed(1) : compact.format(size));
+  return (value < 0 ? "−" : "+") + Math.abs(value).toFixed(1);
 }
 
 /** A base's folder goes by its last part. */
@@ -71,4 +70,20 @@ export function latency(seconds) {
 /** As exactly as a limit needs, where `bytes` rounds up. */
 export function size(count) {
   return `${Number((count / 1e6).toPrecision(3))} MB`;
+}
+
+export function date(seconds) {
+  return new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+}
+
+/** A trial that the budget left no time for is stored as pruned. */
+export function stateOf(trial) {
+  return trial.has_run ? trial.state : "not run";
+}
+
+/** A share in per cent. A loss of more than the whole is a multiple, which is easier to read. */
+export function change(share) {
+  if (share > -100) return `${signed(share)}%`;
+  const times = 1 - share / 100;
+  return `${times < 1000 ? Number(times.toPrecision(3)) : "over 999"}× worse`;
 }

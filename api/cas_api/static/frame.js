@@ -13,10 +13,10 @@ export function frame(...extras) {
   const brand = h("a.brand", { href: "#/" }, mark, "CAS");
   document.body.append(h("header.bar", h("div", brand, trail, extras, themeButton())), main);
 
-  function show(view, { name, number }) {
+  function show(view, { name, number, compared }) {
     const trial = number === undefined ? undefined : `Trial ${number}`;
     fill(trail, name && h("a", { href: studyLink(name) }, name), trial && h("span", trial));
-    document.title = [trial, name, "CAS"].filter(Boolean).join(" · ");
+    document.title = [compared && "Comparison", trial, name, "CAS"].filter(Boolean).join(" · ");
     fill(main, view.element);
     scrollTo(0, 0);
   }
@@ -33,16 +33,16 @@ function themeButton() {
   function toggle() {
     const theme = root.dataset.theme === "dark" ? "light" : "dark";
     apply(theme);
-    remembered((storage) => storage.setItem("cas-theme", theme));
+    stored((storage) => storage.setItem("cas-theme", theme));
   }
-  const restore = () => apply(remembered((storage) => storage.getItem("cas-theme")));
+  const restore = () => apply(stored((storage) => storage.getItem("cas-theme")));
   system.addEventListener("change", restore);
   restore();
   return h("button.theme", { "aria-label": "Switch between light and dark", onclick: toggle });
 }
 
 /** A report that is shown in a sandbox has no storage. */
-function remembered(use) {
+function stored(use) {
   try {
     return use(localStorage);
   } catch {

@@ -1,7 +1,7 @@
 // A move's gain over its control: a point with its interval, on one scale for every study.
 
 import { h } from "./dom.js";
-import { percent, signed } from "./format.js";
+import { change, percent } from "./format.js";
 
 const TICKS = [-50, -5, 0, 5, 50];
 const LINEAR_PERCENT = 1.5;
@@ -16,11 +16,11 @@ export function usable(gain) {
 }
 
 export function gainText(gain) {
-  return `${signed(percent(gain.mean))}%`;
+  return change(percent(gain.mean));
 }
 
 export function intervalText(gain) {
-  return `${signed(percent(gain.low))} to ${signed(percent(gain.high))}`;
+  return [gain.low, gain.high].map((end) => change(percent(end)).replace("%", "")).join(" to ");
 }
 
 export function tone(gain) {

@@ -1,7 +1,7 @@
 // The search round by round: what was tried, what it gained, and what was kept.
 
 import { card, h, pill, region } from "./dom.js";
-import { latestPerplexity, perplexity } from "./format.js";
+import { latestPerplexity, perplexity, stateOf } from "./format.js";
 import { decidingGain, gainAxis, gainPlot, gainText, intervalText, tone } from "./gain.js";
 import { trialLink } from "./links.js";
 import { strip, stripLegend } from "./strip.js";
@@ -56,7 +56,7 @@ function round(name, best, trials) {
 
 function move(name, best, trial) {
   const { number, verdict } = trial;
-  const pruned = trial.state === "pruned" && "pruned";
+  const pruned = trial.state === "pruned" && stateOf(trial);
   const mark = number === best ? "best" : verdict?.kept ? "kept" : pruned;
   return h(
     `a.move.${verdict?.kept ? "chosen" : ""}`,
@@ -66,6 +66,7 @@ function move(name, best, trial) {
     h("span.number", perplexity(latestPerplexity(trial))),
     gainPlot(trial),
     outcome(trial),
+    trial.reason && h("span.reason.note", trial.reason),
   );
 }
 

@@ -2,7 +2,8 @@
 
 import { h } from "./dom.js";
 
-const COLOURS = ["muted", "line", "card", "text", "accent", "faint", "good", "warn"];
+const COLOURS = ["muted", "line", "card", "text", "accent", "faint", "good", "warn", "bad"];
+const OUTLYING = 3;
 let loading;
 
 /** A report has plotly inside it. The dashboard fetches it for the first chart. */
@@ -23,7 +24,8 @@ function plotly() {
 export function plot(figure) {
   const canvas = h(".canvas");
   const empty = h("p.empty", { hidden: true }, "Nothing has been scored yet.");
-  const element = h(".plot", canvas, empty);
+  const beyond = h("p.note.beyond");
+  const element = h(".plot", canvas, beyond, empty);
   const closed = new AbortController();
   let data, shown;
 
@@ -38,8 +40,11 @@ export function plot(figure) {
     if (key === shown || !values.length || !canvas.clientWidth) return;
     shown = key;
     const size = { width: canvas.clientWidth, height: canvas.clientHeight };
-    const settings = { ...layout(colours, axes, values), ...size };
-    await Plotly.react(canvas, traces, settings, { displayModeBar: false, showTips: false });
+    const near = withoutOutliers(values);
+    const above = values.length - near.length;
+    beyond.textContent = above ? `${above} off the top: double-click to see all` : "";
+    const settings = { ...layout(colours, axes, near, above), ...size };
+    await Plotly.react(canvas, traces, settings, { displayModeBar: false, doubleClick: "reset+autosize", showTips: false });
     canvas.removeAllListeners?.("plotly_click");
     canvas.on?.("plotly_click", ({ points }) => (location.hash = points[0].customdata));
   }
@@ -76,7 +81,7 @@ function palette() {
   return Object.fromEntries(resolved);
 }
 
-function layout(colours, { xTitle, yTitle, xRange }, values) {
+function layout(colours, { xTitle, yTitle, xRange }, values, isCut) {
   const font = { family: getComputedStyle(document.body).fontFamily, size: 12 };
   const axis = (text) => ({
     title: { text, standoff: 8, font },
@@ -91,6 +96,7 @@ function layout(colours, { xTitle, yTitle, xRange }, values) {
     plot_bgcolor: "transparent",
     margin: { l: 48, r: 8, t: 28, b: 40 },
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+    showlegend: true,
     hovermode: "closest",
     hoverlabel: {
       bgcolor: colours.card,
@@ -100,8 +106,20 @@ function layout(colours, { xTitle, yTitle, xRange }, values) {
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     uirevision: "keep the zoom",
     xaxis: { ...axis(xTitle), showgrid: false, rangemode: "tozero", range: xRange },
-    yaxis: { ...axis(yTitle), ...scale(values) },
+    yaxis: { ...axis(yTitle), ...scale(values), ...(isCut && range(values)) },
   };
+}
+
+/** One diverged trial would flatten all the rest. A steady fall from a poor start is kept. */
+function withoutOutliers(values) {
+  const sorted = values.toSorted((a, b) => a - b);
+  const gap = sorted.findIndex((value, at) => 2 * at > sorted.length && value > OUTLYING * sorted[at - 1]);
+  return gap < 0 ? sorted : sorted.slice(0, gap);
+}
+
+function range(sorted) {
+  const ends = [sorted[0] / 1.03, sorted.at(-1) * 1.03];
+  return { range: scale(sorted).type === "log" ? ends.map(Math.log10) : ends };
 }
 
 /** Logarithmic once the values span a wide range, with ticks at round numbers. */

@@ -9,6 +9,7 @@ import { trialView } from "./trial-view.js";
 const { trials, ...study } = embeddedData();
 const page = frame();
 let view;
+document.body.classList.add("report");
 
 function navigate() {
   const { number } = currentPlace();

@@ -1,9 +1,9 @@
 // One study: its figures, charts, lineage and trials.
 
 import { budgetBar, budgetTotal } from "./budget.js";
-import { card, failure, h, pill, region, tile } from "./dom.js";
+import { card, failure, h, pill, region, table, tile } from "./dom.js";
 import { curvesFigure, frontFigure, progressFigure } from "./figures.js";
-import { duration, latency, measure, perplexity, size, subject } from "./format.js";
+import { change, date, duration, latency, measure, perplexity, size, subject } from "./format.js";
 import { lineage } from "./lineage.js";
 import { trialLink } from "./links.js";
 import { plot } from "./plot.js";
@@ -17,7 +17,10 @@ export function studyView(live = {}) {
   const notes = region(".stack", remarks);
   const tiles = region(".tiles", figures);
   const [progress, curves] = [plot(progressFigure), plot(curvesFigure)];
-  const [rounds, table] = [lineage(), trialTable(live.download)];
+  const [rounds, listed] = [lineage(), trialTable()];
+  const steps = region("div", stepsTable);
+  const bought = card("What each step bought", "On validation text", steps.element);
+  const answers = h(live.downloads ? ".pair.wide" : "div", bought, live.downloads);
   const charts = h(
     ".pair",
     card("Perplexity against budget", "On the validation sample", progress.element),
@@ -26,20 +29,22 @@ export function studyView(live = {}) {
   const front = plot(frontFigure);
   const advice = "cas export STUDY DIR --trial N gives any point on the front";
   const tradeOff = h("div", { hidden: true }, card("The trade-off", advice, front.element));
-  const below = [tradeOff, rounds.element, live.surprise?.element, table.element];
-  const results = h(".stack", { hidden: true }, notes.element, tiles.element, charts, below);
+  const below = [tradeOff, rounds.element, live.surprise?.element, listed.element];
+  const results = h(".stack", { hidden: true }, notes.element, tiles.element, answers, charts, below);
 
   function update(study, trials) {
-    title.update(study.study, study.state, subject(study), study.strategy, study.seed);
-    notice.update(study.state, study.error);
+    title.update(study.study, study.state, subject(study), study.strategy, study.seed, study.created_at);
+    notice.update(study.state, study.error, study.reported_at, study.protocol !== null);
     notes.update(study.warnings, study.choice);
     live.controls?.update(study.study, study.state, study.protocol !== null);
-    live.surprise?.update(study.best && study.study);
+    live.surprise?.update(study.best && study.study, study.best);
+    answers.hidden = !study.best;
+    steps.update(study.gains, study.unit);
     results.hidden = study.protocol === null;
     tiles.update(study);
     tradeOff.hidden = !(study.limits.latency_seconds || study.limits.size_bytes);
     if (!tradeOff.hidden) front.update(study, trials);
-    for (const part of [progress, curves, rounds, table]) part.update(study, trials);
+    for (const part of [progress, curves, rounds, listed]) part.update(study, trials);
   }
   function close() {
     for (const chart of [progress, curves, front]) chart.close();
@@ -48,15 +53,22 @@ export function studyView(live = {}) {
   return { element: h(".stack", top, notice.element, results), update, close };
 }
 
-function heading(name, state, about, strategy, seed) {
+function heading(name, state, about, strategy, seed, created) {
   return [
     h("h1", name),
     pill(state),
-    h("p.note", `${about} · strategy ${strategy} · seed ${seed}`),
+    h("p.note", `${about} · strategy ${strategy} · seed ${seed} · ${date(created)}`),
   ];
 }
 
-function message(state, error) {
+function message(state, error, reported, hasPlan) {
+  if (reported) {
+    const going = state === "running" || state === "starting" ? `, when the search was still ${state}` : "";
+    return [h("p.note", `A report of ${date(reported)}${going}.`), failure(error)];
+  }
+  if (state === "stopped" && !hasPlan && !error) {
+    return h("p.notice", "It was stopped before it had trained anything.");
+  }
   if (state === "starting") {
     return h("p.notice", "Reading the text, fetching the base and measuring its speed…");
   }
@@ -64,6 +76,17 @@ function message(state, error) {
     return h("p.notice", "Its process is gone. No finished trial is lost, and it can be resumed.");
   }
   return failure(error);
+}
+
+function stepsTable(steps, unit) {
+  const titles = [["After", "text"], ["Perplexity", "number"], ["Gain", "number"], ["Measured on", "number"]];
+  const rows = steps.map(({ label, note, word_perplexity, gain, words }) => [
+    [label, note && h(".note", note)],
+    perplexity(word_perplexity),
+    gain === null ? "" : h(gain > 0 ? "b.better" : "b.unclear", change(100 * gain)),
+    h("span.note", `${words.toLocaleString("en")} ${unit}s`),
+  ]);
+  return table("plain", titles, rows);
 }
 
 function remarks(warnings, choice) {
@@ -87,13 +110,13 @@ function figures(study) {
 function scored(study, split, otherwise) {
   const [label, metrics] = [`${measure(study)}, ${split}`, study.best?.[split]];
   if (!metrics) return tile(label, "–", otherwise);
-  const part = metrics.complete ? "" : "A sample of ";
-  const amount = `${part}${metrics.words.toLocaleString("en")} ${study.unit}s`;
+  const part = metrics.complete ? "On all " : "On a sample of ";
+  const amount = `${part}${metrics.words.toLocaleString("en")} ${study.unit}s of ${study.data}`;
   const bits =
     metrics.bits_per_byte === null ? "" : ` · ${metrics.bits_per_byte.toFixed(3)} bits/byte`;
   const bounds = metrics.word_perplexity_interval;
   const interval = bounds ? ` (95%: ${bounds.map(perplexity).join(" to ")})` : "";
-  const alone = study.best.blend.length && study.best.network[split];
+  const alone = study.best.blend.length > 0 && study.best.network[split];
   const network = alone ? ` · network alone ${perplexity(alone.word_perplexity)}` : "";
   return tile(label, perplexity(metrics.word_perplexity), amount + interval + bits + network);
 }

@@ -3,23 +3,23 @@
 import { post } from "./api.js";
 import { card, failure, fill, h } from "./dom.js";
 import { perplexity } from "./format.js";
+import { remembered } from "./links.js";
 
 const PAUSE_MS = 200;
+const MOST_CHARACTERS = 2000;
 const FULL_COLOUR_BITS = 18;
 
-/** Its `update` takes a study's name, undefined for the server's own model, or null for none. */
+/**
+ * Its `update` takes a study's name, undefined for the server's own model, or null for none, and
+ * whatever changes when the model does.
+ */
 export function surpriseBox(title) {
-  const attributes = {
-    rows: 2,
-    maxlength: 2000,
-    placeholder: "Type a sentence",
-    "aria-label": "Text to score",
-  };
-  const input = h("textarea", { ...attributes, oninput: soon });
+  const attributes = { rows: 2, placeholder: "Type a sentence", "aria-label": "Text to score" };
+  const input = remembered("text", h("textarea", { ...attributes, oninput: soon }));
   const output = h(".scored", { "aria-live": "polite" });
   const note = "The stronger a word's colour, the less the model expected it.";
   const element = card(title, note, input, output);
-  let study, timer, busy;
+  let study, model, timer, busy;
 
   function soon() {
     clearTimeout(timer);
@@ -40,17 +40,21 @@ export function surpriseBox(title) {
   function append(word) {
     input.value = `${input.value.replace(/ *$/, "")} ${word}`;
     input.focus();
-    refresh();
+    input.dispatchEvent(new Event("input"));
   }
-  function update(name) {
-    study = name;
+  function update(name, version) {
+    const now = JSON.stringify([name, version]);
+    if (now !== model && name !== null && input.value) soon();
+    [study, model] = [name, now];
     element.hidden = name === null;
   }
   return { element, update };
 }
 
 async function results(study, text, append) {
-  const texts = text.split("\n").filter((line) => line.trim());
+  const read = [...text].slice(0, MOST_CHARACTERS).join("");
+  const cut = read !== text && h("p.notice.warning", "Only the first 2,000 characters are scored.");
+  const texts = read.split("\n").filter((line) => line.trim());
   if (!texts.length) return null;
   const scores = await post("score", { study, texts, per_word: true });
   const next = await post("predict", { study, text: texts.at(-1) });
@@ -62,7 +66,7 @@ async function results(study, text, append) {
       h("span.note", `${(100 * probability).toFixed(1)}%`),
     ),
   );
-  return [scores.map(sentence), h(".next", h("span.note", "Likely next"), suggestions)];
+  return [cut, scores.map(sentence), h(".next", h("span.note", "Likely next"), suggestions)];
 }
 
 function sentence({ per_word: words, logprob, words: length }) {

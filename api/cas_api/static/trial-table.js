@@ -1,13 +1,13 @@
 // Every trial, to sort and to filter.
 
-import { card, h, pill, region } from "./dom.js";
-import { bytes, count, duration, latestPerplexity, perplexity } from "./format.js";
+import { card, choice, h, pill, region, save } from "./dom.js";
+import { bytes, count, duration, latestPerplexity, percent, perplexity, stateOf } from "./format.js";
 import { decidingGain, gainText, tone } from "./gain.js";
-import { trialLink } from "./links.js";
+import { recall, remember, remembered, trialLink } from "./links.js";
 import { strip } from "./strip.js";
 
 const PAGE_ROWS = 100;
-const STATES = ["waiting", "running", "complete", "pruned", "failed"];
+const STATES = ["waiting", "running", "complete", "pruned", "not run", "failed"];
 const SHAPES = {
   "With an RNN": (architecture) => architecture.rnns.length > 0,
   "Without an RNN": (architecture) => !architecture.rnns.length,
@@ -27,25 +27,31 @@ const numeric = (title, value, format) => ({
 });
 const COLUMNS = [
   { title: "Trial", value: (trial) => trial.number, show: numberLink },
-  { title: "Architecture", value: (trial) => trial.layers.join(), show: strip },
+  { title: "Architecture", value: (trial) => trial.layers.join(", "), show: strip },
   numeric("Perplexity", latestPerplexity, perplexity),
-  { title: "State", value: (trial) => trial.state, show: (trial) => pill(trial.state) },
+  { title: "State", value: stateOf, show: (trial) => pill(stateOf(trial)) },
   { title: "Move", value: (trial) => trial.move, show: (trial) => trial.move, style: "text" },
-  { ...numeric("Gain", (trial) => decidingGain(trial)?.mean ?? null), show: gainCell },
+  { ...numeric("Gain", gainPercent), show: gainCell, unit: "%" },
   numeric("Tokens", (trial) => trial.tokens, count),
-  numeric("Time", (trial) => trial.device_seconds, duration),
+  { ...numeric("Time", (trial) => trial.device_seconds, duration), unit: "s" },
   numeric("Trainable", (trial) => trial.trainable_parameters, count),
-  numeric("Memory", (trial) => trial.peak_memory_bytes, bytes),
+  { ...numeric("Memory", (trial) => trial.peak_memory_bytes, bytes), unit: "bytes" },
 ];
 
-export function trialTable(...extras) {
-  let order = { column: 0, sign: 1 };
+export function trialTable() {
+  const [, minus, title] = (recall("sort") ?? "").match(/^(-?)(.*)/);
+  const column = Math.max(0, COLUMNS.findIndex((each) => each.title === title));
+  let order = { column, sign: minus ? -1 : 1 };
   let rows = PAGE_ROWS;
   let data;
-  const text = h("input", { type: "search", placeholder: "Filter by move", "aria-label": "Move" });
-  const state = choice("State", "Any state", STATES);
-  const shape = choice("Architecture", "Any architecture", Object.keys(SHAPES));
-  const filters = h(".filters", { oninput: () => update(...data) }, text, state, shape, extras);
+  const search = { type: "search", placeholder: "Filter by move", "aria-label": "Move" };
+  const text = remembered("move", h("input", search));
+  const state = remembered("state", choice("State", [["", "Any state"], ...STATES]));
+  const shapes = [["", "Any architecture"], ...Object.keys(SHAPES)];
+  const shape = remembered("shape", choice("Architecture", shapes));
+  const found = () => data[1].filter(matches).sort(comparing(order));
+  const download = h("button", { onclick: () => save(csv(found()), "trials.csv") }, "Download CSV");
+  const filters = h(".filters", { oninput: () => update(...data) }, text, state, shape, download);
   const table = region("div", (name, best, shown, left) => [
     h(".scroll", h("table.trials", head(order, sortBy), body(name, best, shown))),
     !shown.length && h("p.empty", "No trial to show."),
@@ -54,6 +60,7 @@ export function trialTable(...extras) {
 
   function sortBy(column) {
     order = { column, sign: order.column === column ? -order.sign : 1 };
+    remember("sort", (order.sign < 0 ? "-" : "") + COLUMNS[column].title);
     update(...data);
   }
   function showMore() {
@@ -63,21 +70,32 @@ export function trialTable(...extras) {
   function matches(trial) {
     return (
       trial.move.toLowerCase().includes(text.value.trim().toLowerCase()) &&
-      (!state.value || trial.state === state.value) &&
+      (!state.value || stateOf(trial) === state.value) &&
       (!shape.value || SHAPES[shape.value](trial.architecture))
     );
   }
   function update(study, trials) {
     data = [study, trials];
-    const found = trials.filter(matches).sort(comparing(order));
-    table.update(study.study, study.best?.trial, found.slice(0, rows), found.length - rows, order);
+    const all = found();
+    table.update(study.study, study.best?.trial, all.slice(0, rows), all.length - rows, order);
   }
   return { element: card("Trials", null, filters, table.element), update };
 }
 
-function choice(label, any, values) {
-  const options = values.map((value) => h("option", value));
-  return h("select", { "aria-label": label }, h("option", { value: "" }, any), options);
+/** The table's own rows and figures. An apostrophe keeps text from being run as a formula. */
+function csv(trials) {
+  const cell = (value) =>
+    typeof value === "string"
+      ? `"${value.replace(/^(?=\s*[=+@-])/, "'").replaceAll('"', '""')}"`
+      : (value ?? "");
+  const titles = COLUMNS.map(({ title, unit }) => (unit ? `${title} (${unit})` : title));
+  const rows = [titles, ...trials.map((trial) => COLUMNS.map(({ value }) => value(trial)))];
+  return new Blob(rows.map((row) => `${row.map(cell).join()}\r\n`), { type: "text/csv" });
+}
+
+function gainPercent(trial) {
+  const gain = decidingGain(trial);
+  return gain ? percent(gain.mean) : null;
 }
 
 /** Trials with no value come last in either direction. */

@@ -2,7 +2,7 @@
 
 import { card, failure, h, pill, region, tile } from "./dom.js";
 import { trialFigure } from "./figures.js";
-import { bytes, count, duration, latestPerplexity, measure, perplexity } from "./format.js";
+import { bytes, count, duration, latestPerplexity, measure, perplexity, stateOf } from "./format.js";
 import { gainText, intervalText, tone, usable } from "./gain.js";
 import { trialLink } from "./links.js";
 import { plot } from "./plot.js";
@@ -47,11 +47,12 @@ function summary(number, trial, name, measureName, isBest) {
     h(
       ".heading",
       h("h1", `Trial ${number}: ${trial.move}`),
-      pill(trial.state),
+      pill(stateOf(trial)),
       mark ? pill(mark) : null,
       h("p.note", `Round ${trial.round}`, relatives),
     ),
-    failure(trial.error),
+    trial.reason && h("p.notice", trial.reason),
+    trial.has_run && failure(trial.error),
     h(
       ".tiles",
       tile(measureName, perplexity(latestPerplexity(trial)), "On the validation sample"),

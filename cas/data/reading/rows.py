@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from cas.data.reading.source import Reading
 from cas.data.text import UNSPACED
-from cas.errors import InputError
+from cas.errors import FieldError, InputError
 
 T = TypeVar("T")
 Keep = Callable[[int], bool]
@@ -110,7 +110,9 @@ def choose_field(columns: Mapping[str, Sequence[str]], field: str | None, label:
         cause = f"the text could be in {listed(found)}"
     else:
         cause = f"there is no field {field!r}" if field else "no field looks like text"
-    raise InputError(f"{label}: {cause}. Choose with --field from: {listed(columns)}.")
+    error = FieldError(f"{label}: {cause}. Choose with --field from: {listed(columns)}.")
+    error.choices = tuple(columns)
+    raise error
 
 
 def listed(names: Iterable[str]) -> str:

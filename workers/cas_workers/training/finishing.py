@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
@@ -17,10 +18,10 @@ from cas.model.blend.fitting import enough_to_fit, fit_blend, fitting_seconds
 from cas.model.blend.merging import merge_ngrams
 from cas.model.blend.ngrams import Ngrams
 from cas.model.blend.parts import Text
-from cas.model.evaluation import Sample
+from cas.model.evaluation import Evaluation, Sample
 from cas.model.model import LanguageModel
 from cas.model.windows import collect_nats
-from cas.records import BlendCost, Figures, Metrics
+from cas.records import BlendCost, Blocks, Figures, Metrics
 
 _SETTLING_SHARE = 0.15
 """Of the time, before the speed so far is trusted to foretell the end."""
@@ -45,6 +46,7 @@ class Finished(NamedTuple):
     """Validation's is cross-fitted, and yet what scoring that text again gives: see `Gate`."""
     network: Figures
     """Without the blend, on the same text."""
+    blocks: Blocks
 
 
 class _TooSlowError(Exception):
@@ -112,7 +114,7 @@ def finish(
         ngrams = merge_ngrams(earlier, ngrams, most=most, beat=beat).to(model.device)
     token_seconds = _cache_seconds(model, valid) if blend else 0
 
-    def fit_and_score(pacer: _Pacer) -> tuple[Blend | None, Metrics, Metrics, float]:
+    def fit_and_score(pacer: _Pacer) -> tuple[Blend | None, Evaluation, Metrics, float]:
         sample = Sample(valid, pacer.words, long=blend)
         runs = sample.runs(model, None, pacer, features=blend)
         if not blend:
@@ -125,7 +127,7 @@ def finish(
         pacer.reserve(blending, paused=clock.now() - began)
         return fitted, *_figures(sample, chain(held, runs), fitted, beat), pacer.word_seconds
 
-    def score(pacer: _Pacer) -> tuple[Metrics, Metrics]:
+    def score(pacer: _Pacer) -> tuple[Evaluation, Metrics]:
         sample = Sample(test, pacer.words, long=blend)
         pacer.reserve(min(sample.targets, _LAST_BATCH_TOKENS) * token_seconds)
         runs = sample.runs(model, None, pacer, features=fitted is not None)
@@ -137,13 +139,13 @@ def finish(
     share = fitting + (deadline - began - fitting) * sizes[0] / sum(sizes)
     scored = _paced(fit_and_score, sizes[0], least_words, share, beat, valid)
     fitted, blended, network, word_seconds = scored
-    yield Finished(fitted, Figures(valid=blended), Figures(valid=network))
+    figures, blocks = Figures(valid=blended.metrics), {"valid": blended.blocks}
+    yield Finished(fitted, figures, Figures(valid=network), blocks)
     if (left := deadline - clock.now()) < math.inf:
         sizes[1] = min(test.words, max(sizes[1], int(_SURE_SHARE * left / word_seconds)))
-    tests = _paced(score, sizes[1], least_words, left, beat, test)
-    yield Finished(
-        fitted, Figures(valid=blended, test=tests[0]), Figures(valid=network, test=tests[1])
-    )
+    tested, alone = _paced(score, sizes[1], least_words, left, beat, test)
+    figures, blocks = replace(figures, test=tested.metrics), blocks | {"test": tested.blocks}
+    yield Finished(fitted, figures, Figures(valid=network, test=alone), blocks)
 
 
 def blend_cost(model: LanguageModel, train: Tokens, valid: Tokens) -> BlendCost:
@@ -201,7 +203,7 @@ def _cache_seconds(model: LanguageModel, tokens: Tokens) -> float:
 
 def _figures(
     sample: Sample, runs: Iterator[Scored], blend: Blend | None, beat: Beat
-) -> tuple[Metrics, Metrics]:
+) -> tuple[Evaluation, Metrics]:
     """With the blend and without."""
     network = np.empty(sample.targets, np.float32)
 
@@ -212,7 +214,7 @@ def _figures(
             yield run
 
     blended = collect_nats(noted(), blend, sample.targets)
-    return sample.evaluation(blended).metrics, sample.evaluation(network).metrics
+    return sample.evaluation(blended), sample.evaluation(network).metrics
 
 
 def _paced(

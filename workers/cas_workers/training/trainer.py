@@ -13,6 +13,7 @@ from cas.model.backbones.interface import State
 from cas.model.checkpoint import Checkpoint
 from cas.model.devices import autocast, is_out_of_memory, training_precision
 from cas.model.model import EARLIER, LanguageModel, ModelSpec, Tensors
+from cas.model.rnn import Recurrence
 from cas.records import Recipe
 from cas_spaces.architecture import Architecture
 from cas_workers.jobs import JobInputs
@@ -23,7 +24,10 @@ from cas_workers.training.l2sp import L2SP, STEPS_PER_DECAY
 from cas_workers.training.optimiser import Optimiser
 from cas_workers.training.step import Loss, add_gradients, make_step
 
+_log = logging.getLogger("cas")
 _CALIBRATION_TOKENS = 1024
+_BFLOAT16_CUDNN = 91300
+"""The first version whose RNNs take that type."""
 _PREDICTED_SHARE = 1 / 3
 """Of a permuted window: the earlier part of the order has too little context to learn from."""
 
@@ -100,6 +104,10 @@ class Trainer:
         self.graphs: Graphs | None = None
         if self.model.device.type == "cuda":
             self.graphs = Graphs(self._add_gradients, list(self.model.parameters()))
+            is_new = (torch.backends.cudnn.version() or 0) >= _BFLOAT16_CUDNN
+            for rnn in self.model.modules():
+                if isinstance(rnn, Recurrence):
+                    rnn.casts_itself = is_new and self.precision == torch.bfloat16
 
     def _reseed(self) -> None:
         torch.manual_seed((self._seed * 1_000_003 + self.step) % 2**63)
@@ -161,24 +169,31 @@ class Trainer:
             size = min(len(own.ids), max(1, self.micro_batch_tokens // inputs))
             try:
                 return self._try_gradients(batch, own, size)
-            except GraphError as error:
-                self.graphs = None
-                _give_notice("CUDA graphs", error)
             except Exception as error:
-                if not is_out_of_memory(error):
-                    if not self.is_compiled:
+                if not self._give_up_a_fast_path(error):
+                    if size <= 1 or not is_out_of_memory(error):
                         raise
-                    self.is_compiled = False
-                    _give_notice("compiled blocks", error)
-                elif self.graphs:
-                    self.graphs = None
-                    _give_notice("CUDA graphs", error)
-                elif size > 1:
                     self.micro_batch_tokens = -(-size // 2) * inputs
-                else:
-                    raise
             self._optimiser.clear()
             torch.cuda.empty_cache()
+
+    def _give_up_a_fast_path(self, error: Exception) -> bool:
+        """The one that is likeliest at fault, if any is left. Only graphs cost memory."""
+        rnns = [m for m in self.model.modules() if isinstance(m, Recurrence) and m.casts_itself]
+        may_be_any = not (isinstance(error, GraphError) or is_out_of_memory(error))
+        if may_be_any and self.is_compiled:
+            path, self.is_compiled = "compiled blocks", False
+        elif may_be_any and rnns:
+            path = "RNNs in bfloat16"
+            for rnn in rnns:
+                rnn.casts_itself = False
+        elif self.graphs:
+            path, self.graphs = "CUDA graphs", None
+        else:
+            return False
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        _log.warning("Training goes on more slowly, without %s: %.200s", path, cause)
+        return True
 
     def _try_gradients(self, batch: Batch, own: Batch, size: int) -> tuple[Tensor, State]:
         """For its `own` rows, `size` at a time. The nats are per token of the whole batch."""
@@ -231,13 +246,6 @@ class Trainer:
             tokens=self.tokens,
             progress=progress,
         )
-
-
-def _give_notice(path: str, error: Exception) -> None:
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
-    logging.getLogger("cas").warning(
-        "Training goes on more slowly, without %s: %.200s", path, cause
-    )
 
 
 def join_states(states: list[State]) -> State:

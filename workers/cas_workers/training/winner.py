@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 
@@ -14,9 +15,9 @@ from cas.model.checkpoint import read_checkpoint
 from cas.model.devices import choose_device, memory_bytes
 from cas.model.evaluation import evaluate
 from cas.model.latency import latency_seconds
-from cas.model.model import EARLIER, LanguageModel, Loaded, Tensors
+from cas.model.model import EARLIER, LanguageModel, Loaded, ModelSpec, Tensors
 from cas.model.precision import set_precision
-from cas.pretrained.weights import base_traits
+from cas.pretrained.weights import base_traits, untuned_architecture
 from cas.records import Blended, OldText, Serving
 from cas_workers.jobs import (
     Report,
@@ -28,6 +29,7 @@ from cas_workers.training.measure import (
 )
 
 _TIMINGS = 3
+_SPARE_SECONDS = 1.0
 
 
 def score_winner(
@@ -40,6 +42,7 @@ def score_winner(
     )
     old_folder, counted, before, old_seconds = job.inputs.old_tokens_folder, None, None, 0.0
     old = old_folder and open_tokens(old_folder, "valid")
+    earlier = None
     if layers := job.inputs.base.manifest.earlier:
         spec, started = replace(model.spec, architecture=layers), clock.now()
         earlier = LanguageModel(spec, base, {"kept": base[f"{EARLIER}kept"]})
@@ -48,7 +51,6 @@ def score_winner(
         counted = earlier.blend.ngrams if earlier.blend else None
         before = old and evaluate(earlier, old, OLD_TEXT_WORDS, None, lambda _: beat()).metrics
         old_seconds = clock.now() - started
-        del earlier
     for done in finish(
         model,
         train if job.blend else None,
@@ -66,15 +68,34 @@ def score_winner(
             model.blend = done.blend
             serving = _serving(loaded, job.limits)
         blend, figures = None, done.network
+        blocks = done.blocks if model.blend is done.blend else {}
         if job.blend and done.blend and model.blend:
             figures = done.figures
             if not job.blend.exists():
                 write_blend(job.blend, done.blend)
             blend = Blended(file=job.blend.name, parts=done.blend.parts, network=done.network)
-        yield (report := Report(figures=figures, blend=blend, serving=serving))
+        yield (report := Report(figures=figures, blend=blend, serving=serving, blocks=blocks))
     if old and before:
         after = evaluate(model, old, OLD_TEXT_WORDS, None, lambda _: beat()).metrics
-        yield replace(report, old_text=OldText(before=before, after=after))
+        yield (report := replace(report, old_text=OldText(before=before, after=after)))
+    untuned = earlier or _untuned(job, model.spec, base)
+    untuned.blend, deadline = None, began + job.limit_seconds - _SPARE_SECONDS
+
+    def in_time(_: int) -> None:
+        beat()
+        if clock.now() > deadline:
+            raise TimeoutError
+
+    with suppress(TimeoutError):
+        if clock.now() + 2 * job.sample_seconds < deadline:
+            sample = evaluate(untuned, valid, job.least_words, None, in_time).metrics
+            yield replace(report, untuned=sample if math.isfinite(sample.nats) else None)
+
+
+def _untuned(job: ScoreJob, spec: ModelSpec, base: Tensors) -> LanguageModel:
+    architecture = untuned_architecture(base_traits(job.inputs.base))
+    stride = spec.window if architecture.memory else spec.stride
+    return LanguageModel(replace(spec, architecture=architecture, stride=stride), base)
 
 
 def _finished_network(job: ScoreJob, base: Tensors) -> Loaded:

@@ -97,9 +97,8 @@ def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Eve
         return Shaper(job, base, tell).run()
     if isinstance(job, ScoreJob):
         for report in score_winner(job, base, began, tell):
-            tell(
-                **{key: getattr(report, key) for key in ("figures", "blend", "old_text", "serving")}
-            )
+            keys = ("figures", "blend", "old_text", "serving", "blocks")
+            tell(**{key: getattr(report, key) for key in keys})
         return replace(report, state="complete")
     assert isinstance(job, MeasureJob)
     return Report(state="complete", workload=measure(job.inputs, base, job.blend))

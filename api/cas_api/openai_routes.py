@@ -1,0 +1,186 @@
+"""OpenAI's completions, for the clients and evaluation tools that speak it."""
+
+import secrets
+import time
+import uuid
+from itertools import accumulate, product
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import ConfigDict, Field
+
+from cas.errors import InputError
+from cas.schemas import Body, Figure, Line, View
+from cas_api.model_routes import MAX_TEXTS, MAX_TOKENS, WRITING_SIZE, Text, with_model
+from cas_api.problems import documented
+from cas_api.service import OWN, Serving
+
+if TYPE_CHECKING:
+    from cas.inference.model import Model
+    from cas.inference.token_by_token import Token
+
+MAX_ALL_TOKENS = 50_000
+"""That one request may have written, or echoed with their log-probabilities."""
+
+Ids = Annotated[list[int], Field(max_length=25_000)]
+Stop = Annotated[str, Field(max_length=100)]
+
+router = APIRouter(tags=["OpenAI"], responses=documented(400, 404, 409, 413, 429))
+
+
+class CompletionRequest(Body):
+    """What CAS cannot do is refused, unless it has its neutral value."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"model": OWN, "prompt": "the company", "logprobs": 2}]}
+    )
+
+    model: Line = OWN
+    """A study, or the server's own model: by its name, or as `default`."""
+    prompt: Text | Ids | list[Text] | list[Ids] = ""
+    max_tokens: int | None = Field(16, ge=0, le=MAX_TOKENS)
+    temperature: float | None = Field(1.0, ge=0)
+    top_p: float | None = Field(1.0, gt=0, le=1)
+    n: int | None = Field(1, ge=1, le=128)
+    logprobs: int | None = Field(None, ge=0, le=20)
+    echo: bool | None = False
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    seed: int | None = None
+    stream: bool | None = False
+    """The whole answer comes as one event."""
+    user: str | None = None
+    best_of: Literal[1] | None = None
+    frequency_penalty: float | None = Field(0, ge=0, le=0)
+    presence_penalty: float | None = Field(0, ge=0, le=0)
+    logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
+    suffix: None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        given: Any = self.prompt
+        return (
+            [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+        )
+
+    @property
+    def new_tokens(self) -> int:
+        return 16 if self.max_tokens is None else self.max_tokens
+
+
+class Logprobs(View):
+    tokens: list[str]
+    token_logprobs: list[Figure | None]
+    top_logprobs: list[dict[str, Figure] | None]
+    text_offset: list[int]
+
+    @classmethod
+    def of(cls, tokens: "list[Token]", offset: int) -> "Logprobs":
+        return cls(
+            tokens=[each.text for each in tokens],
+            token_logprobs=[each.logprob for each in tokens],
+            top_logprobs=[each.likeliest for each in tokens],
+            text_offset=[*accumulate((len(each.text) for each in tokens), initial=offset)][:-1],
+        )
+
+
+class Choice(View):
+    index: int
+    text: str
+    logprobs: Logprobs | None
+    finish_reason: Literal["stop", "length"]
+
+
+class Usage(View):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+
+
+class TextCompletion(View):
+    id: str
+    object: Literal["text_completion"] = "text_completion"
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: Usage
+
+
+class ListedModel(View):
+    id: str
+    object: Literal["model"] = "model"
+    created: int = 0
+    owned_by: str = "cas"
+
+
+class ModelList(View):
+    object: Literal["list"] = "list"
+    data: list[ListedModel]
+
+
+@router.get("/models")
+def list_models(service: Serving) -> ModelList:
+    """The server's own, and each study that has one."""
+    own = [ListedModel(id=OWN)] * service.models.has_own
+    studies = (each for each in service.studies.all() if each.best)
+    return ModelList(
+        data=own + [ListedModel(id=s.name, created=int(s.created_at)) for s in studies]
+    )
+
+
+@router.post("/completions", response_model=TextCompletion)
+async def create_completion(
+    body: CompletionRequest, service: Serving, request: Request
+) -> Response:
+    """Each prompt, as text or as token ids, is read from a fresh start."""
+    copies, prompts = body.n or 1, body.prompts
+    read = copies * sum(len(each) // 4 if isinstance(each, str) else len(each) for each in prompts)
+    written = copies * len(prompts) * body.new_tokens
+    if copies * len(prompts) > MAX_TEXTS or max(read, written) > MAX_ALL_TOKENS:
+        raise InputError(
+            f"A request can have {MAX_TEXTS:,} choices, and read or write {MAX_ALL_TOKENS:,} "
+            "tokens in all. Send fewer prompts at a time."
+        )
+    is_own = service.models.has_own and body.model in (OWN, service.models.own_name)
+    study, size = None if is_own else body.model, 4 * read + WRITING_SIZE * written
+    answer = await with_model(service, request, study, size, lambda model: _answer(body, model))
+    if body.stream:
+        return Response(f"data: {answer}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
+    return Response(answer, media_type="application/json")
+
+
+def _answer(body: CompletionRequest, model: "Model") -> str:
+    from cas.inference.token_by_token import continue_prompt
+    from cas.inference.writing import Sampling
+
+    seed = secrets.randbits(32) if body.seed is None else body.seed
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
+    choices, usage = list[Choice](), Usage()
+    for prompt, copy in product(body.prompts, range(body.n or 1)):
+        sampling = Sampling(
+            max_tokens=max(1, body.new_tokens),
+            temperature=1 if body.temperature is None else body.temperature,
+            top_p=body.top_p or 1,
+            seed=(seed + copy) % 2**63,
+        )
+        done = continue_prompt(
+            model._loaded,
+            model._pieces,
+            prompt,
+            sampling if body.new_tokens else None,
+            stops=stops,
+            likeliest=body.logprobs or 0,
+            echo=bool(body.echo) and body.logprobs is not None,
+        )
+        text, tokens, offset = done.text, done.tokens, len(done.prompt)
+        if body.echo:
+            text, tokens, offset = done.prompt + text, done.echoed + tokens, 0
+        logprobs = None if body.logprobs is None else Logprobs.of(tokens, offset)
+        choices.append(
+            Choice(index=len(choices), text=text, logprobs=logprobs, finish_reason=done.finish)
+        )
+        usage.prompt_tokens += done.prompt_length * (not copy)
+        usage.completion_tokens += len(done.tokens)
+    usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
+    name, now = f"cmpl-{uuid.uuid4().hex}", int(time.time())
+    answer = TextCompletion(id=name, created=now, model=body.model, choices=choices, usage=usage)
+    return answer.model_dump_json()

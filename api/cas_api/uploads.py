@@ -1,0 +1,56 @@
+"""Files that users send, which requests then name as `upload:ID/NAME`."""
+
+import re
+import shutil
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
+
+from cas.errors import InputError
+from cas.files import atomic_folder, home
+from cas.records import Study
+
+SCHEME = "upload:"
+_NAMED = re.compile(rf"{SCHEME}([0-9a-f]{{16}}/\w[\w.-]*)")
+_UNUSED_SECONDS = 86400
+_SPARE_BYTES = 1 << 30
+
+
+def folder() -> Path:
+    return home() / "uploads"
+
+
+def listed() -> list[str]:
+    """Newest first."""
+    files = sorted(folder().glob("[!.]*/*"), key=lambda file: -file.stat().st_mtime)
+    return [SCHEME + file.relative_to(folder()).as_posix() for file in files]
+
+
+def path_of(given: str) -> Path:
+    if not ((match := _NAMED.fullmatch(given)) and (path := folder() / match[1]).is_file()):
+        raise InputError("That upload is not on the server, or no longer. Upload the file again.")
+    return path
+
+
+async def receive(name: str, chunks: AsyncIterator[bytes]) -> str:
+    """The name is kept only for its suffixes and to be recognised, so most of it may be lost."""
+    plain = re.sub(r"[^\w.-]+", "_", re.split(r"[/\\]", name)[-1])[-50:].lstrip(".-") or "text"
+    with atomic_folder(place := folder() / uuid.uuid4().hex[:16]) as scratch:
+        if shutil.disk_usage(scratch).free < _SPARE_BYTES:
+            raise InputError("The server's disk is nearly full, so it takes no uploads.")
+        with (scratch / plain).open("wb") as file:
+            async for chunk in chunks:
+                file.write(chunk)
+            if not file.tell():
+                raise InputError("The file is empty. Choose another.")
+    return f"{SCHEME}{place.name}/{plain}"
+
+
+def remove_unused(studies: Iterable[Study]) -> None:
+    """A day after they came. A study needs its text to be resumed, or to be exported rounded."""
+    specs = (spec for s in studies for spec in (s.settings.data, s.settings.old_data) if spec)
+    used = {Path(path).parent.name for spec in specs for path in spec.paths}
+    for place in folder().glob("*"):
+        if place.name not in used and place.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+            shutil.rmtree(place, ignore_errors=True)

@@ -1,0 +1,51 @@
+"""Uploads, the data root's files, and removing studies."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from cas_api import uploads
+from tests.service.records import add_study
+from tests.service.servers import in_thread, path
+
+
+def upload(client, name, content=b"one two\n"):
+    return client.post("/api/v1/uploads", params={"name": name}, content=content)
+
+
+@pytest.mark.parametrize("name", ["../../x.txt", "..", "C:\\a\\*[1].txt", "é" * 300 + ".txt", "\0"])
+def test_a_name_never_becomes_a_path(client, name):
+    data = upload(client, name).json()["data"]
+    assert uploads.path_of(data).parent.parent == uploads.folder()
+    assert client.post("/api/v1/preview", json={"data": data}).json()["texts"] == ["one two"]
+    outside = client.post("/api/v1/preview", json={"data": f"{data}/../../../cas.db"}).json()
+    assert (outside["key"], "not on the server" in outside["detail"]) == ("data", True)
+
+
+def test_an_upload_past_the_limit_leaves_nothing(studies, tmp_path):
+    (root := tmp_path / "root/deep").mkdir(parents=True)
+    for name in ("a.csv.gz", ".hidden.txt", "model.bin"):
+        (root / name).touch()
+    (root / "out.txt").symlink_to(__file__)
+    with in_thread(studies, root=root.parent, upload_bytes=2 << 20) as client:
+        kept = upload(client, "a.txt", bytes(2 << 20)).json()["data"]
+        for body in (bytes(3 << 20), iter([bytes(3 << 20)])):
+            assert upload(client, "b.txt", body).status_code == 413
+        assert upload(client, "c.txt", b"").status_code == 422
+        files = client.get("/api/v1/files").json()
+    assert files == {"files": [kept, "deep/a.csv.gz"], "upload_limit_bytes": 2 << 20}
+    assert len([*uploads.folder().iterdir()]) == 1
+
+
+def test_a_study_is_removed_with_its_old_upload_unless_it_runs(studies, client):
+    file = uploads.path_of(upload(client, "a.txt").json()["data"])
+    os.utime(file.parent, (0, 0))
+    study = add_study(studies, "a/b", state="running")
+    data = replace(study.settings.data, paths=(str(file),))
+    studies.update(study, settings=replace(study.settings, data=data))
+    with studies.driving(study.key):
+        upload(client, "b.txt")
+        assert (client.delete(path("a/b")).status_code, file.exists()) == (409, True)
+    assert [client.delete(path("a/b")).status_code for _ in range(2)] == [204, 404]
+    assert (studies.names(), file.exists(), len(uploads.listed())) == ([], False, 1)

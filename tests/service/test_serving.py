@@ -1,0 +1,149 @@
+"""The model's routes under load, from other sites, and as OpenAI's client calls them."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+
+import cas
+from cas.errors import BusyError, InputError
+from cas.inference.model import Model
+from cas_api import lanes
+from cas_api.guards import read_origin
+from tests.service.servers import in_thread, until
+
+SITE = "https://mine.example"
+
+
+@pytest.fixture(scope="module")
+def model(tiny_base):
+    return cas.load(tiny_base("gpt2"))
+
+
+@pytest.fixture
+def client(studies, model):
+    with in_thread(studies, token="sesame", model=model, origins=(SITE,)) as connected:
+        yield connected
+
+
+@pytest.fixture
+def completions(client):
+    http = httpx.Client(trust_env=False)
+    with openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="sesame", http_client=http) as api:
+        assert [each.id for each in api.models.list()] == ["default"]
+        yield lambda **given: api.completions.create(**{"model": "default"} | given)
+
+
+def test_completing_and_generating_answer_as_in_python(client, model):
+    found = client.post("/api/v1/complete", json={"text": "the c", "max_words": 2}).json()
+    assert found == [pytest.approx(each) for each in model.complete("the c", max_words=2)]
+    written = client.post("/api/v1/generate", json={"text": "the", "seed": 3, "max_tokens": 9})
+    assert written.json() == {"text": model.generate("the", seed=3, max_tokens=9)}
+
+
+def test_an_echo_has_the_log_probabilities_that_scoring_has(completions, model):
+    text, lexicon = "the cat sat on the mat " * 30, model._loaded.lexicon
+    ids, end = lexicon.spell(text.split()).ids, lexicon.conventions.end_id
+    words = model.score(text, per_word=True)[0]["per_word"]
+    for prompt in (text, ids, [[end, *ids]]):
+        answer = completions(prompt=prompt, echo=True, logprobs=1, max_tokens=1, temperature=0)
+        found = answer.choices[0].logprobs
+        scored = [each for each in found.token_logprobs if each is not None]
+        assert len(scored) == len(ids) + 1 == answer.usage.total_tokens - (prompt[0] == [end, *ids])
+        assert sum(scored[:-1]) == pytest.approx(sum(w["logprob"] for w in words[:-1]), abs=1e-2)
+        assert found.top_logprobs[-2][found.tokens[-2]] == found.token_logprobs[-2]
+
+
+def test_openai_s_options_are_honoured_or_refused_by_name(completions, model):
+    given = {"prompt": "the", "seed": 3, "max_tokens": 9, "top_p": 0.95}
+    first, second = completions(**given, n=2).choices
+    assert "the" + first.text == model.generate("the", seed=3, max_tokens=9) != "the" + second.text
+    (stopped,) = completions(**given, stop=first.text[3:6]).choices
+    assert (stopped.text, stopped.finish_reason) == (
+        first.text.partition(first.text[3:6])[0],
+        "stop",
+    )
+    assert [each.choices[0].text for each in completions(**given, stream=True)] == [first.text]
+    for wrong in ({"presence_penalty": 1}, {"prompt": [10**6]}, {"logit_bias": {"1": 2}}):
+        with pytest.raises(openai.UnprocessableEntityError, match=next(iter(wrong))):
+            completions(**given | wrong)
+    with pytest.raises(openai.NotFoundError, match="no study named 'gpt-4'"):
+        completions(**given, model="gpt-4")
+
+
+def test_a_users_own_page_may_call_the_models_and_nothing_else(studies, model):
+    asking = {"Origin": SITE, "Access-Control-Request-Headers": "content-type"}
+    with in_thread(studies, model=model, origins=(read_origin(f"{SITE}:443/", None),)) as client:
+        allowed = client.options("/api/v1/score", headers=asking).headers
+        assert allowed["Access-Control-Allow-Headers"] == "content-type"
+        answer = client.post("/v1/completions", json={}, headers=asking)
+        assert (answer.status_code, answer.headers["Access-Control-Allow-Origin"]) == (200, SITE)
+        assert client.get("/api/v1/studies", headers=asking).status_code == 403
+        assert client.post("/v1/completions", headers={"Origin": f"{SITE}.org"}).status_code == 403
+    for wrong in ("*", "mine.example", f"{SITE}/page"):
+        with pytest.raises(InputError, match="--allow-origin"):
+            read_origin(wrong, None)
+
+
+def test_waiting_requests_are_batched_and_too_many_are_refused(client, model, monkeypatch):
+    score, batches, gate = Model.score, [], threading.Event()
+
+    def held(self, texts, *more, **named):
+        batches.append(len(texts))
+        gate.wait(60)
+        return score(self, texts, *more, **named)
+
+    def ask(count):
+        return client.post(
+            "/api/v1/score", json={"texts": ["cat " * count], "context": "the" * count}
+        )
+
+    monkeypatch.setattr(Model, "score", held)
+    monkeypatch.setattr(lanes, "LANES", ((1000, 5), *lanes.LANES[1:]))
+    with ThreadPoolExecutor(7) as pool:
+        asked = [pool.submit(ask, 1)]
+        until(lambda: batches)
+        asked += [pool.submit(ask, count) for count in range(2, 8)]
+        refused = until(lambda: next((each for each in asked if each.done()), None)).result()
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        assert client.get("/health").status_code == 200
+        gate.set()
+    assert batches == [1, 5]
+    for count, answer in enumerate((each.result() for each in asked), 1):
+        wanted = score(model, "cat " * count, context="the" * count)[0]["logprob"]
+        assert answer is refused or answer.json()[0]["logprob"] == pytest.approx(wanted, abs=1e-3)
+
+
+def test_a_long_task_gives_way_and_is_dropped_when_its_client_goes():
+    queue, blocks, is_gone, ended = lanes.Lanes(), [], [], threading.Event()
+
+    def endless(_):
+        try:
+            while not ended.wait(0.001):
+                lanes.give_way()
+                blocks.append(1)
+        finally:
+            ended.set()
+
+    def short(_):
+        before = len(blocks)
+        ended.wait(0.2)
+        return [len(blocks) - before]
+
+    async def gone():
+        return bool(is_gone)
+
+    async def both():
+        long = asyncio.create_task(queue.run(lanes.Task(endless, None, 10**6), gone))
+        while not blocks:
+            await asyncio.sleep(0.01)
+        assert await queue.run(lanes.Task(short, None, 10), gone) <= 2
+        is_gone.append(True)
+        with pytest.raises(BusyError):
+            await long
+
+    asyncio.run(both())
+    assert ended.wait(30)
