@@ -96,7 +96,9 @@ class Guard:
             )
         if is_api and not self._is_authorised(headers):
             message = "Send the server's CAS_TOKEN in the header `Authorization: Bearer TOKEN`."
-            return problem(401, message, {"WWW-Authenticate": "Bearer"})
+            return problem(
+                401, message, {"WWW-Authenticate": "Bearer"}, None, path.startswith(OPENAI_PREFIX)
+            )
         if int(headers.get("content-length", 0)) > limit.most_bytes:
             return problem(413, limit.refusal)
         return None

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 from cas.errors import BusyError, CasError, ConflictError, InputError, NotFoundError
 from cas.schemas import key_at_fault
 from cas.values import explain
-from cas_api.service import Service
+from cas_api.service import OPENAI_PREFIX, Service
 
 _STATUSES = ((NotFoundError, 404), (ConflictError, 409), (InputError, 422), (BusyError, 429))
 _MEANINGS = {
@@ -35,12 +35,27 @@ class Problem(BaseModel):
 
 
 def problem(
-    status: int, detail: str, headers: Mapping[str, str] | None = None, key: str | None = None
+    status: int,
+    detail: str,
+    headers: Mapping[str, str] | None = None,
+    key: str | None = None,
+    for_openai: bool = False,
 ) -> Response:
-    body = {"detail": detail} | ({"key": key[:100]} if key else {})
-    return JSONResponse(
-        {k: v.encode(errors="replace").decode() for k, v in body.items()}, status, headers
+    """OpenAI's clients read only `error`."""
+    body: dict[str, Any] = {"detail": _writable(detail)} | (
+        {"key": _writable(key[:100])} if key else {}
     )
+    if for_openai:
+        body["error"] = {"message": body["detail"], "param": body.get("key"), "code": status}
+    return JSONResponse(body, status, headers)
+
+
+def _writable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _is_openai(request: Request) -> bool:
+    return request.scope["path"].startswith(OPENAI_PREFIX)
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -60,17 +75,19 @@ def _known(request: Request, error: Exception) -> Response:
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     detail = service.root.shown(service.studies.database.hide_password(str(error)))
     headers = {"Retry-After": "1"} if status == 429 else None
-    return problem(status, detail, headers, error.key if isinstance(error, InputError) else None)
+    key = error.key if isinstance(error, InputError) else None
+    return problem(status, detail, headers, key, _is_openai(request))
 
 
-def _invalid(_: Request, error: Exception) -> Response:
+def _invalid(request: Request, error: Exception) -> Response:
     """FastAPI's own answer repeats the input, which JSON may be unable to hold."""
     assert isinstance(error, RequestValidationError)
     first = error.errors()[0]
     where, *keys = first["loc"]
     whole = [] if first["type"] == "value_error" else [where]
     keys = [] if first["type"] == "json_invalid" else keys
-    return problem(422, explain(first, keys or whole), key=key_at_fault(first, keys))
+    detail = explain(first, keys or whole)
+    return problem(422, detail, None, key_at_fault(first, keys), _is_openai(request))
 
 
 def _no_database(*_: object) -> Response:

@@ -253,7 +253,7 @@ def study_lines(study: schemas.Study) -> list[Text]:
 
 def _step_lines(study: schemas.Study) -> list[Text]:
     """Trials' own figures are for a sample, so these show how they lead to the winner's."""
-    lines = []
+    lines: list[Text] = []
     for step in (each for each in study.gains if each.word_perplexity):
         change = "" if step.gain is None else f"{-step.gain:+.1%}"
         figure = f"{step.label:<18}{number(step.word_perplexity):>10}{change:>8}"

@@ -139,8 +139,8 @@ def filter_rows(
                         shard.source, reading, selection.copying(start, is_kept, score_field), sink
                     )
             start += len(own)
-        for _, file in files:
-            file.unlink(missing_ok=True)
+        for _, saved in files:
+            saved.unlink(missing_ok=True)
     resumed = min(sum(known), len(shards) - len(unscored))
     figures = selection.report() | {"files": len(shards), "files_resumed": resumed}
     _show(figures, _kept_line(figures), out, as_json)

@@ -21,6 +21,8 @@ Side = Literal["input", "output"]
 _SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
 _MIN_SLICE_ROWS = 128
 _TILE_ROWS, _TILE_COLUMNS, _TILE_LOGITS = 512, 512, 1 << 18
+_MATRIX_TILES = 1024, 8192
+"""Only these, since a rounded table may be packed anew for each."""
 _ALIGNED_CLASSES = 64
 """A GPU's fast matrix products need sizes that are multiples of this."""
 _MIXTURE_COMPONENTS = 3
@@ -37,6 +39,7 @@ def _tiled_nats(features: Tensor, table: Tensor | Matrix, bias: Tensor, targets:
     """A softmax's nats, from so few logits at a time that they stay in the CPU's cache."""
     size = max(_TILE_COLUMNS, _TILE_LOGITS // len(features))
     if isinstance(table, Matrix):
+        size = _MATRIX_TILES[size >= _MATRIX_TILES[1]]
         tiles = table.tiles(features, bias, size)
     else:
         pairs = zip(table.split(size), bias.split(size), strict=True)

@@ -4,11 +4,12 @@ A transformer's activations are huge in a few directions, above all at the first
 they are, those drown the rest. So each product takes them out of its input, and works out their
 part in float32 (after Li et al. 2024). In int8 the channels' ranges are also evened out between the
 input and the weights (Xiao et al. 2023), and every row of each has a scale of its own.
+The input takes only 7 bits, since AVX2 adds its products in pairs that must fit in 16.
 """
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -23,9 +24,12 @@ _MOST_DIRECTIONS = 7
 
 
 @cache
-def multiplies_int8() -> bool:
-    """Without these instructions, PyTorch's integer product is a plain loop."""
-    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+def int8_kernel() -> Literal["plain", "packed"] | None:
+    """Without AVX-512 VNNI, PyTorch's plain integer product is a loop."""
+    abilities = torch.cpu.get_capabilities()
+    if abilities.get("avx512_vnni"):
+        return "plain"
+    return "packed" if abilities.get("avx2") and torch.backends.mkldnn.is_available() else None
 
 
 class Matrix(nn.Module):
@@ -43,6 +47,8 @@ class Matrix(nn.Module):
     """[few, inputs], orthonormal. `values` hold only what is left without them."""
     images: Tensor
     """[outputs, few]: the unrounded weights' product with each direction."""
+    sums: Tensor
+    """[outputs, 1]: of each row of `values`, scaled."""
     dtype = torch.float32
 
     def __init__(self, **parts: Tensor) -> None:
@@ -50,6 +56,9 @@ class Matrix(nn.Module):
         for name in _PARTS:
             self.register_buffer(name, parts[name])
         self._wide: Tensor | None = None
+        self._packed: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
+        sums = self.values.sum(1, dtype=torch.float32) * self.scales
+        self.register_buffer("sums", sums[:, None], persistent=False)
 
     @classmethod
     def of(cls, weight: Tensor, seen: Tensor | None, precision: Precision) -> "Matrix":
@@ -109,7 +118,8 @@ class Matrix(nn.Module):
         along, images = rows @ self.directions.T, self.images
         rest, scales = rows.addmm(along, self.directions, alpha=-1), None
         if self.values.dtype == torch.int8:
-            rest, scales = to_int8(rest.div_(self.smoothing))
+            rest, scales, lows = _to_7_bits(rest.div_(self.smoothing))
+            along, images = torch.cat([along, lows], 1), torch.cat([images, self.sums], 1)
         if bias is not None:
             along, images = F.pad(along, (0, 1), value=1), torch.cat([images, bias[:, None]], 1)
         for part in (slice(start, start + size) for start in range(0, len(images), size)):
@@ -123,7 +133,10 @@ class Matrix(nn.Module):
         rows = rows.to(self.values.dtype)
         if torch.compiler.is_exporting():
             return _onnx_product(rows, self.values[outputs])
-        if rows.dtype == torch.int8 and rows.is_cpu and multiplies_int8():
+        kernel = int8_kernel() if rows.dtype == torch.int8 and rows.is_cpu and len(rows) else None
+        if kernel == "packed":
+            return self._packed_product(rows, outputs)
+        if kernel:
             whole = torch._int_mm(rows, self.values[outputs].T)
             return whole.view(torch.float32).copy_(whole)
         if rows.dtype == training_precision(rows.device):
@@ -131,6 +144,15 @@ class Matrix(nn.Module):
         if self._wide is None or self._wide.device != rows.device:
             self._wide = self.values.float()
         return F.linear(rows.float(), self._wide[outputs])
+
+    def _packed_product(self, rows: Tensor, outputs: slice) -> Tensor:
+        if (key := (outputs.start, outputs.stop)) not in self._packed:
+            values = self.values[outputs].contiguous()
+            neutral = torch.ones(len(values)), torch.zeros(len(values), dtype=torch.long)
+            self._packed[key] = torch.ops.onednn.qlinear_prepack(values, None), *neutral
+        unscaled: Any = None, 1.0, 0, torch.float32, "none", [], ""
+        unsigned = rows.contiguous().view(torch.uint8)
+        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 0, *self._packed[key], *unscaled)
 
 
 def _onnx_product(rows: Tensor, values: Tensor) -> Tensor:
@@ -162,6 +184,13 @@ def to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
     largest = rows.amax(-1, keepdim=True).maximum(-rows.amin(-1, keepdim=True))
     scales = largest.clamp(min=1e-12) / _LARGEST
     return rows.mul_(1 / scales).round_().to(torch.int8), scales
+
+
+def _to_7_bits(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Overwrites `rows`, which are about the first result times the second, plus the third."""
+    lows = rows.amin(-1, keepdim=True)
+    scales = (rows.amax(-1, keepdim=True) - lows).clamp(min=1e-12) / _LARGEST
+    return rows.sub_(lows).mul_(1 / scales).round_().to(torch.int8), scales, lows
 
 
 def _spread(rows: Tensor) -> Tensor:

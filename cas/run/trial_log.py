@@ -72,11 +72,13 @@ class TrialLog:
         if trial is None or trial.progress.metrics is None:
             self.best = None
         elif not (self.best and self.best.trial == trial.number and self.best.is_scored):
+            # A resumed trial's curve may lack the point at which it saved these weights.
+            saved = self.folder.saved(trial.number)
             self.best = Best(
                 trial=trial.number,
                 architecture=trial.architecture,
                 valid=trial.progress.metrics,
-                tokens_trained=trial.progress.kept_point.tokens,
+                tokens_trained=saved.kept_point.tokens if saved else None,
             )
 
     def _copy_to_optuna(self, changed: Sequence[Trial]) -> None:

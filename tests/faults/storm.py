@@ -17,6 +17,7 @@ import tempfile
 import traceback
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import count, cycle
 from pathlib import Path
 from random import Random
@@ -41,7 +42,7 @@ from tests import tiny
 from tests.controller.world import workload
 
 KINDS = ("kill", "full disk", "kill", "damaged file", "kill", "failure at resume", "lost worker")
-_MISSED, _CRASHED = 3, 4
+_KILLED, _MISSED, _CRASHED = 2, 3, 4
 _OPTUNA_STATES = {"complete": "COMPLETE", "pruned": "PRUNED", "failed": "FAIL"}
 
 
@@ -124,13 +125,13 @@ def before_each_write(action):
     sa.event.listen(sa.Engine, "commit", lambda c: c.info.pop("wrote", False) and action("commit"))
 
 
-def arm(kind, when, struck):
-    """`struck` is called as the fault strikes: at write or job number `when`."""
-    writes, jobs = count(), count()
+def arm(kind, when, hits):
+    """`hits` grows as the fault strikes: at write or job number `when`."""
+    writes, jobs, struck = count(), count(), partial(hits.append, 1)
 
     def kill(_):
         if next(writes) == when:
-            os._exit(0)
+            os._exit(0 if hits else _KILLED)
 
     def fill(event):
         if next(writes) >= when and event != "os.remove":
@@ -168,12 +169,12 @@ class Storm:
         return cas.search(self.folder / "base", "1h", study=name, **flags)
 
     def suffer(self, name, exists, kind):
-        """Whether the fault struck before the study ended."""
+        """It counts only if it strikes before the study ends."""
         when = self.rng.randrange(120 if kind in ("kill", "full disk") else 32)
         if not (child := os.fork()):
             hits = []
             try:
-                arm(kind, when, lambda: hits.append(1))
+                arm(kind, when, hits)
                 self.drive(name, exists)
             except (CasError, OSError, sa.exc.OperationalError, optuna.exceptions.OptunaError):
                 if kind != "full disk":
@@ -184,8 +185,8 @@ class Storm:
                 os._exit(_CRASHED)
             os._exit(0 if hits else _MISSED)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert status in (0, _MISSED), f"The driver crashed after a {kind} at {when}."
-        return not status
+        assert status in (0, _KILLED, _MISSED), f"The driver crashed after a {kind} at {when}."
+        self.struck["kill" if status else kind] += status != _MISSED
 
     def damage(self, study):
         """Returns the file, if there was one."""
@@ -209,7 +210,7 @@ class Storm:
                     best = np.inf
             exists = bool(study and study.plan)
             kind = "kill" if kind == "damaged file" else kind
-            self.struck[kind] += self.suffer(name, exists, kind)
+            self.suffer(name, exists, kind)
             with open_studies() as studies:
                 study = studies.find(name)
                 trials = studies.trials(study) if study else []

@@ -36,10 +36,10 @@ def test_outliers_do_not_drown_the_rest(precision):
 def test_a_processor_without_the_instructions_gets_the_same_numbers(monkeypatch):
     rows, weight = with_outliers()
     rounded, found = Matrix.of(weight, rows, "int8"), []
-    for has_them in (True, False):
-        monkeypatch.setattr(matrix, "multiplies_int8", lambda has_them=has_them: has_them)
+    for kernel in (None, "plain", "packed" if matrix.int8_kernel() else None):
+        monkeypatch.setattr(matrix, "int8_kernel", lambda kernel=kernel: kernel)
         found.append(F.linear(rows, rounded))
-    assert torch.equal(*found)
+    assert all(torch.equal(found[0], each) for each in found)
 
 
 @pytest.mark.parametrize("family", tiny.MAKERS)

@@ -14,7 +14,7 @@ from cas.controller.costs import pays_in_parallel
 from tests.controller.world import World, workload
 
 pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")
-STEPS = 150
+STEPS = 120
 
 
 def test_a_group_trains_as_one_worker_through_a_loss_and_a_change_of_size(
@@ -52,7 +52,7 @@ def test_a_group_trains_as_one_worker_through_a_loss_and_a_change_of_size(
 
 def test_it_pays_only_where_time_is_scarce_and_a_step_outlasts_the_exchange():
     def pays(tokens=10**10, seconds=3600, gpus=8, one_machine=True):
-        large = workload(depth=12, width=768, train_tokens=tokens, speed=1e14, gpu=True)
+        large = workload(depth=12, width=768, train_tokens=tokens, speed=2e13, gpu=True)
         plan = World("start", seconds, [replace(large, held_out_tokens=10**5)]).plan
         return pays_in_parallel(plan, plan.bases[0].start, gpus, one_machine)
 

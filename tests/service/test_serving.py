@@ -15,6 +15,7 @@ from cas_api import lanes
 from cas_api.guards import read_origin
 from tests.service.servers import in_thread, until
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client's, of the route.
 SITE = "https://mine.example"
 
 

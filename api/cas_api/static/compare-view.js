@@ -9,9 +9,17 @@ import { plain, plot } from "./plot.js";
 const NOTE =
   "The mean over seeds, and their range. A gain is over the first row, on the same passages, " +
   "with a 95% interval. Choose by the validation split.";
-const CURVES_NOTE = "The best network so far, without a blend, on each study's own validation sample";
+const CURVES_NOTE =
+  "The best network so far, without a blend, on each study's own validation sample";
 const LINES = ["accent", "warn", "good", "bad", "muted"];
-const TITLES = [["Study", "text"], ["Seeds"], ["Validation", "number"], ["Gain"], ["Test", "number"], ["Gain"]];
+const TITLES = [
+  ["Study", "text"],
+  ["Seeds"],
+  ["Validation", "number"],
+  ["Gain"],
+  ["Test", "number"],
+  ["Gain"],
+];
 
 export function compareView() {
   const figures = region("div", (groups) => table("plain", TITLES, groups.map(row)));
@@ -37,13 +45,23 @@ function row({ name, studies, valid, test, incomparable }) {
     h("a", { href: studyLink(study) }, state === "finished" ? `${seed}` : `${seed} (${state})`),
     " ",
   ]);
-  return [[h("b", name), h(".note", about), mark], seeds, spread(valid), gain(valid), spread(test), gain(test)];
+  return [
+    [h("b", name), h(".note", about), mark],
+    seeds,
+    spread(valid),
+    gain(valid),
+    spread(test),
+    gain(test),
+  ];
 }
 
 function spread(figures) {
   if (!figures) return "–";
   const { mean, low, high, seeds, complete } = figures;
-  const notes = [seeds > 1 && `${perplexity(low)} to ${perplexity(high)}`, !complete && "on a part"];
+  const notes = [
+    seeds > 1 && `${perplexity(low)} to ${perplexity(high)}`,
+    !complete && "on a part",
+  ];
   return [h("b", perplexity(mean)), notes.map((note) => note && h(".note", note))];
 }
 
@@ -53,16 +71,23 @@ function gain(figures) {
 }
 
 function curvesFigure(colours, groups) {
-  const longest = Math.max(...groups.flatMap(({ studies }) => studies.map((s) => s.budget.spent_seconds)));
+  const longest = Math.max(
+    ...groups.flatMap(({ studies }) => studies.map((s) => s.budget.spent_seconds)),
+  );
   const [size, unit] = timeUnit(longest);
   const traces = groups.map(({ name, studies, curves, incomparable }, index) => {
-    const points = curves.flatMap((curve, at) => [...curve.map(([x, y]) => [x / size, y, studies[at].study]), []]);
+    const points = curves.flatMap((curve, at) => [
+      ...curve.map(([x, y]) => [x / size, y, studies[at].study]),
+      [],
+    ]);
     return {
       name: plain(name) + (incomparable ? " (not comparable)" : ""),
       x: points.map(([x]) => x ?? null),
       y: points.map(([, y]) => y ?? null),
       customdata: points.map(([, , study]) => (study ? studyLink(study) : "")),
-      hovertext: points.map(([, y, study]) => (study ? `<b>${perplexity(y)}</b>  ${plain(study)}` : "")),
+      hovertext: points.map(([, y, study]) =>
+        study ? `<b>${perplexity(y)}</b>  ${plain(study)}` : "",
+      ),
       hoverinfo: "text",
       mode: "lines+markers",
       line: { color: colours[LINES[index % LINES.length]], dash: incomparable ? "dot" : "solid" },

@@ -19,7 +19,9 @@ export function studyControls(changed, onEdit) {
     const onward = state === "finished" ? "Add budget" : "Resume";
     return [
       button("", "Remove", () => askToRemove([name], () => (location.hash = "#/"))),
-      hasPlan ? button("primary", onward, askToResume) : button("primary", "Edit and try again", onEdit),
+      hasPlan
+        ? button("primary", onward, askToResume)
+        : button("primary", "Edit and try again", onEdit),
     ];
   });
 }
@@ -45,11 +47,23 @@ function askToResume(name, state) {
 export function askToRemove(names, removed) {
   const left = [...names];
   const note = "Trials and checkpoints are deleted for good. Exported models stay.";
-  const listed = h(".stack", h("ul", names.map((name) => h("li", name))), h("p", note));
-  return ask(`Remove ${names.length > 1 ? "these studies" : "this study"}?`, "Remove", listed, async () => {
-    for (; left.length; left.shift()) await send(studyPath(left[0]), { method: "DELETE" });
-    removed?.();
-  });
+  const listed = h(
+    ".stack",
+    h(
+      "ul",
+      names.map((name) => h("li", name)),
+    ),
+    h("p", note),
+  );
+  return ask(
+    `Remove ${names.length > 1 ? "these studies" : "this study"}?`,
+    "Remove",
+    listed,
+    async () => {
+      for (; left.length; left.shift()) await send(studyPath(left[0]), { method: "DELETE" });
+      removed?.();
+    },
+  );
 }
 
 /** A plain link could not carry the token. */
@@ -68,7 +82,11 @@ export function downloads(name) {
     button.disabled = false;
   }
   const offers = Object.entries(FORMATS).map(([format, [label, note]]) =>
-    h("div", h("button", { onclick: ({ target }) => download(format, target) }, `Download for ${label}`), h("p.note", note)),
+    h(
+      "div",
+      h("button", { onclick: ({ target }) => download(format, target) }, `Download for ${label}`),
+      h("p.note", note),
+    ),
   );
   return card("Take it away", "Each has a card with its own figures", h(".stack", offers, status));
 }

@@ -70,12 +70,23 @@ export function save(blob, name) {
 
 /** `options` are `[value, label]`, or values that are their own labels. */
 export function choice(label, options) {
-  const option = (each) => (Array.isArray(each) ? h("option", { value: each[0] }, each[1]) : h("option", each));
+  const option = (each) =>
+    Array.isArray(each) ? h("option", { value: each[0] }, each[1]) : h("option", each);
   return h("select", { "aria-label": label }, options.map(option));
 }
 
 export function table(style, titles, rows) {
   const cell = (tag) => (content, index) => h(`${tag}.${titles[index][1] ?? ""}`, content);
   const head = h("thead", h("tr", titles.map(([title]) => title).map(cell("th"))));
-  return h(".scroll", h(`table.${style}`, head, h("tbody", rows.map((row) => h("tr", row.map(cell("td")))))));
+  return h(
+    ".scroll",
+    h(
+      `table.${style}`,
+      head,
+      h(
+        "tbody",
+        rows.map((row) => h("tr", row.map(cell("td")))),
+      ),
+    ),
+  );
 }

@@ -77,7 +77,11 @@ export function frontFigure(colours, study, trials) {
         line: { color: colours.warn, dash: "dot" },
         hoverinfo: "skip",
       },
-      { ...series(study, "beaten", others.map(point)), mode: "markers", marker: { color: colours.faint, size: 8 } },
+      {
+        ...series(study, "beaten", others.map(point)),
+        mode: "markers",
+        marker: { color: colours.faint, size: 8 },
+      },
       {
         ...series(study, "front", front.map(point)),
         mode: "lines+markers",

@@ -73,7 +73,10 @@ export function size(count) {
 }
 
 export function date(seconds) {
-  return new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+  return new Date(1000 * seconds).toLocaleString(undefined, {
+    dateStyle: "medium",
+    timeStyle: "short",
+  });
 }
 
 /** A trial that the budget left no time for is stored as pruned. */

@@ -44,7 +44,11 @@ export function plot(figure) {
     const above = values.length - near.length;
     beyond.textContent = above ? `${above} off the top: double-click to see all` : "";
     const settings = { ...layout(colours, axes, near, above), ...size };
-    await Plotly.react(canvas, traces, settings, { displayModeBar: false, doubleClick: "reset+autosize", showTips: false });
+    await Plotly.react(canvas, traces, settings, {
+      displayModeBar: false,
+      doubleClick: "reset+autosize",
+      showTips: false,
+    });
     canvas.removeAllListeners?.("plotly_click");
     canvas.on?.("plotly_click", ({ points }) => (location.hash = points[0].customdata));
   }
@@ -113,7 +117,9 @@ function layout(colours, { xTitle, yTitle, xRange }, values, isCut) {
 /** One diverged trial would flatten all the rest. A steady fall from a poor start is kept. */
 function withoutOutliers(values) {
   const sorted = values.toSorted((a, b) => a - b);
-  const gap = sorted.findIndex((value, at) => 2 * at > sorted.length && value > OUTLYING * sorted[at - 1]);
+  const gap = sorted.findIndex(
+    (value, at) => 2 * at > sorted.length && value > OUTLYING * sorted[at - 1],
+  );
   return gap < 0 ? sorted : sorted.slice(0, gap);
 }
 

@@ -12,7 +12,8 @@ const USUAL = { base: "auto", data: "ptb", budget: "5min" };
 export async function askForSearch({ strategies, corpora, spaces }, earlier = USUAL, error) {
   const { files, upload_limit_bytes: limit } = await get("files");
   const given = { ...USUAL, ...earlier };
-  const input = (name, more) => h("input", { name, value: given[name], spellcheck: "false", ...more });
+  const input = (name, more) =>
+    h("input", { name, value: given[name], spellcheck: "false", ...more });
   const option = (name) => (value) => h("option", { selected: value === given[name] }, value);
   const automatic = { placeholder: "Automatic" };
   const unlimited = { placeholder: "No limit" };
@@ -71,7 +72,10 @@ export async function askForSearch({ strategies, corpora, spaces }, earlier = US
       throw Object.assign(new Error(message), { key: "data" });
     }
     if (!file) return;
-    const sent = await send(`uploads?name=${encodeURIComponent(file.name)}`, { method: "POST", body: file });
+    const sent = await send(`uploads?name=${encodeURIComponent(file.name)}`, {
+      method: "POST",
+      body: file,
+    });
     data.value = (await sent.json()).data;
     await lookAgain();
   }
@@ -93,9 +97,14 @@ export async function askForSearch({ strategies, corpora, spaces }, earlier = US
     blame(data.form, body.data && found.refusal);
     if (found.refusal) return fill(preview);
     offer([...new Set([...found.fields, field].filter(Boolean))], field);
-    const hint = found.fields.length && !found.texts.length ? ["Choose the field with the text."] : [];
+    const hint =
+      found.fields.length && !found.texts.length ? ["Choose the field with the text."] : [];
     const notes = [...hint, ...found.notes].map((note) => h("p.note", note));
-    fill(preview, found.texts.map((text) => h("p.text", text)), notes);
+    fill(
+      preview,
+      found.texts.map((text) => h("p.text", text)),
+      notes,
+    );
   }
   async function showPlan(values) {
     fill(plan, h("p.notice", "Reading the text, fetching the base and measuring its speed…"));
@@ -108,7 +117,13 @@ export async function askForSearch({ strategies, corpora, spaces }, earlier = US
 
   const onclick = ({ target }) => data.form.reportValidity() && attempt(target, showPlan);
   offer([given.field].filter(Boolean), given.field);
-  const closed = ask("New search", "Start", fields, start, h("button", { type: "button", onclick }, "Show the plan"));
+  const closed = ask(
+    "New search",
+    "Start",
+    fields,
+    start,
+    h("button", { type: "button", onclick }, "Show the plan"),
+  );
   await look();
   if (error && data.isConnected) blame(data.form, { message: error });
   return closed;
@@ -116,12 +131,23 @@ export async function askForSearch({ strategies, corpora, spaces }, earlier = US
 
 function describe({ bases, words, notes, device, workers, memory_bytes, disk_bytes }) {
   const rows = [
-    ["Text", Object.entries(words).map(([split, each]) => `${count(each)} ${split}`).join(", ")],
-    ["Machine", `${workers} × ${device}, ${bytes(memory_bytes)} of memory each, ${bytes(disk_bytes)} of disk`],
+    [
+      "Text",
+      Object.entries(words)
+        .map(([split, each]) => `${count(each)} ${split}`)
+        .join(", "),
+    ],
+    [
+      "Machine",
+      `${workers} × ${device}, ${bytes(memory_bytes)} of memory each, ${bytes(disk_bytes)} of disk`,
+    ],
     ...bases.map((base) => {
       const search = base.rounds.length ? `${base.rounds.length} rounds` : "no rounds";
       const tokens = `${count(base.tokens)} tokens (${base.epochs.toFixed(2)} epochs)`;
-      return [baseName(base.architecture.base), `${tokens}, ${base.whole_runs ? "then whole runs" : search}`];
+      return [
+        baseName(base.architecture.base),
+        `${tokens}, ${base.whole_runs ? "then whole runs" : search}`,
+      ];
     }),
   ];
   const terms = rows.map(([term, text]) => [h("dt", term), h("dd", text)]);

@@ -23,14 +23,27 @@ export function studiesView(onNew, changed, surprise) {
   const text = remembered("filter", h("input", search));
   const state = remembered("state", choice("State", [["", "Any state"], ...STATES]));
   const order = remembered("sort", choice("Order", Object.keys(ORDERS)));
-  const grouping = remembered("group", choice("Grouping", [["", "One list"], ["corpus", "By corpus"]]));
-  const compare = h("button", { onclick: () => (location.hash = compareLink(chosen())) }, "Compare");
+  const grouping = remembered(
+    "group",
+    choice("Grouping", [
+      ["", "One list"],
+      ["corpus", "By corpus"],
+    ]),
+  );
+  const compare = h(
+    "button",
+    { onclick: () => (location.hash = compareLink(chosen())) },
+    "Compare",
+  );
   const remove = h("button", { onclick: () => askToRemove(chosen()).then(changed) }, "Remove");
   const oninput = () => update(studies);
   const tools = h(".filters", { oninput }, text, state, order, grouping, compare, remove);
   const list = region(".stack", (groups, any) => {
     if (!groups.length) return h("section.card", any ? h("p.empty", "No study matches.") : none());
-    return groups.map(([corpus, own]) => [corpus && h("h2", corpus), h("section.card.studies", own.map(row))]);
+    return groups.map(([corpus, own]) => [
+      corpus && h("h2", corpus),
+      h("section.card.studies", own.map(row)),
+    ]);
   });
 
   const shown = () => studies.filter(matches).sort(ORDERS[order.value]);
@@ -39,7 +52,9 @@ export function studiesView(onNew, changed, surprise) {
 
   function matches(study) {
     const words = `${study.study} ${subject(study)} ${study.strategy}`.toLowerCase();
-    return words.includes(text.value.trim().toLowerCase()) && ["", study.state].includes(state.value);
+    return (
+      words.includes(text.value.trim().toLowerCase()) && ["", study.state].includes(state.value)
+    );
   }
   function row(study) {
     const name = study.study;
@@ -47,16 +62,32 @@ export function studiesView(onNew, changed, surprise) {
       picked[target.checked ? "add" : "delete"](name);
       update(studies);
     };
-    const box = { type: "checkbox", checked: picked.has(name), "aria-label": `Select ${name}`, onchange };
-    return h(".listed", h("input", { ...box, "data-key": `pick-${studies.indexOf(study)}` }), summary(study, studies.indexOf(study)));
+    const box = {
+      type: "checkbox",
+      checked: picked.has(name),
+      "aria-label": `Select ${name}`,
+      onchange,
+    };
+    return h(
+      ".listed",
+      h("input", { ...box, "data-key": `pick-${studies.indexOf(study)}` }),
+      summary(study, studies.indexOf(study)),
+    );
   }
   function update(given) {
     studies = given;
-    list.update([...Map.groupBy(shown(), (study) => grouping.value && study.data)], studies.length > 0);
+    list.update(
+      [...Map.groupBy(shown(), (study) => grouping.value && study.data)],
+      studies.length > 0,
+    );
     tools.hidden = !studies.length;
     compare.hidden = remove.hidden = !chosen().length;
   }
-  const title = h(".title", h("h1", "Studies"), h("button.primary", { onclick: onNew }, "New search"));
+  const title = h(
+    ".title",
+    h("h1", "Studies"),
+    h("button.primary", { onclick: onNew }, "New search"),
+  );
   return { element: h(".stack", title, tools, list.element, surprise?.element), update };
 }
 
@@ -75,7 +106,11 @@ function summary(study, index) {
       budgetBar(study),
     ),
     h(".shape", best && strip(best)),
-    h(".number", h("b", perplexity(best?.valid.word_perplexity)), h(".note", measure(study) + where)),
+    h(
+      ".number",
+      h("b", perplexity(best?.valid.word_perplexity)),
+      h(".note", measure(study) + where),
+    ),
   );
 }
 

@@ -30,10 +30,25 @@ export function studyView(live = {}) {
   const advice = "cas export STUDY DIR --trial N gives any point on the front";
   const tradeOff = h("div", { hidden: true }, card("The trade-off", advice, front.element));
   const below = [tradeOff, rounds.element, live.surprise?.element, listed.element];
-  const results = h(".stack", { hidden: true }, notes.element, tiles.element, answers, charts, below);
+  const results = h(
+    ".stack",
+    { hidden: true },
+    notes.element,
+    tiles.element,
+    answers,
+    charts,
+    below,
+  );
 
   function update(study, trials) {
-    title.update(study.study, study.state, subject(study), study.strategy, study.seed, study.created_at);
+    title.update(
+      study.study,
+      study.state,
+      subject(study),
+      study.strategy,
+      study.seed,
+      study.created_at,
+    );
     notice.update(study.state, study.error, study.reported_at, study.protocol !== null);
     notes.update(study.warnings, study.choice);
     live.controls?.update(study.study, study.state, study.protocol !== null);
@@ -63,7 +78,8 @@ function heading(name, state, about, strategy, seed, created) {
 
 function message(state, error, reported, hasPlan) {
   if (reported) {
-    const going = state === "running" || state === "starting" ? `, when the search was still ${state}` : "";
+    const going =
+      state === "running" || state === "starting" ? `, when the search was still ${state}` : "";
     return [h("p.note", `A report of ${date(reported)}${going}.`), failure(error)];
   }
   if (state === "stopped" && !hasPlan && !error) {
@@ -79,7 +95,12 @@ function message(state, error, reported, hasPlan) {
 }
 
 function stepsTable(steps, unit) {
-  const titles = [["After", "text"], ["Perplexity", "number"], ["Gain", "number"], ["Measured on", "number"]];
+  const titles = [
+    ["After", "text"],
+    ["Perplexity", "number"],
+    ["Gain", "number"],
+    ["Measured on", "number"],
+  ];
   const rows = steps.map(({ label, note, word_perplexity, gain, words }) => [
     [label, note && h(".note", note)],
     perplexity(word_perplexity),
@@ -127,7 +148,11 @@ function serving({ latency_seconds, size_bytes }, limits) {
     limits.size_bytes && size(limits.size_bytes),
   ].filter(Boolean);
   const note = `For 32 tokens on one thread · ${size(size_bytes)} exported`;
-  return tile("Latency", latency(latency_seconds), note + (most.length ? ` · at most ${most.join(" and ")}` : ""));
+  return tile(
+    "Latency",
+    latency(latency_seconds),
+    note + (most.length ? ` · at most ${most.join(" and ")}` : ""),
+  );
 }
 
 function oldText({ before, after }) {

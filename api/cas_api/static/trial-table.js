@@ -1,7 +1,15 @@
 // Every trial, to sort and to filter.
 
 import { card, choice, h, pill, region, save } from "./dom.js";
-import { bytes, count, duration, latestPerplexity, percent, perplexity, stateOf } from "./format.js";
+import {
+  bytes,
+  count,
+  duration,
+  latestPerplexity,
+  percent,
+  perplexity,
+  stateOf,
+} from "./format.js";
 import { decidingGain, gainText, tone } from "./gain.js";
 import { recall, remember, remembered, trialLink } from "./links.js";
 import { strip } from "./strip.js";
@@ -40,7 +48,10 @@ const COLUMNS = [
 
 export function trialTable() {
   const [, minus, title] = (recall("sort") ?? "").match(/^(-?)(.*)/);
-  const column = Math.max(0, COLUMNS.findIndex((each) => each.title === title));
+  const column = Math.max(
+    0,
+    COLUMNS.findIndex((each) => each.title === title),
+  );
   let order = { column, sign: minus ? -1 : 1 };
   let rows = PAGE_ROWS;
   let data;
@@ -90,7 +101,10 @@ function csv(trials) {
       : (value ?? "");
   const titles = COLUMNS.map(({ title, unit }) => (unit ? `${title} (${unit})` : title));
   const rows = [titles, ...trials.map((trial) => COLUMNS.map(({ value }) => value(trial)))];
-  return new Blob(rows.map((row) => `${row.map(cell).join()}\r\n`), { type: "text/csv" });
+  return new Blob(
+    rows.map((row) => `${row.map(cell).join()}\r\n`),
+    { type: "text/csv" },
+  );
 }
 
 function gainPercent(trial) {

@@ -2,7 +2,15 @@
 
 import { card, failure, h, pill, region, tile } from "./dom.js";
 import { trialFigure } from "./figures.js";
-import { bytes, count, duration, latestPerplexity, measure, perplexity, stateOf } from "./format.js";
+import {
+  bytes,
+  count,
+  duration,
+  latestPerplexity,
+  measure,
+  perplexity,
+  stateOf,
+} from "./format.js";
 import { gainText, intervalText, tone, usable } from "./gain.js";
 import { trialLink } from "./links.js";
 import { plot } from "./plot.js";

@@ -31,7 +31,7 @@ class Average:
     @torch.no_grad()
     def update(self, count: int, recency: float) -> None:
         """Take in the `count`-th weights. About the last 1 / `recency` of them matter."""
-        latest = self._parameters
+        latest: Mapping[str, Tensor] = self._parameters
         if held := [latest[name] for name in self.weights]:
             torch._foreach_lerp_([*self.weights.values()], held, recency / (count - 1 + recency))
         self.weights |= {n: p.detach().clone() for n, p in latest.items() if n not in self.weights}

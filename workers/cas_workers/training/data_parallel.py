@@ -80,8 +80,9 @@ class Replica(Trainer):
         job, self._rank, self._size = assignment.job, dist.get_rank(), dist.get_world_size()
         spec = model_spec(job.inputs, job.architecture, job.recipe)
         train = open_tokens(job.inputs.tokens_folder, "train")
-        start = start or (assignment.start and read_checkpoint(assignment.start))
-        start = start or first_checkpoint(spec, train, base)
+        if not start:
+            path = assignment.start
+            start = read_checkpoint(path) if path else first_checkpoint(spec, train, base)
         super().__init__(spec, base, start, train, job.recipe, job.seed, None, job.shuffle)
         self._seed += self._rank << 48  # Dropout differs, though the order of the text does not.
         self._trained = [each for each in self.model.parameters() if each.requires_grad]
