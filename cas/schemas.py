@@ -496,7 +496,8 @@ class Comparison(View):
             first, is_first = group[0], group is groups[0]
             obstacle = None if is_first else comparing.obstacle(group, groups[0])
             rival = None if is_first or obstacle else groups[0]
-            stem = first.name.removesuffix(seed_name("", first.settings.seed))
+            stem, seeded, _ = first.name.rpartition(seed_name("", first.settings.seed))
+            stem = stem if seeded else f"{first.name} and {len(group) - 1} more"
             view = Group(
                 name=stem if group[1:] else first.name,
                 studies=[StudySummary.of(each) for each in group],

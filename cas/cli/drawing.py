@@ -278,7 +278,10 @@ def comparison_lines(compared: schemas.Comparison) -> list[Table | Text]:
             notes.append(Text(f"* {group.name} cannot be compared. {group.incomparable}", "yellow"))
     if compared.groups[1:]:
         notes.append(
-            Text(f"Gains are over {compared.groups[0].name}, on the same passages.", "dim")
+            Text(
+                f"Gains are over {compared.groups[0].name}, where both scored the same passages.",
+                "dim",
+            )
         )
     return [table, *notes]
 

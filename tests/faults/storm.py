@@ -16,6 +16,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count, cycle
@@ -34,7 +35,7 @@ from cas.records import Figures, Metrics, Point, Progress
 from cas.run import study as run
 from cas.store.folder import folder_of
 from cas.store.studies import open_studies
-from cas.values import to_json
+from cas.values import from_json, to_json
 from cas_workers.executors.interface import Executor
 from cas_workers.executors.link import Pool
 from cas_workers.jobs import MeasureJob, Report, ScoreJob, TrainJob
@@ -92,6 +93,11 @@ class Instant(Executor):
             except DamagedFileError:
                 yield Report(state="failed", error="Its parent's weights are damaged.")
             nats = inherited + (nats - 4.95) / 5 - 0.05 * job.schedule.decays
+        with suppress(DamagedFileError):  # As a real trial, it never replaces better weights.
+            if (
+                kept := from_json(Progress, read_note(job.checkpoint)[0]["progress"], "")
+            ).steps == 2:
+                yield Report(state="complete", progress=kept)
         for step, own in enumerate((nats + 0.01, nats), 1):
             metrics = Metrics(nats=1000 * own, words=1000, tokens=1000, bytes=5000)
             point = Point(tokens=step, train_seconds=1, nats_per_word=own, blocks=(own,) * 8)

@@ -8,7 +8,7 @@ import { plain, plot } from "./plot.js";
 
 const NOTE =
   "The mean over seeds, and their range. A gain is over the first row, on the same passages, " +
-  "with a 95% interval. Choose by the validation split.";
+  "with a 95% interval: there is none where two scored different parts. Choose by the validation split.";
 const CURVES_NOTE =
   "The best network so far, without a blend, on each study's own validation sample";
 const LINES = ["accent", "warn", "good", "bad", "muted"];
