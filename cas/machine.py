@@ -10,6 +10,11 @@ _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _GPU_DRIVERS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/nvgpu", "/dev/kfd", "/dev/dxg")
 
 
+FEW_KERNELS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32"
+"""oneDNN compiles a kernel for each shape, and by default keeps 1,024. Training comes back to
+its shapes. Scoring seldom does, and its memory would creep up by 200 MB."""
+
+
 def has_gpu_driver() -> bool:
     """On Linux. Asking torch would take seconds."""
     return any(Path(each).exists() for each in _GPU_DRIVERS)

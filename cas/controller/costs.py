@@ -20,6 +20,7 @@ _EXCHANGE_BYTES_PER_SECOND = {True: 2e10, False: 1e9}
 _GROUP_START_SECONDS, _WORTH_A_GROUP = 60, 1.3
 _COMPILING_SECONDS = 300
 """How long compiling may go on with no sign of progress."""
+_UNTUNED_SHARE = 0.02
 _COUNTING_SHARE = 0.1
 """Of the budget, at most, for counting n-grams."""
 
@@ -115,12 +116,26 @@ class Cost:
         rounding = _ROUNDING_WORK * (self._traits.parameters + table) * self._is_rounded
         return (rounding + _LATENCY_TOKENS * self.scoring_work) / _CORE_SPEED
 
+    def untuned_seconds(self, sample_words: int) -> float:
+        """To score the trials' sample with the base: its whole softmax, and any query stream."""
+        traits, workload = self._traits, self._workload
+        tokens = min(sample_words, workload.valid_words or sample_words) * workload.tokens_per_word
+        reads = self._recipe.window / self._recipe.stride + ("query" in traits.readouts)
+        work = reads * traits.depth * self._block_work + traits.vocabulary_size * traits.width
+        return tokens * work / workload.scoring_speed
+
+    def untuned_reserve(self, budget_seconds: float, sample_words: int) -> float:
+        """That figure explains the others, but is not worth much training."""
+        seconds = _FINISH_MARGIN * self.untuned_seconds(sample_words)
+        return seconds if seconds <= _UNTUNED_SHARE * budget_seconds else 0
+
     def scores_in_full(self, budget_seconds: float) -> bool:
         return self.figures_seconds() <= budget_seconds / 4
 
     def finish_seconds(self, budget_seconds: float, sample_words: int) -> float:
         """Set aside for the blend and the figures. A part is no smaller than the trials' sample."""
         preparing = self.preparing_seconds(budget_seconds)
+        preparing += self.untuned_reserve(budget_seconds, sample_words)
         if self.scores_in_full(budget_seconds):
             return _FINISH_MARGIN * (preparing + self.figures_seconds()) + SHUTDOWN_SECONDS
         least = _FINISH_MARGIN * (preparing + self.figures_seconds(sample_words))

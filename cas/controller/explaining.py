@@ -35,7 +35,7 @@ def steps_to(best: Best | None, trials: Sequence[Trial]) -> list[Step]:
         )
 
     untuned = best.untuned.nats_per_word if best.untuned else None
-    lacking = "There was no time left to score it." if best.is_scored else "Scored at the finish."
+    lacking = "Not scored: `cas eval` gives it." if best.is_scored else "Scored at the finish."
     add("base", "The base, untuned", untuned, sample.words, "" if untuned else lacking)
     runs = (t.progress.metrics for t in line if t.proposal.runs == 1 and t.progress.metrics)
     single = next(runs, sample).nats_per_word

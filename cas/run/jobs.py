@@ -117,7 +117,8 @@ class JobMaker:
         """With all the time that is left. The worker scores less if it proves too slow."""
         price, planned = self._cost(trial.architecture), self.plan.allowance.alone_seconds
         left = self.meter.wall_seconds_left(1) - SHUTDOWN_SECONDS
-        scoring, least = left - price.preparing_seconds(planned), self.plan.sample_words
+        reserve = price.untuned_reserve(planned, least := self.plan.sample_words)
+        scoring = left - price.preparing_seconds(planned) - reserve
         spare = scoring - price.figures_seconds()
         fits = price.figures_seconds() <= 1.2 * scoring
         return ScoreJob(
@@ -125,7 +126,8 @@ class JobMaker:
             limit_seconds=left,
             words=None if fits else max(least, int(0.9 * scoring / price.figures_seconds(1))),
             least_words=least,
-            sample_seconds=price.figures_seconds(least) / 2,
+            untuned_seconds=price.untuned_seconds(least),
+            reserve_seconds=reserve,
             blend=self.folder.new_blend() if self.settings.blend else None,
             counting_seconds=max(1.5 * price.counting_seconds(planned), spare / 2),
             limits=self.settings.limits,

@@ -120,7 +120,10 @@ def test_conllu_without_a_text_is_spelled_from_its_tokens(tmp_path):
         ("4", ".", "_"),
     ]
     lines = ("\t".join([place, form, *"_" * 7, misc]) for place, form, misc in tokens)
-    assert record_texts(saved(tmp_path / "a.conllu", as_lines(lines))) == ["zum Haus."]
+    text = as_lines(["# sent_id = 1", *lines])
+    for ending in ("\n", "\r\n", "\r"):
+        file = saved(tmp_path / "a.conllu", text.replace("\n", ending).encode())
+        assert record_texts(file) == ["zum Haus."]
 
 
 def test_no_turn_of_a_chat_is_lost(tmp_path):

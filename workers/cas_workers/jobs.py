@@ -141,8 +141,10 @@ class ScoreJob(ModelJob):
     words: int | None = None
     """How much of each split there is thought to be time for, if not all."""
     least_words: int = 1
-    sample_seconds: float = 0.0
-    """To score so many, which are the trials' sample."""
+    untuned_seconds: float = 0.0
+    """For the base to score so many, which are the trials' sample."""
+    reserve_seconds: float = 0.0
+    """Of the limit, kept for that."""
     blend: Path | None = None
     """Where to write a blend, if one is wanted and helps."""
     counting_seconds: float = math.inf

@@ -77,7 +77,7 @@ def conllu_rows(file: TextFile, reading: Reading) -> Iterator[Row]:
         numbers, block = zip(*run, strict=True)
         raw = "".join(block).rstrip("\r\n") + 2 * ("\r\n" if block[0].endswith("\r\n") else "\n")
         try:
-            (sentence,) = conllu.parse(raw.replace("\r\n", "\n"))
+            (sentence,) = conllu.parse(re.sub(r"\r\n?", "\n", raw))
         except (conllu.exceptions.ParseException, ValueError) as error:
             if not reading.skip_bad:
                 raise InputError(

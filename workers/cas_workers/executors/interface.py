@@ -27,6 +27,7 @@ import psutil
 from cas import clock
 from cas.errors import CasError
 from cas.files import cache_folder
+from cas.machine import FEW_KERNELS
 from cas.records import Hardware
 from cas_workers.executors.link import Orders, Pool, Setup, kill
 from cas_workers.jobs import Job, Report
@@ -206,7 +207,8 @@ class Executor:
 
     def _spawn(self) -> tuple[IO[bytes], IO[bytes]]:
         """Ctrl-C and a service manager signal every process, but only the driver may act on it."""
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = dict(each for each in os.environ.items() if each != FEW_KERNELS)
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         with _signals_blocked(), (self._scratch / "errors").open("wb") as errors:
             self._child = child = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"cas_workers.executors.{self.kind}"],

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from cas.errors import CasError, InputError
 from cas.files import home
+from cas.machine import FEW_KERNELS
 from cas.records import Hardware
 from cas_workers.executors.cluster import join_cluster
 
@@ -17,6 +18,7 @@ class _Worker:
     def __init__(self, work: Callable[[Any], None], pieces: Sequence[Any], home: str) -> None:
         self._work, self._pieces = work, pieces
         os.environ["CAS_HOME"] = home
+        os.environ.setdefault(*FEW_KERNELS)
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """An error is an answer, so that it reaches the user without Ray's traceback."""

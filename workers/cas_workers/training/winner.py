@@ -29,7 +29,6 @@ from cas_workers.training.measure import (
 )
 
 _TIMINGS = 3
-_SPARE_SECONDS = 1.0
 
 
 def score_winner(
@@ -57,7 +56,7 @@ def score_winner(
         valid,
         test,
         earlier=counted,
-        seconds=began + job.limit_seconds - old_seconds - clock.now(),
+        seconds=began + job.limit_seconds - old_seconds - job.reserve_seconds - clock.now(),
         counting_seconds=job.counting_seconds,
         blend_bytes=most_bytes - export_bytes(loaded),
         words=job.words,
@@ -79,7 +78,7 @@ def score_winner(
         after = evaluate(model, old, OLD_TEXT_WORDS, None, lambda _: beat()).metrics
         yield (report := replace(report, old_text=OldText(before=before, after=after)))
     untuned = earlier or _untuned(job, model.spec, base)
-    untuned.blend, deadline = None, began + job.limit_seconds - _SPARE_SECONDS
+    untuned.blend, deadline = None, began + job.limit_seconds
 
     def in_time(_: int) -> None:
         beat()
@@ -87,7 +86,7 @@ def score_winner(
             raise TimeoutError
 
     with suppress(TimeoutError):
-        if clock.now() + 2 * job.sample_seconds < deadline:
+        if clock.now() + 0.8 * job.untuned_seconds < deadline:
             sample = evaluate(untuned, valid, job.least_words, None, in_time).metrics
             yield replace(report, untuned=sample if math.isfinite(sample.nats) else None)
 
