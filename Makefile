@@ -5,12 +5,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint install constraints
+.PHONY: demo test test-all lint install constraints
 
 demo: $(INSTALLED)
 	$(BIN)/cas search --base bert-tiny --data ptb --budget 5min
 
 test: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadscope -m 'not slow'
+
+test-all: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadscope
 
 lint: $(INSTALLED)

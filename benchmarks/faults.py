@@ -1,11 +1,12 @@
 """Seeded faults on real searches, over SQLite and PostgreSQL. It prints a line for each search.
 
-    python -m benchmarks.faults [--seed N] [--only NAME ...]
+    python -m benchmarks.faults [--seed N] [--only NAME ...] [--data-parallel]
 
 A search has survived if it goes on, or `cas resume` finishes it, with no finished trial lost or run
 again, none left running, the budget kept, Optuna's copy equal to ours, no process or half-written
 file left behind, and the exported winner scoring what the study says. The base is a tiny random
 BERT. Searches that are killed at random have a timed budget, and the others are sized in steps.
+`--data-parallel` harms `cas train --workers 2` instead, with the faults that suit a single trial.
 """
 
 import argparse
@@ -24,6 +25,8 @@ from tests.postgres import PostgresServer
 RANDOM_SEARCHES = 4
 TIMED = ["--budget", "100s"]
 IN_STEPS = ["--budget", "10min", "--steps", "10"]
+SHARED = ["--budget", "10min", "--steps", "400", "--workers", "2"]
+FOR_ONE_TRIAL = [each for each in FAULTS if not each.__name__.startswith(("kill_in", "kill_be"))]
 
 
 def attempt(fault, scene):
@@ -45,12 +48,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=[fault.__name__ for fault in FAULTS])
     parser.add_argument("--databases", nargs="+", default=["sqlite", "postgresql"])
+    parser.add_argument("--data-parallel", action="store_true")
     options = parser.parse_args()
+    repeats = 1 if options.data_parallel else RANDOM_SEARCHES
     os.environ["OMP_NUM_THREADS"] = "1"
     runs = [
         (fault, database)
-        for fault in FAULTS
-        for database in options.databases * (RANDOM_SEARCHES if fault is kill_at_random else 1)
+        for fault in (FOR_ONE_TRIAL if options.data_parallel else FAULTS)
+        for database in options.databases * (repeats if fault is kill_at_random else 1)
         if fault.__name__ in (options.only or [fault.__name__])
     ]
     failed = False
@@ -61,6 +66,8 @@ def main():
         for index, (fault, database) in enumerate(runs):
             server = postgres if database == "postgresql" else None
             flags = TIMED if fault is kill_at_random else IN_STEPS
+            if options.data_parallel:
+                flags = [*SHARED, "--out", folder / str(index) / "out"]
             seed = f"{options.seed}/{fault.__name__}/{database}/{index}"
             result = attempt(
                 fault, Scene(folder / str(index), folder / "base", text, flags, server, seed)

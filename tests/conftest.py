@@ -27,6 +27,15 @@ settings.register_profile("thorough", settings.get_profile("seeded"), max_exampl
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """`quick_for(*values)` leaves a test's other cases to `make test-all`."""
+    for item in items:
+        for mark in item.iter_markers("quick_for"):
+            cases = getattr(item, "callspec", None)
+            if cases and not any(f"-{each}-" in f"-{cases.id}-" for each in mark.args):
+                item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _session_home(tmp_path_factory):
     """No test, and no fixture of any scope, touches the user's own `CAS_HOME`."""

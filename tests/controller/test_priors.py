@@ -80,6 +80,7 @@ def test_where_no_round_would_repay_its_time_the_search_is_its_start(seconds):
     assert next(played) == next(played)
 
 
+@pytest.mark.slow
 def test_the_replay_benchmark_runs(capsys):
     replay.compare(seeds=1, noise=0.2)
     replay.mission(noise=0.2)

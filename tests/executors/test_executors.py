@@ -55,12 +55,14 @@ def test_one_worker_runs_job_after_job_in_a_process_of_its_own(executor, caplog)
     assert caplog.messages == ["A note."]
 
 
+@pytest.mark.quick_for("local", "tune")
 def test_a_job_that_shows_progress_may_outlast_its_patience(executor):
     begin(executor, Scripted(seconds=5, patience_seconds=3.5))
     assert not executor.free
     assert last_report(executor).state == "complete"
 
 
+@pytest.mark.quick_for("local", "tune")
 def test_signals_for_the_driver_leave_a_job_alone(executor):
     begin(executor, Scripted(seconds=2.5))
     for process in executor._descendants():
@@ -70,12 +72,14 @@ def test_signals_for_the_driver_leave_a_job_alone(executor):
 
 
 @pytest.mark.parametrize(("fate", "cause"), [("die", "died"), ("hang", "hung")])
+@pytest.mark.quick_for("local", "tune")
 def test_a_lost_worker_is_reported_and_replaced(executor, fate, cause):
     report = executor.run(Scripted(then=fate, patience_seconds=1 if fate == "hang" else 100))
     assert (report.state, cause in report.lost) == ("waiting", True)
     assert executor.run(Scripted()).state == "complete"
 
 
+@pytest.mark.quick_for("local")
 def test_a_frozen_executor_is_replaced(executor, monkeypatch):
     monkeypatch.setattr(interface, "_KILL_SECONDS", 1)
     begin(executor, Scripted(seconds=1000, patience_seconds=2))
@@ -108,6 +112,7 @@ with Executor(sys.argv[1], Hardware(device="cpu"), {RUNNER!r}) as executor:
 """
 
 
+@pytest.mark.quick_for("local", "tune")
 def test_it_needs_no_home_and_ends_with_a_killed_driver(kind):
     command, homeless = [sys.executable, "-c", KILLED_DRIVER, kind], {"HOME": "/dev/null/home"}
     with subprocess.Popen(

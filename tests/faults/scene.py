@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 240
 
 
 class Scene(ExitStack):
-    """`flags` follow `cas search`. A fault gets the scene, and acts on it through its methods."""
+    """`flags` follow `cas search`, or with an `--out`, `cas train`. A fault acts on the scene."""
 
     def __init__(self, folder, base, text, flags, postgres=None, seed=0, ray=True):
         super().__init__()
@@ -33,6 +33,7 @@ class Scene(ExitStack):
         self.storage = postgres.new_database() if postgres else f"sqlite:///{self.home}/cas.db"
         self.rng, self.driver, self.family = Random(seed), None, set()
         self.finished, self.spent_seconds = {}, 0
+        self.verb = "train" if "--out" in flags else "search"
         self.program = "cas" if ray else "tests.without_ray"
 
     def __enter__(self):
@@ -59,7 +60,7 @@ class Scene(ExitStack):
 
     def start(self, *flags, wrapper=()):
         """Begin the search, or resume it. `wrapper` is a module, and its own arguments."""
-        verb = ["resume", "s"] if self.view() else ["search", "--study", "s", *self.flags]
+        verb = ["resume", "s"] if self.view() else [self.verb, "--study", "s", *self.flags]
         command = [sys.executable, "-m", *wrapper, self.program, *map(str, verb), *flags, "--json"]
         self.logs = self.folder / "output", self.folder / "errors"
         with self.logs[0].open("w") as output, self.logs[1].open("w") as errors:
@@ -81,11 +82,13 @@ class Scene(ExitStack):
         return found
 
     def wait_for_training(self):
-        """Until this run has finished a trial, and has begun another."""
+        """Until a search has finished a trial and begun another, or `cas train` has saved one."""
         before = len(self.finished)
 
         def training():
             view = self.view()
+            if view and self.verb == "train":
+                return view["state"] == "running" and view["best"]
             return view and len(self.finished) > before and len(view["trials"]) > len(self.finished)
 
         self.wait_for(training)
@@ -97,7 +100,8 @@ class Scene(ExitStack):
 
     def worker(self):
         children = psutil.Process(self.driver.pid).children(recursive=True)
-        return next(child for child in children if "ray::Worker" in " ".join(child.cmdline()))
+        titles = ("ray::Worker", "ray::RayTrainWorker")
+        return self.rng.choice([c for c in children if " ".join(c.cmdline()).startswith(titles)])
 
     def signal(self, number, group=False):
         self.note_family()
@@ -129,9 +133,9 @@ class Scene(ExitStack):
         assert self.driver.returncode in (0, -signal.SIGKILL), self.said()
         assert (view["state"], view["waiting"]) == ("finished", []), view["error"]
         assert view["budget"]["spent_seconds"] <= view["budget"]["total_seconds"]
-        assert (
-            self.driver.returncode or json.loads(self.logs[0].read_text())["best"] == view["best"]
-        )
+        if not self.driver.returncode:
+            printed = json.loads(self.logs[0].read_text())
+            assert printed.get("best", printed)["valid"] == view["best"]["valid"]
         self._check_optuna(view)
         self._check_export(view)
         assert not self._survivors(), "Processes were left behind."

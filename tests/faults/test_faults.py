@@ -15,6 +15,7 @@ from tests.faults.scene import Scene
 FLAGS = ["--budget", "20min", "--steps", 4]
 
 
+@pytest.mark.slow
 def test_a_kill_inside_a_write_and_then_a_killed_worker(tmp_path, tiny_base, corpus_folder):
     with Scene(tmp_path, tiny_base(), corpus_folder, FLAGS) as scene:
         faults.kill_inside_a_checkpoint_write(scene)
@@ -36,12 +37,12 @@ def test_a_kill_between_commits_and_then_a_restart_of_postgresql(
 
 
 def test_killed_at_half_the_budget_a_search_has_the_other_half(tmp_path, tiny_base, corpus_folder):
-    with Scene(tmp_path, tiny_base(), corpus_folder, ["--budget", "50s"], ray=False) as scene:
+    with Scene(tmp_path, tiny_base(), corpus_folder, ["--budget", "30s"], ray=False) as scene:
         scene.start()
-        scene.wait_for(lambda: scene.view() and scene.spent_seconds > 25)
+        scene.wait_for(lambda: scene.view() and scene.spent_seconds > 15)
         killed = scene.signal(signal.SIGKILL)
         assert killed["state"] == "interrupted"
-        assert killed["budget"]["spent_seconds"] == pytest.approx(25, abs=7)
+        assert killed["budget"]["spent_seconds"] == pytest.approx(15, abs=7)
         time.sleep(1)
         assert scene.view()["budget"] == killed["budget"]
         scene.finish()

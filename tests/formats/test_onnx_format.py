@@ -1,4 +1,4 @@
-"""Tracing is slow, so each case tries several things. `CAS_TEST_EVERY_FAMILY=1` adds the rest."""
+"""Tracing is slow, so each case tries several things."""
 
 import os
 import sys
@@ -16,12 +16,12 @@ from tests.model.blends import repetitive
 
 CASES = [
     ("bert", {"blend": True, "readout": "query", "rnns": ["gru:8x2@1", "lstm:8@3"]}, "float32"),
-    ("xlnet", {"memory": 12, "head": "mixture"}, "float32"),
     ("gpt2", {}, "int8"),
 ]
-if os.environ.get("CAS_TEST_EVERY_FAMILY"):
-    CASES += [(family, {"rnns": ["lstm:8@1"]}, "float32") for family in tiny.MAKERS]
-    CASES += [("llama", {"blend": True}, "bfloat16"), ("modernbert", {"readout": "query"}, "int8")]
+MORE = [("xlnet", {"memory": 12, "head": "mixture"}, "float32")]
+MORE += [(family, {"rnns": ["lstm:8@1"]}, "float32") for family in tiny.MAKERS]
+MORE += [("llama", {"blend": True}, "bfloat16"), ("modernbert", {"readout": "query"}, "int8")]
+CASES += [pytest.param(*case, marks=pytest.mark.slow) for case in MORE]
 
 
 @pytest.mark.parametrize(("family", "choices", "precision"), CASES)

@@ -77,6 +77,7 @@ def test_a_token_moves_later_scores_and_no_earlier_ones(shaped):
     probe_for_leaks(model)
 
 
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_batch_and_padding_change_no_score(shaped):
     _, model = shaped
     texts = [random_ids(model, length, seed=length).int().numpy() for length in (9, 2, 21, 5, 10)]
@@ -85,6 +86,7 @@ def test_batch_and_padding_change_no_score(shaped):
         np.testing.assert_allclose(token_nats(model, [text])[0], nats, atol=1e-4)
 
 
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_a_checkpoint_and_an_export_change_no_score(shaped, tmp_path):
     base, model = shaped
     write_checkpoint(tmp_path / "trial", Checkpoint(spec=model.spec, weights=model.tuned_tensors()))
@@ -103,6 +105,7 @@ def test_the_untuned_base_is_a_distribution_without_leaks(pinned, family, readou
 
 
 @every_reader
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_a_new_rnn_changes_no_prediction_and_then_learns(pinned, family, readout):
     base = pinned(family)
     model = shaken(tunable(base, readout=readout))
@@ -114,6 +117,7 @@ def test_a_new_rnn_changes_no_prediction_and_then_learns(pinned, family, readout
 
 
 @every_reader
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_skipping_outputs_changes_none_of_the_others(pinned, family, readout):
     model = untuned(pinned(family), readout=readout)
     ids = random_ids(model, 2, 8)
@@ -131,6 +135,7 @@ def test_going_on_from_the_cache_equals_reading_at_once(pinned, family, readout)
 
 
 @every_reader
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_training_mode_differs_only_by_dropout(pinned, family, readout):
     base = pinned(family)
     model = shaken(tunable(base, readout=readout, rnns=("lstm:8@1",)))
@@ -147,6 +152,7 @@ def test_training_mode_differs_only_by_dropout(pinned, family, readout):
 
 
 @every_reader
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_low_precision_training_runs_and_stays_close(pinned, family, readout):
     model = shaken(tunable(pinned(family), readout=readout, rnns=SHAPES["pretrained"])).train()
     ids = random_ids(model, 2, 2, 8)
@@ -183,6 +189,7 @@ def test_training_moves_exactly_the_unfrozen_blocks(pinned, family, readout):
 
 
 @pytest.mark.parametrize(("family", "head"), sorted({(family, head) for family, _, head in SHAPED}))
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_freezing_the_embeddings_midway_changes_no_prediction(pinned, family, head):
     base = pinned(family)
     model = train(tunable(base, head=head))
@@ -200,6 +207,7 @@ def test_freezing_the_embeddings_midway_changes_no_prediction(pinned, family, he
 
 
 @every_family
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_a_block_trained_and_then_frozen_keeps_what_it_learned(pinned, family, tmp_path):
     base = pinned(family)
     model = train(moved(train(tunable(base)), base, frozen=frozenset({0, 2})))
@@ -213,6 +221,7 @@ def test_a_block_trained_and_then_frozen_keeps_what_it_learned(pinned, family, t
 @pytest.mark.parametrize(
     ("rnns", "tracked"), [((), [False, False, True]), (("gru:8@1",), [False, True, True])]
 )
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_no_backward_pass_below_the_lowest_trainable_weight(pinned, family, readout, rnns, tracked):
     frozen = {"frozen": frozenset({0, 1}), "frozen_embeddings": True}
     model, seen = tunable(pinned(family), readout=readout, rnns=rnns, **frozen), []
@@ -225,6 +234,7 @@ def test_no_backward_pass_below_the_lowest_trainable_weight(pinned, family, read
 
 
 @every_family
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_adapters_alone_train_and_are_merged_on_export(pinned, family, tmp_path):
     base = pinned(family)
     plain = shaken(tunable(base))
@@ -255,6 +265,7 @@ def test_traits_describe_the_built_model(pinned, family):
 
 
 @every_reader
+@pytest.mark.quick_for(*tiny.SAMPLED)
 def test_the_longest_window_can_be_read(pinned, family, readout):
     base = pinned(family)
     window = min(base_traits(base).max_window, 200)

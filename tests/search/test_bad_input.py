@@ -32,7 +32,7 @@ def command(monkeypatch, capsys, fresh_home, without_ray):
         ("--base", "bert-tinny", "Did you mean bert-tiny"),
         ("--base", "./nowhere", "not a folder"),
         ("--strategy", "magic", "coordinate, paper"),
-        ("--space", "nowhere.toml", "default or paper"),
+        ("--space", "nowhere.toml", "default, paper"),
         ("--data", "nowhere.txt", "nowhere.txt"),
         ("--workers", "0", "from 1"),
         ("--steps", "0", "from 1"),

@@ -68,6 +68,7 @@ def test_ray_still_starts_its_api_server_through_that_method():
     assert source.count("services.start_api_server(") == 1
 
 
+@pytest.mark.slow
 def test_real_trials_run_across_the_nodes(search, small_space):
     study = search(steps=2, workers=2, space=small_space)
     assert study["best"]["test"]["complete"]
@@ -79,7 +80,7 @@ def test_workers_live_through_the_rounds_and_device_time_sums_over_them(
 ):
     held, hold = [], Meter.hold
     monkeypatch.setattr(
-        Meter, "hold", lambda meter, count: held.append(count) or hold(meter, count)
+        Meter, "hold", lambda meter, count, **more: held.append(count) or hold(meter, count, **more)
     )
     shape = Rounds(later=("rnn",) * 4, candidates=3, slice_seconds=1)
     with stand_in.workers(shape, stand_in.three_with_a_latecomer(tmp_path)):
@@ -91,6 +92,7 @@ def test_workers_live_through_the_rounds_and_device_time_sums_over_them(
     assert study["budget"]["spent_seconds"] > sum(t["device_seconds"] for t in study["trials"])
 
 
+@pytest.mark.slow
 def test_a_hung_worker_is_replaced_and_then_its_trial_fails(search, monkeypatch):
     monkeypatch.setattr(Cost, "patience_seconds", 1.5)
     shape = Rounds(later=("rnn",), candidates=1, slice_seconds=100)

@@ -90,6 +90,7 @@ def test_a_move_that_was_not_kept_says_why(gain, words):
 
 
 @pytest.mark.parametrize(("space", "never"), [("paper-freeze", "rnns"), ("paper-lstm", "frozen")])
+@pytest.mark.slow
 def test_the_ablation_presets_leave_one_move_out(tiny_base, corpus_folder, space, never):
     given = {"data": corpus_folder, "steps": 1, "strategy": "paper", "space": space}
     tried = [each["architecture"] for each in cas.search(tiny_base(), "10min", **given)["trials"]]

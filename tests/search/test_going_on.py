@@ -79,6 +79,7 @@ def test_old_text_needs_a_model_that_cas_made(tiny_base, corpus_folder):
         cas.search(tiny_base(), "1min", data=corpus_folder, old_data=corpus_folder, dry_run=True)
 
 
+@pytest.mark.slow
 def test_a_deep_model_with_frozen_blocks_changes_its_adapters_rank(corpus_folder, tmp_path):
     tiny.MAKERS["llama"](tmp_path / "base", num_hidden_layers=5)
     (tmp_path / "space.toml").write_text(

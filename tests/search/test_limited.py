@@ -38,6 +38,7 @@ def test_a_search_keeps_to_a_size_and_any_point_on_its_front_can_be_exported(
     assert cas.resume("small", add_budget="1min")["best"]["size_bytes"] <= 100_000
 
 
+@pytest.mark.slow
 def test_no_move_outgrows_a_limit(tiny_base, corpus_folder):
     study = cas.search(tiny_base(), "10min", data=corpus_folder, steps=2, max_latency="5s")
     layers = {

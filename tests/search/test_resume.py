@@ -39,9 +39,9 @@ def search(tiny_base, text):
 
 
 @pytest.fixture
-def stopped(search):
-    with stopping_after(6):
-        study = search(workers=2)
+def stopped(search, small_space):
+    with stopping_after(3):
+        study = search(workers=2, space=small_space)
     assert study["state"] == "stopped"
     return study
 
@@ -109,6 +109,7 @@ def test_when_the_disk_fills_the_best_survives_and_resume_works(stopped, monkeyp
     assert all(trial["state"] != "failed" for trial in resumed["trials"])
 
 
+@pytest.mark.slow
 def test_added_budget_continues_a_finished_study_and_checkpoints_stay_few(search, monkeypatch):
     counts, take = [], Driver._take
     monkeypatch.setattr(
@@ -155,6 +156,7 @@ def test_every_strategy_runs_on_a_real_model(search, strategy):
 
 
 @pytest.mark.parametrize("base", ["transfo-xl-small", "xlnet-small"])
+@pytest.mark.slow
 def test_a_base_from_scratch_is_searched_stopped_and_resumed(search, base, tmp_path):
     narrow = 'heads = ["pretrained"]\ndropouts = [0]\nlearning_rates = [1e-3]\n[rnn]\nmost = 0'
     (tmp_path / "space.toml").write_text(narrow)

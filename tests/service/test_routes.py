@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from cas.schemas import NewStudy, Resumption
 from cas.store.studies import open_studies
-from cas_api.routes import PageQuery, ToContinue, ToScore
+from cas_api.model_routes import ToContinue, ToScore
+from cas_api.routes import PageQuery
 from tests.service.records import START, add_study, make_trial, random_trials
 from tests.service.servers import in_thread, path
 

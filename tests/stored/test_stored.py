@@ -53,6 +53,7 @@ def test_the_old_export_and_a_new_one_score_the_same(stored, expected):
 
 
 @pytest.mark.parametrize(("name", "more"), [("stopped", None), ("finished", "5min")])
+@pytest.mark.quick_for("format-1", FIXTURES[-1].name)
 def test_a_study_resumes(stored, expected, name, more):
     before = expected["studies"][name]["trials"]
     study = cas.resume(name, add_budget=more, data=stored / "text")

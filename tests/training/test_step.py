@@ -59,6 +59,7 @@ def outcome(model, step):
 
 
 @pytest.mark.parametrize(("family", "choices"), CASES)
+@pytest.mark.quick_for("bert", "llama", "modernbert", "transfo-xl", "xlnet")
 def test_one_graph_without_waits_serves_other_batches(tiny_base, family, choices):
     model = shaken(tunable(pin(tiny_base(family)), **choices)).train()
     first, other = batch_of(model, 0), batch_of(model, 1, rows=10)
