@@ -92,6 +92,7 @@ each input. Pad a batch on the right, with any id. {end} is the end mark.{spacin
 """,
 }
 _SPACING = " Give it single spaces between words."
+_CHANGED = "In this export"
 _HOLDS_TEXT = (
     "This model holds phrases of its training text: anyone can read them from the n-gram tables of "
     "its blend. If that text is private, so is the model. `--blend none` leaves them out."
@@ -110,16 +111,21 @@ class Facts:
     change: Change | None = None
     changes: tuple[str, ...] = ()
     """What `change` is the effect of."""
+    earlier_card: str = ""
+    """That of the export which this is made from. Without a study, nothing else has its figures."""
 
 
 def model_card(loaded: Loaded, facts: Facts, latency_seconds: float) -> str:
     spec, conventions, blend = loaded.model.spec, loaded.lexicon.conventions, loaded.model.blend
     keeps = conventions.verbatim and conventions.unit != "byte"
     notices = [_one_line(warning) for warning in facts.warnings]
+    outdated = (_HOLDS_TEXT, _CHANGED) if facts.change else _HOLDS_TEXT
+    earlier = re.findall(r"^\*\*(.+)\*\*$", facts.earlier_card, re.M)
+    notices += [each for each in earlier if not each.startswith(outdated)]
     notices += [_HOLDS_TEXT] * (blend is not None and "ngrams" in blend.parts)
     if facts.change:
         notices.append(
-            f"In this export {', and '.join(facts.changes)}. Its figures are its own, on "
+            f"{_CHANGED} {', and '.join(facts.changes)}. Its figures are its own, on "
             f"{facts.change.text}."
         )
     rows = _facts(loaded, facts)
@@ -132,12 +138,19 @@ def model_card(loaded: Loaded, facts: Facts, latency_seconds: float) -> str:
         notices="".join(f"\n**{notice}**\n" for notice in notices),
         flags=_one_line(train_flags(architecture)) + " --keep-whitespace" * keeps,
         unit=conventions.unit,
-        figures="\n".join(_figures(*each, conventions.unit) for each in _splits(facts).items()),
+        figures=_figure_rows(facts, conventions.unit),
         window=spec.window,
         stride=spec.stride,
         memory=spec.architecture.memory,
         use=_USE[facts.format].format(window=spec.window, end=conventions.end_id, spacing=spacing),
     )
+
+
+def _figure_rows(facts: Facts, unit: str) -> str:
+    earlier = re.search(r"^(?:\|---){5}\|\n(.+?)\n\n", facts.earlier_card, re.M | re.S)
+    if earlier and not facts.change:
+        return earlier[1]
+    return "\n".join(_figures(*each, unit) for each in _splits(facts).items())
 
 
 def _splits(facts: Facts) -> dict[str, Metrics | None]:
@@ -167,6 +180,7 @@ def _facts(loaded: Loaded, facts: Facts) -> list[tuple[str, str]]:
         origin = f" at revision {_literal(revision)}"
     return [
         *([("Data", _literal(facts.study.settings.corpus))] if facts.study else []),
+        *re.findall(r"^\| (Data) \| (.+) \|$", facts.earlier_card, re.M),
         ("Base", _literal(name) + origin),
         ("Family", f"{model.spec.config['model_type']}, {architecture.depth} blocks"),
         *((title, f"`{value}`") for title, value in in_words(architecture).items()),

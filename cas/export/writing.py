@@ -89,6 +89,8 @@ def _write(source: _Source, request: schemas.ExportRequest, replaces: bool) -> s
         best=source.best,
         warnings=(source.study.warnings or ()) if source.study else (),
     )
+    if source.folder and not source.study and (card := source.folder / "README.md").is_file():
+        facts = replace(facts, earlier_card=card.read_text("utf-8", "replace"))
     loaded, facts = _converted(source, request, facts)
     with atomic_folder(request.out.resolve()) as scratch:
         if source.folder and form == "cas" and not facts.change:

@@ -38,6 +38,23 @@ def test_a_head_is_folded_and_a_blend_left_out_and_the_card_has_the_exports_own_
     assert f"{exported['valid']['word_perplexity']:.2f}" in card and not exported["blend"]
 
 
+def test_a_conversion_without_its_study_keeps_the_data_the_figures_and_the_warnings(
+    tiny_base, corpus_folder, without_ray, tmp_path
+):
+    given = {"data": corpus_folder, "steps": 5, "target": "transformers"}
+    made = cas.train(tiny_base("gpt2"), "10min", tmp_path / "first", **given)
+    cas.export(made["study"], tmp_path / "own", format="cas")
+    with (tmp_path / "own" / "README.md").open("a") as file:
+        file.write("\n**A warning.**\n")
+    row = f"{made['test']['word_perplexity']:.2f} | {made['test']['token_perplexity']:.2f} |"
+    for precision, keeps_figures in (("float32", True), ("bfloat16", False)):
+        out = tmp_path / precision
+        cas.export(tmp_path / "own", out, format="transformers", precision=precision)
+        card = (out / "README.md").read_text()
+        assert "**A warning.**" in card and f"| Data | `{corpus_folder.name}` |" in card
+        assert (row in card) == keeps_figures and "not scored" not in card
+
+
 def test_a_model_made_for_it_keeps_its_tied_table_and_trains_on_there(
     tiny_base, corpus_folder, without_ray, tmp_path
 ):
