@@ -19,7 +19,7 @@ from cas.controller.budget import Meter
 from cas.controller.costs import Cost
 from cas.errors import InputError
 from cas.files import cache_folder
-from cas.records import Rounds
+from cas.records import Hardware, Rounds
 from cas.run import jobs
 from cas_workers.executors.cluster import keep_ray_on_loopback
 from cas_workers.executors.interface import Executor
@@ -138,3 +138,13 @@ def test_final_training_is_shared_where_it_pays(search, monkeypatch):
     )
     study = search(steps=2, workers=2, strategy="start", blend="none")
     assert (kinds, study["best"]["test"]["complete"]) == ([1, 2, 2], True)
+
+
+@pytest.mark.slow
+def test_a_node_that_has_only_just_died_is_not_counted():
+    with clusters.loopback_cluster(gpus=2) as own:
+        own.remove_node(next(iter(own.worker_nodes)), allow_graceful=False)
+        with Executor("train", Hardware(ray_address=own.address)) as executor:
+            while not executor.pool:
+                executor.poll()
+    assert executor.pool.workers == 1

@@ -81,14 +81,13 @@ def join_cluster(hardware: Hardware, fewer_will_do: bool = False) -> tuple[Pool,
     """Its pool, and the CPUs that each worker gets."""
     assert hardware.ray_address
     _join(hardware.ray_address)
+    nodes = _answering_nodes()
     try:
-        pool, cpus = _cluster_pool(hardware)
+        return _cluster_pool(hardware, nodes)
     except InputError:
         if not fewer_will_do:
             raise
-        pool, cpus = _cluster_pool(replace(hardware, workers=None))
-    _check_shared_home()
-    return pool, cpus
+        return _cluster_pool(replace(hardware, workers=None), nodes)
 
 
 def start_local_ray(cpus: int, gpus: int, folder: Path) -> None:
@@ -156,11 +155,8 @@ def _check_reachable(address: str) -> str:
     return parts.hostname
 
 
-def _cluster_pool(hardware: Hardware) -> tuple[Pool, int]:
+def _cluster_pool(hardware: Hardware, nodes: list[dict[str, float]]) -> tuple[Pool, int]:
     """One worker for each GPU, or without GPUs one a machine; and the CPUs that each gets."""
-    import ray
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     with_gpus = [(int(n.get("CPU", 0)), int(n["GPU"])) for n in nodes if n.get("GPU", 0) >= 1]
     if hardware.device == "cuda" and not with_gpus:
         raise InputError("The cluster declares no GPU: use --device cpu.")
@@ -177,8 +173,11 @@ def _cluster_pool(hardware: Hardware) -> tuple[Pool, int]:
     return Pool(workers=count, gpus=False, one_machine=False), each
 
 
-def _check_shared_home() -> None:
-    """Every node must be able to read and write a file that this one has just made."""
+def _answering_nodes() -> list[dict[str, float]]:
+    """Their resources. Each must be able to read and write a file that this one has just made.
+
+    Ray lists a node as alive for many seconds after it has died.
+    """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -192,14 +191,19 @@ def _check_shared_home() -> None:
     nodes = [node for node in ray.nodes() if node["Alive"]]
     pins = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
     calls = [task.options(scheduling_strategy=pin).remote(str(marker)) for pin in pins]
+    answering = []
     try:
         for node, call in zip(nodes, calls, strict=True):
             try:
                 ray.get(call, timeout=_NODE_CHECK_SECONDS)
-            except ray.exceptions.RayError:
+                answering.append(node["Resources"])
+            except ray.exceptions.RayTaskError:
                 raise InputError(
                     f"The node {node['NodeManagerHostname']} cannot read and write {home()}. "
                     "Mount one CAS_HOME at that path on every node."
                 ) from None
+            except ray.exceptions.RayError:
+                continue
     finally:
         marker.unlink()
+    return answering
