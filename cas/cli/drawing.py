@@ -91,7 +91,7 @@ def corpus_table(base: str, summary: Summary) -> Table:
         f"{summary.pieces_per_word:.2f} pieces per {summary.unit} for {Path(base).name}, "
         f"{summary.unknown_rate:.2%} unknown, loses {', '.join(summary.losses) or 'nothing'}"
     )
-    overlap = f"{summary.overlap_removed:,} duplicates kept out of validation and test"
+    overlap = f"Duplicates kept out of validation and test: {summary.overlap_removed:,}"
     return _pairs(
         [
             ("Corpus  ", f"{summary.name}, {layout}: {sizes} {summary.unit}s"),

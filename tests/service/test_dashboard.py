@@ -259,7 +259,8 @@ def test_a_real_study_shows_its_front_and_steps_and_can_be_taken_away(
         assert cas_package.load(fresh_home / "got/model").score("a") == cas_package.load(
             "small"
         ).score("a")
-        page.get_by_role("button", name="Download for transformers").click()
+        with page.expect_request("**/export?format=transformers&precision=float32"):
+            page.get_by_role("button", name="Download for transformers").click()
         expect(page.get_by_role("alert")).to_contain_text("transformers")
 
 

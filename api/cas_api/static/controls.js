@@ -73,7 +73,8 @@ export function downloads(name) {
     button.disabled = true;
     fill(status, h("p.note", "Exporting, which can take a minute…"));
     try {
-      const response = await send(`${studyPath(name)}/export?format=${format}`);
+      const widened = format === "transformers" ? "&precision=float32" : ""; // It holds no int8.
+      const response = await send(`${studyPath(name)}/export?format=${format}${widened}`);
       save(await response.blob(), `${name.replace(/[^\p{L}\p{N}.-]+/gu, "_")}-${format}.zip`);
       fill(status);
     } catch (error) {
