@@ -286,16 +286,20 @@ class _Run:
         from cas.export.writing import export_trained
 
         self._observer.doing("Exporting")
+        training = None
         try:
             training = export_trained(study)
-        except (OSError, CasError) as error:
-            self._ending = "stopped", None
-            name = shlex.quote(study.name)
+            self._studies.update(study, settings=replace(study.settings, training=training))
+        except (OSError, CasError, sa.exc.OperationalError) as error:
+            # An export that the study has no record of would stand in the way of the next.
+            for file in training.out.iterdir() if training else ():
+                file.unlink()
+            self._ending, name = ("stopped", None), shlex.quote(study.name)
+            cause = self._studies.database.hide_password(str(getattr(error, "orig", error)))
             raise CasError(
-                f"Cannot export the model: {str(error).rstrip('.')}. It is kept as a study: put "
+                f"Cannot export the model: {cause.strip().rstrip('.')}. It is kept as a study: put "
                 f"that right and run `cas resume {name}`, or use `cas export {name} DIR`."
             ) from error
-        self._studies.update(study, settings=replace(study.settings, training=training))
         if self._ending[0] == "finished" and study.settings.target == "cas":
             folder_of(study).delete()
 

@@ -7,12 +7,13 @@ import signal
 import time
 
 import pytest
+import sqlalchemy as sa
 
 import cas as library
 from cas.errors import CasError, InputError
 from cas.export import writing
 from cas.schemas import Plan
-from cas.store.studies import open_studies
+from cas.store.studies import Studies, open_studies
 from tests.search.test_resume import fail_in_final_training, stop_final_training_at
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -92,6 +93,23 @@ def test_a_run_whose_export_fails_is_kept(train, monkeypatch, tmp_path, corpus_f
     figures = library.export("s", tmp_path / "elsewhere")["valid"]
     assert library.resume("s")["state"] == "finished"
     assert figures["nats"] == nats(tmp_path / "model", corpus_folder)
+
+
+def test_an_export_that_cannot_be_recorded_does_not_hinder_the_next(
+    train, monkeypatch, tmp_path, corpus_folder
+):
+    update = Studies.update
+
+    def full_after_the_export(*args, **changes):
+        if (tmp_path / "model" / "config.json").exists():
+            raise sa.exc.OperationalError("", (), OSError("database or disk is full"))
+        return update(*args, **changes)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Studies, "update", full_after_the_export)
+        with pytest.raises(CasError, match=r"disk is full\. .*cas resume s"):
+            train(study="s")
+    assert library.resume("s")["best"]["valid"]["nats"] == nats(tmp_path / "model", corpus_folder)
 
 
 def test_a_late_failure_exports_the_best_and_an_early_one_is_an_error(train, monkeypatch, caplog):
