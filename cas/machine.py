@@ -1,7 +1,9 @@
 """What this process may use. In a container or a Slurm job, that is less than the host has."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +15,32 @@ _GPU_DRIVERS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/nvgpu", "/dev/kfd
 FEW_KERNELS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32"
 """oneDNN compiles a kernel for each shape, and by default keeps 1,024. Training comes back to
 its shapes. Scoring seldom does, and its memory would creep up by 200 MB."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def set_up_for_scoring() -> None:
+    os.environ.setdefault(*FEW_KERNELS)
+    _keep_freed_memory(128 << 20)
+
+
+def keep_heap_for_training() -> None:
+    _glibc("mallopt", _M_ARENA_MAX, 1)
+    _keep_freed_memory((1 << 31) - 1)
+
+
+def trim_heap() -> None:
+    _glibc("malloc_trim", 0)
+
+
+def _keep_freed_memory(most_bytes: int) -> None:
+    """Stop glibc from handing each batch's tensors back to the system, to fault them in again."""
+    _glibc("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
+    _glibc("mallopt", _M_TRIM_THRESHOLD, most_bytes)
+
+
+def _glibc(function: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (call := getattr(ctypes.CDLL(None), function, None)):
+        call(*arguments)
 
 
 def has_gpu_driver() -> bool:

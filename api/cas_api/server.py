@@ -2,7 +2,6 @@
 
 import gc
 import mimetypes
-import os
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +15,7 @@ from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
 from cas.errors import InputError
-from cas.machine import FEW_KERNELS
+from cas.machine import set_up_for_scoring
 from cas_api import form_routes, model_routes, openai_routes, routes
 from cas_api.dashboard import STATIC
 from cas_api.guards import Guard, is_loopback
@@ -105,6 +104,6 @@ def run(service: Service, listener: socket.socket) -> None:
         ws="none",
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
-    os.environ.setdefault(*FEW_KERNELS)
+    set_up_for_scoring()
     gc.freeze()  # A collection would stall every request while it went through torch's objects.
     uvicorn.Server(config).run([listener])

@@ -19,7 +19,7 @@ from cas.inference.rescore.lists import Form, Lists, read_lists
 from cas.inference.rescore.rescore import Rescored, given_weights, rescore
 from cas.inference.scoring import score_texts
 from cas.inference.writing import Pieces, Sampling, continuation
-from cas.machine import FEW_KERNELS
+from cas.machine import set_up_for_scoring
 from cas.model.devices import choose_device, memory_bytes
 from cas.model.model import Loaded
 from cas.model.precision import set_precision
@@ -180,7 +180,7 @@ def find_model(
 ) -> tuple[Loaded, Opener]:
     """The model, and how to open the same one again."""
     check_precision(precision)
-    os.environ.setdefault(*FEW_KERNELS)
+    set_up_for_scoring()
     loaded, opener = _find(name, choose_device(device), storage)
     adjust = partial(_adjusted, name, keep_whitespace, precision)
     return adjust(loaded), lambda device: adjust(opener(device))

@@ -1,6 +1,7 @@
 """Which device to use, and at what precision."""
 
 import logging
+import math
 import os
 import re
 import warnings
@@ -12,6 +13,9 @@ from cas.errors import InputError
 from cas.machine import has_gpu_driver, usable_cores, usable_memory_bytes
 
 DeviceKind = Literal["cpu", "cuda"]
+
+BITS_PER_NAT = math.log2(math.e)
+"""On AMD's processors, `exp2` is three times as fast as `exp`."""
 
 _NO_MEMORY = re.compile(r"can't allocate memory|out of memory|_ALLOC(ATION)?_FAILED")
 """cuBLAS, cuDNN and the CUDA runtime allocate for themselves, and fail in words of their own."""

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cas.model.devices import BITS_PER_NAT
 from cas.model.matrix import Matrix
 
 Side = Literal["input", "output"]
@@ -48,7 +49,8 @@ def _tiled_nats(features: Tensor, table: Tensor | Matrix, bias: Tensor, targets:
     for logits in tiles:
         wanted.append(logits.gather(1, columns.clamp(max=logits.shape[1] - 1)))
         peaks.append(logits.amax(1, keepdim=True))
-        sums.append(logits.sub_(peaks[-1]).clamp_(min=-80).exp_().sum(1, keepdim=True))
+        torch.add(peaks[-1] * -BITS_PER_NAT, logits, alpha=BITS_PER_NAT, out=logits)
+        sums.append(logits.clamp_(min=-115).exp2_().sum(1, keepdim=True))
     totals = (torch.cat(peaks, 1) + torch.cat(sums, 1).log()).logsumexp(1)
     return totals - torch.cat(wanted, 1).gather(1, targets[:, None] // size)[:, 0]
 

@@ -115,7 +115,7 @@ class Matrix(nn.Module):
 
     def tiles(self, rows: Tensor, bias: Tensor | None, size: int) -> Iterator[Tensor]:
         """The product with `rows` [count, inputs], `size` outputs at a time."""
-        along, images = rows @ self.directions.T, self.images
+        along, images = (self.directions @ rows.T).T, self.images  # Twice as fast this way round.
         rest, scales = rows.addmm(along, self.directions, alpha=-1), None
         if self.values.dtype == torch.int8:
             rest, scales, lows = _to_7_bits(rest.div_(self.smoothing))

@@ -1,7 +1,8 @@
 """The parts that the families' blocks share."""
 
+import math
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import torch
@@ -14,10 +15,25 @@ Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu"]
 Step = tuple[Tensor, Tensor | None]
 """The last `wanted` of `rows` [batch, rows, width] transformed, and the next `past`."""
 
+_GELU_SLOPE = (8 / math.pi) ** 0.5
+
+
+def _tanh_gelu(rows: Tensor) -> Tensor:
+    """PyTorch's `tanh` is slow on a CPU, and a sigmoid gives the same curve."""
+    if torch.is_grad_enabled() or not _is_eager_float32_on_cpu(rows):
+        return F.gelu(rows, approximate="tanh")
+    slopes = rows.new_tensor(_GELU_SLOPE).addcmul(rows, rows, value=0.044715 * _GELU_SLOPE)
+    return slopes.mul_(rows).sigmoid_().mul_(rows)
+
+
+def _is_eager_float32_on_cpu(rows: Tensor) -> bool:
+    return rows.is_cpu and rows.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_new": _tanh_gelu,
+    "gelu_pytorch_tanh": _tanh_gelu,
     "relu": F.relu,
     "silu": F.silu,
 }

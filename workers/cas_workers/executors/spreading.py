@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from cas.errors import CasError, InputError
 from cas.files import home
-from cas.machine import FEW_KERNELS
+from cas.machine import set_up_for_scoring
 from cas.records import Hardware
 from cas_workers.executors.cluster import join_cluster
 
@@ -18,7 +18,7 @@ class _Worker:
     def __init__(self, work: Callable[[Any], None], pieces: Sequence[Any], home: str) -> None:
         self._work, self._pieces = work, pieces
         os.environ["CAS_HOME"] = home
-        os.environ.setdefault(*FEW_KERNELS)
+        set_up_for_scoring()
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """An error is an answer, so that it reaches the user without Ray's traceback."""

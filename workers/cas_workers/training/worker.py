@@ -1,9 +1,7 @@
 """Running jobs in this process, with the base kept loaded from one to the next."""
 
-import ctypes
 import logging
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -18,7 +16,7 @@ from cas import clock
 from cas.caches import entry
 from cas.controller.costs import check_room
 from cas.errors import CasError, DamagedFileError, InputError
-from cas.machine import usable_cores
+from cas.machine import keep_heap_for_training, trim_heap, usable_cores
 from cas.model.devices import choose_device, is_out_of_memory, memory_bytes
 from cas.model.model import Tensors
 from cas.pretrained.weights import base_traits, load_weights
@@ -128,7 +126,7 @@ def set_up(inputs: JobInputs, device: str, sharing: int) -> Tensors:
 
 
 def _device(asked: str, sharing: int) -> str:
-    reuse_freed_memory()
+    keep_heap_for_training()
     torch.set_num_threads(max(1, ALL_THREADS // sharing))
     if (device := choose_device(asked)) == "cuda":
         compiled = entry("compiled", f"torch-{torch.__version__}")
@@ -146,22 +144,7 @@ def _explain(error: Exception) -> str:
     return str(error) if known else f"{type(error).__name__}: {error}"
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-
-
-def _glibc(function: str, *arguments: int) -> None:
-    if sys.platform == "linux" and (call := getattr(ctypes.CDLL(None), function, None)):
-        call(*arguments)
-
-
-def reuse_freed_memory() -> None:
-    """Stop glibc from handing each step's tensors back to the system, to fault them in again."""
-    _glibc("mallopt", _M_ARENA_MAX, 1)
-    _glibc("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
-    _glibc("mallopt", _M_TRIM_THRESHOLD, (1 << 31) - 1)
-
-
 def return_freed_memory() -> None:
     """Between jobs, so that one trial's peak does not count against the next."""
-    _glibc("malloc_trim", 0)
+    trim_heap()
     torch.cuda.empty_cache()
