@@ -13,6 +13,7 @@ import cas.hf
 from cas.errors import InputError
 from cas.export.folder import BLEND_FILE, load_export, save_export
 from cas.model.blend.blend import write_blend
+from cas.model.blend.ngrams import ORDER
 from cas.model.model import Loaded
 from tests import tiny
 from tests.model.blends import with_random_blend
@@ -28,7 +29,7 @@ def blended(learned, pinned, tmp_path_factory):
     loaded, folder = learned(), tmp_path_factory.mktemp("blended")
     train = tokens_of(pinned("bert"), [PHRASE] * 300 + tiny.sentences(100)).ids
     model = with_random_blend(deepcopy(loaded.model), train=train)
-    model.blend.gate.outer_bias[:, -2] += 4  # The highest order has most of the weight.
+    model.blend.gate.outer_bias[:, ORDER] += 4  # The highest order has most of the weight.
     save_export(folder, Loaded(model, loaded.lexicon))
     return folder
 

@@ -30,9 +30,10 @@ def with_random_blend(model, parts=PARTS[0], train=None):
         )
         ngrams = count_ngrams(train, spec.vocabulary_size, end)
     if "cache" in parts:
-        cache = Cache(centre=0.1 * torch.randn(model.backbone.width), sharpness=torch.tensor(8.0))
-    signals = 2 * (ORDER - 1) * ("ngrams" in parts) + 3 * ("cache" in parts)
-    outputs = 1 + ORDER * ("ngrams" in parts) + ("cache" in parts)
+        centre, *axes = torch.randn(3, model.backbone.width)
+        cache = Cache.around(0.1 * centre, 8, torch.stack(axes))
+    signals = 2 * (ORDER - 1) * ("ngrams" in parts) + 5 * ("cache" in parts)
+    outputs = 1 + ORDER * ("ngrams" in parts) + 2 * ("cache" in parts)
     gate = Gate(
         limits=torch.tensor([[-5.0], [5.0]]).repeat(1, signals),
         inner=torch.randn(FOLDS, 4, signals),

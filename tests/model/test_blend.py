@@ -80,13 +80,16 @@ def test_the_cache_equals_a_plain_loop(small_sizes):
     torch.manual_seed(0)
     features, ids = torch.randn(1, 40, 6), torch.randint(4, (1, 41))
     positions = torch.cat([torch.arange(length) for length in (3, 1, 30, 6)])
-    part = cache.Cache(centre=torch.randn(6), sharpness=torch.tensor(8.0))
+    part = cache.Cache.around(torch.randn(6), 8, torch.randn(2, 6))
     ours = part.evidence(Text(ids[:, :-1], positions, part.keys(features)), ids[:, 1:]).chances
     centred = features[0] - part.centre
     for at, position in enumerate(positions.tolist()):
         first = at - min(position, 11)
-        votes = (8 * F.cosine_similarity(centred[first:at], centred[at, None])).softmax(0)
-        assert_close(ours[at, 0], votes[ids[0, first + 1 : at + 1] == ids[0, at + 1]].sum())
+        likeness = F.cosine_similarity(centred[first:at], centred[at, None])
+        ages, right = at - torch.arange(first, at), ids[0, first + 1 : at + 1] == ids[0, at + 1]
+        for view, (sharpness, fading) in enumerate([(10, 0.25), (4, 1)]):
+            votes = (sharpness * likeness - fading * (1 + ages / 20).log()).softmax(0)
+            assert_close(ours[at, view], votes[right].sum())
 
 
 @pytest.mark.parametrize("family", ["bert", "transfo-xl"])

@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import save_file
 
 import cas
+from cas.model.blend.blend import read_blend
 from cas.model.tensor_files import read_tensors
 from cas.store.queries import TrialQuery, matching
 from cas.store.studies import open_studies
@@ -133,3 +134,12 @@ def test_a_rounded_export_scores_nearly_as_its_study_did():
     expected = json.loads((folder / "expected.json").read_text())["scores"]["limited"]
     found = [each["logprob"] for each in cas.load(folder / "rounded").score(TEXTS)]
     assert found == pytest.approx([each["logprob"] for each in expected], rel=0.01)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_blend_with_a_cache_scores_as_it_did(version):
+    file = Path(__file__).parent / "blends" / f"format-{version}.safetensors"
+    model = cas.load(Path(__file__).parent / "format-4" / "export")
+    model._loaded.model.blend = read_blend(file)
+    ((text, logprob),) = json.loads(file.with_suffix(".json").read_text()).items()
+    assert model.score([text])[0]["logprob"] == pytest.approx(logprob, abs=1e-3)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cas.model.backbones.interface import Frame, State
-from cas.model.blend.blend import Blend
+from cas.model.blend.blend import Blend, absent_at
 from cas.model.blend.cache import CACHE_TOKENS, Cache
 from cas.model.blend.gate import folds_of
 from cas.model.blend.ngrams import ORDER, Ngrams
@@ -115,8 +115,7 @@ class Output(nn.Module):
         if blend.cache:
             votes, recalled = _votes(blend.cache, features)
             signals.append(recalled)
-        kinds = torch.arange(blend.gate.outer.shape[1])
-        absent = (positions[:, None] == 0) & (kinds == (len(kinds) - 1 if blend.cache else -1))
+        absent = absent_at(positions, blend.gate.outer.shape[1], blend.views)
         weights = blend.gate.log_weights(
             torch.cat(signals, 1), folds_of(ids.flatten(), positions), absent
         )
@@ -124,8 +123,9 @@ class Output(nn.Module):
         if ngrams:
             others = self._counted(ngrams, contexts, weights[:, 1 : 1 + ORDER].exp())
         if blend.cache:
-            followers = F.pad(ids[:, 1:], (0, 1))[:, None].expand_as(votes).flatten(0, 1)
-            others = others.scatter_add(1, followers, votes.flatten(0, 1) * weights[:, -1:].exp())
+            followers = F.pad(ids[:, 1:], (0, 1))[:, None].expand_as(votes[0]).flatten(0, 1)
+            mixed = (votes.flatten(1, 2) * weights.T[-blend.views :, :, None].exp()).sum(0)
+            others = others.scatter_add(1, followers, mixed)
         one, other = network + weights[:, :1], others.log()
         return one.maximum(other) + (1 + (-(one - other).abs()).exp()).log()
 
@@ -179,11 +179,10 @@ def _search(keys: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _votes(cache: Cache, features: Tensor) -> tuple[Tensor, Tensor]:
-    """Each place's shares [batch, places, voters], and its signals."""
+    """Each place's shares [views, batch, places, voters], and its signals."""
     keys, places = cache.keys(features), torch.arange(features.shape[1])
-    ages, floor = places[:, None] - places, (-cache.sharpness).exp()
-    weights = (keys * cache.sharpness @ keys.mT).exp() * ((ages > 0) & (ages <= CACHE_TOKENS))
-    best, totals = weights.amax(-1, True).maximum(floor), weights.sum(-1, True).maximum(floor)
-    heard = (places.clamp(max=CACHE_TOKENS) + 1.0).log()[:, None].expand_as(best)
-    signals = torch.cat([best.log() / cache.sharpness, (best / totals).log(), heard], -1)
+    ages = places[:, None] - places
+    logits = cache.sharpness[:, None, None, None] * (keys @ keys.mT) + cache.log_fades(ages)
+    weights = logits.exp() * ((ages > 0) & (ages <= CACHE_TOKENS))
+    totals, signals = cache.tally(weights, keys, places.clamp(max=CACHE_TOKENS))
     return weights / totals, signals.flatten(0, 1)

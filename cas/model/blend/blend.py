@@ -1,6 +1,6 @@
 """A blend's probabilities, for given targets or for the whole vocabulary, and its file."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cas.errors import DamagedFileError
-from cas.model.blend.cache import CACHE_TOKENS, Cache
+from cas.model.blend.cache import CACHE_TOKENS, Cache, stand_in_cache
 from cas.model.blend.counting import count_ngrams
 from cas.model.blend.gate import FOLDS, Examples, Gate, folds_of
 from cas.model.blend.ngrams import ORDER, Ngrams
@@ -18,7 +18,7 @@ from cas.model.blend.parts import Evidence, Text
 from cas.model.tensor_files import read_tensors, write_tensors
 from cas.values import check_format
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Scored(NamedTuple):
@@ -37,7 +37,7 @@ class Scored(NamedTuple):
 
 
 class Blend(nn.Module):
-    """Its distributions are, in order: the network's, each order's of `ngrams`, the `cache`'s."""
+    """Its distributions are, in order: the network's, one for each order, one for each view."""
 
     def __init__(self, gate: Gate, ngrams: Ngrams | None, cache: Cache | None) -> None:
         super().__init__()
@@ -47,6 +47,10 @@ class Blend(nn.Module):
     def parts(self) -> tuple[str, ...]:
         """What is mixed with the network: "ngrams", "cache" or both."""
         return tuple(name for name in ("ngrams", "cache") if getattr(self, name) is not None)
+
+    @property
+    def views(self) -> int:
+        return 0 if self.cache is None else self.cache.views
 
     @property
     def ngram_count(self) -> int:
@@ -72,15 +76,15 @@ class Blend(nn.Module):
             contexts = self.ngrams.contexts(text, count)
             signals.append(self.ngrams.signals(contexts))
         if self.cache is not None:
-            recalled, others = self.cache.distribution(text, count, size)
+            recalled, views = self.cache.distribution(text, count, size)
             signals.append(recalled)
         ids = text.ids[:, -count:]
         positions = text.positions[-count:].expand_as(ids).flatten()
-        absent = _absent(positions, self.gate.outer.shape[1], self.cache is not None)
+        absent = absent_at(positions, self.gate.outer.shape[1], self.views)
         folds = folds_of(ids.flatten(), positions)
         weights = self.gate.log_weights(torch.cat(signals, 1), folds, absent)
         if self.cache is not None:
-            others *= weights[:, -1:].exp()
+            others = views.mul_(weights.T[-self.views :, :, None].exp()).sum(0)
         if self.ngrams is not None:
             counted = self.ngrams.distribution(contexts, weights[:, 1 : 1 + ORDER].exp())
             others = counted if self.cache is None else others.add_(counted)
@@ -89,8 +93,7 @@ class Blend(nn.Module):
     def nats(self, runs: Iterable[Scored]) -> Iterator[tuple[Scored, Tensor]]:
         """Each run, with the blend's nats [rows] for its targets."""
         for run, evidence in gather_evidence(runs, self.ngrams, self.cache):
-            examples = examples_of(run, list(evidence.values()), self.cache is not None)
-            yield run, examples.nats(self.gate)
+            yield run, examples_of(run, evidence).nats(self.gate)
 
 
 def gather_evidence(
@@ -107,13 +110,17 @@ def gather_evidence(
         yield run, evidence
 
 
-def examples_of(run: Scored, evidence: Sequence[Evidence], with_cache: bool) -> Examples:
-    log_chances = torch.cat([-run.nats[:, None], *(part.chances.log() for part in evidence)], 1)
+def examples_of(run: Scored, evidence: Mapping[str, Evidence]) -> Examples:
+    parts, views = (
+        evidence.values(),
+        evidence["cache"].chances.shape[1] if "cache" in evidence else 0,
+    )
+    log_chances = torch.cat([-run.nats[:, None], *(part.chances.log() for part in parts)], 1)
     return Examples(
-        signals=torch.cat([part.signals for part in evidence], 1),
+        signals=torch.cat([part.signals for part in parts], 1),
         log_chances=log_chances,
         folds=folds_of(run.ids, run.positions),
-        absent=_absent(run.positions, log_chances.shape[1], with_cache),
+        absent=absent_at(run.positions, log_chances.shape[1], views),
     )
 
 
@@ -124,12 +131,10 @@ def _extended(
     return new if text is None else text.last(ORDER if cache is None else CACHE_TOKENS).then(new)
 
 
-def _absent(positions: Tensor, distributions: int, with_cache: bool) -> Tensor:
-    """At a fresh start the cache is empty, and so is no distribution."""
-    absent = positions.new_zeros(len(positions), distributions, dtype=torch.bool)
-    if with_cache:
-        absent[:, -1] = positions == 0
-    return absent
+def absent_at(positions: Tensor, distributions: int, views: int) -> Tensor:
+    """At a fresh start the cache is empty, and so its `views` are no distributions."""
+    is_cache = torch.arange(distributions, device=positions.device) >= distributions - views
+    return (positions[:, None] == 0) & is_cache
 
 
 def write_blend(path: Path, blend: Blend) -> None:
@@ -145,6 +150,8 @@ def read_blend(path: Path, device: str | torch.device = "cpu") -> Blend:
     for key, tensor in tensors.items():
         group, _, name = key.partition(".")
         groups.setdefault(group, {})[name] = tensor.to(device)
+    if note["format"] == 1 and {"centre", "sharpness"} <= groups.get("cache", {}).keys():
+        groups["cache"] = _one_view(groups["cache"])
     whole = all(g in kinds and groups[g].keys() == kinds[g].__annotations__.keys() for g in groups)
     if not whole or "gate" not in groups or len(groups) < 2:
         raise DamagedFileError(f"{path} does not hold a blend. Restore it from a copy.")
@@ -155,9 +162,16 @@ def read_blend(path: Path, device: str | torch.device = "cpu") -> Blend:
     )
 
 
+def _one_view(cache: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The cache of format 1 does not fade, and shows the gate no features."""
+    centre, sharpness = cache["centre"], cache["sharpness"].reshape(1)
+    return cache | {"sharpness": sharpness, "fading": 0 * sharpness, "axes": centre[None][:0]}
+
+
 def stand_in_blend(vocabulary_size: int, width: int) -> Blend:
     """As slow as a fitted one, for a short text."""
-    signals, hidden, distributions = 2 * (ORDER - 1) + 3, 16, ORDER + 2
+    cache, hidden = stand_in_cache(width), 16
+    signals, distributions = 2 * (ORDER - 1) + 3 + len(cache.axes), 1 + ORDER + cache.views
     gate = Gate(
         limits=torch.zeros(2, signals),
         inner=torch.zeros(FOLDS, hidden, signals),
@@ -168,4 +182,4 @@ def stand_in_blend(vocabulary_size: int, width: int) -> Blend:
     ngrams = count_ngrams(
         np.arange(2 * ORDER, dtype=np.int32) % vocabulary_size, vocabulary_size, 0
     )
-    return Blend(gate, ngrams, Cache(centre=torch.zeros(width), sharpness=torch.ones(())))
+    return Blend(gate, ngrams, cache)

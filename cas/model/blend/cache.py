@@ -8,32 +8,58 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cas.model.blend.parts import Evidence, Tables, Text
+from cas.model.devices import BITS_PER_NAT
 
 CACHE_TOKENS = 2000
+MOST_AXES = 32
 
-_BLOCK_ROWS = {"cpu": 128, "cuda": 2048}
+_BLOCK_ROWS = {"cpu": 64, "cuda": 2048}
+_RECENT_TOKENS = 20
+_MOST_AGEING = 5
+"""No less than `_ageing(CACHE_TOKENS)`."""
 
 
 class Votes(NamedTuple):
     """For a block of places. One that opens its sequence has no votes at all."""
 
     weights: Tensor
-    """[batch, places, voters], not yet divided by `totals`."""
+    """[views, batch, places, voters], not yet divided by `totals`."""
     tokens: Tensor
     """[batch, 1, voters]"""
     totals: Tensor
-    """[batch, places, 1]"""
+    """[views, batch, places, 1]"""
     signals: Tensor
-    """[batch, places, 3]: the best similarity, that vote's share, and the log number of voters."""
+    """[batch, places, signals]"""
+
+
+def _ageing(ages: Tensor) -> Tensor:
+    return (1 + ages.clamp(min=0) / _RECENT_TOKENS).log()
 
 
 class Cache(Tables):
-    """A softmax over the cosine similarity of the present features to the last `CACHE_TOKENS`."""
+    """Softmaxes over the cosine similarity of the present features to the last `CACHE_TOKENS`.
+
+    Each is a view. A sharp one finds a phrase again, and a soft one that fades finds the topic.
+    """
 
     centre: Tensor
     """[width]: the mean of the features, without which all would look alike."""
     sharpness: Tensor
-    """[]: multiplies the similarities. At most 64, so that their exponentials fit in float32."""
+    """[views]: multiplies the similarities. At most 64, so that the weights fit in float32."""
+    fading: Tensor
+    """[views]: the power of its age by which a vote is divided."""
+    axes: Tensor
+    """[few, width]: the keys' principal directions, along which the gate sees a place's own."""
+
+    @classmethod
+    def around(cls, centre: Tensor, sharpness: float, axes: Tensor) -> "Cache":
+        """With two views, on either side of the `sharpness` that would suit one alone."""
+        both = centre.new_tensor([1.25, 0.5]) * sharpness
+        return cls(centre=centre, sharpness=both, fading=centre.new_tensor([0.25, 1]), axes=axes)
+
+    @property
+    def views(self) -> int:
+        return len(self.sharpness)
 
     def keys(self, features: Tensor) -> Tensor:
         return F.normalize(features.float() - self.centre, dim=-1)
@@ -42,45 +68,65 @@ class Cache(Tables):
         """For the last places of `text`, whose `targets` are [batch, count]."""
         signals, chances, done = [], [], 0
         for votes in self._votes(text, targets.shape[1]):
-            wanted = targets[:, done : (done := done + votes.weights.shape[1]), None]
+            wanted = targets[:, done : (done := done + votes.weights.shape[2]), None]
             # Ids are exact as floats, and a comparison that gives floats is far faster.
             right = torch.eq(
-                votes.tokens.float(), wanted.float(), out=torch.empty_like(votes.weights)
+                votes.tokens.float(), wanted.float(), out=torch.empty_like(votes.weights[0])
             )
-            chances.append(right.mul_(votes.weights).sum(-1, keepdim=True) / votes.totals)
+            chances.append(votes.weights.mul_(right).sum(-1, keepdim=True) / votes.totals)
             signals.append(votes.signals)
-        return Evidence(torch.cat(signals, 1).flatten(0, 1), torch.cat(chances, 1).flatten(0, 1))
+        return Evidence(torch.cat(signals, 1).flatten(0, 1), torch.cat(chances, 2).flatten(1).T)
 
     def distribution(self, text: Text, count: int, size: int) -> tuple[Tensor, Tensor]:
-        """Signals, and probabilities [batch × count, size], at the last places of `text`."""
-        result, signals, done = text.keys.new_zeros(len(text.ids), count, size), [], 0
+        """Signals, and probabilities [views, batch × count, size], at the last places of `text`."""
+        result, signals, done = text.keys.new_zeros(self.views, len(text.ids), count, size), [], 0
         for votes in self._votes(text, count):
-            rows = result[:, done : (done := done + votes.weights.shape[1])]
+            rows = result[:, :, done : (done := done + votes.weights.shape[2])]
             rows.scatter_add_(
-                2, votes.tokens.expand_as(votes.weights), votes.weights / votes.totals
+                3, votes.tokens.expand_as(votes.weights), votes.weights / votes.totals
             )
             signals.append(votes.signals)
-        return torch.cat(signals, 1).flatten(0, 1), result.flatten(0, 1)
+        return torch.cat(signals, 1).flatten(0, 1), result.flatten(1, 2)
+
+    def log_fades(self, ages: Tensor) -> Tensor:
+        """[views, 1, places, voters], from the votes' `ages` [places, voters]."""
+        return -self.fading[:, None, None, None] * _ageing(ages)
+
+    def tally(self, weights: Tensor, keys: Tensor, voters: Tensor) -> tuple[Tensor, Tensor]:
+        """The totals and the signals of `Votes`, for places with these keys and so many voters."""
+        floors = (-self.sharpness - _MOST_AGEING * self.fading).exp()
+        totals = weights.sum(-1, keepdim=True).maximum(floors[:, None, None, None])
+        best = weights[0].amax(-1, keepdim=True).maximum(floors[0])
+        heard = (voters[:, None] + 1.0).log().expand_as(best)
+        signals = [best.log() / self.sharpness[0], (best / totals[0]).log(), heard]
+        return totals, torch.cat([*signals, keys @ self.axes.T] if len(self.axes) else signals, -1)
 
     def _votes(self, text: Text, count: int) -> Iterator[Votes]:
         length, device = len(text.positions), text.ids.device
         places = torch.arange(length, device=device)
         voters = text.positions.clamp(max=CACHE_TOKENS)
         oldest = places - voters
-        bounds = oldest.tolist()
+        bounds, rows = oldest.tolist(), min(count, _BLOCK_ROWS[device.type])
         followers = text.ids.roll(-1, 1)[:, None]  # The last is wrong, but never gets a vote.
-        for start in range(length - count, length, _BLOCK_ROWS[device.type]):
-            stop = min(length, start + _BLOCK_ROWS[device.type])
-            first = bounds[start]
-            queries = text.keys[:, start:stop] * self.sharpness
-            weights = (queries @ text.keys[:, first:stop].mT).exp_()
+        reach = int(voters[-count:].max())
+        ages = places[:rows, None] + reach - torch.arange(reach + rows, device=device)
+        fades = self.log_fades(ages) * BITS_PER_NAT
+        sharpness = self.sharpness[:, None, None, None] * BITS_PER_NAT
+        for start in range(length - count, length, rows):
+            stop, first = min(length, start + rows), bounds[start]
+            keys = text.keys[:, start:stop]
+            own = fades[..., : stop - start, reach + first - start : reach + stop - start]
+            weights = own.addcmul(keys @ text.keys[:, first:stop].mT, sharpness).exp2_()
             # Only the two edges hold voters that some of these places must not hear.
             left, right = slice(first, bounds[stop - 1]), slice(start, stop)
             weights[..., : left.stop - first].mul_(places[left] >= oldest[right, None])
             weights[..., start - first :].tril_(-1)
-            floor = (-self.sharpness).exp()
-            best = weights.amax(-1, keepdim=True).clamp(min=floor)
-            totals = weights.sum(-1, keepdim=True).clamp(min=floor)
-            heard = voters[right, None].log1p().expand_as(best)
-            signals = torch.cat([best.log() / self.sharpness, (best / totals).log(), heard], -1)
-            yield Votes(weights, followers[..., first:stop], totals, signals)
+            yield Votes(
+                weights, followers[..., first:stop], *self.tally(weights, keys, voters[right])
+            )
+
+
+def stand_in_cache(width: int, device: str | torch.device = "cpu") -> Cache:
+    """As large and as slow as a fitted one."""
+    axes = torch.zeros(min(MOST_AXES, width), width, device=device)
+    return Cache.around(axes[0].clone(), 1, axes)

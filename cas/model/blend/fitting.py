@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cas.model.blend.blend import Blend, Scored, examples_of, gather_evidence
-from cas.model.blend.cache import Cache
+from cas.model.blend.cache import MOST_AXES, Cache
 from cas.model.blend.gate import Examples, Gate, fit_gate, folds_of
 from cas.model.blend.ngrams import Ngrams
 
@@ -18,6 +18,9 @@ _MOST_FEATURES = 1 << 26
 _HIDDEN = 16
 _SHARPNESSES = (4.0, 8.0, 12.0, 16.0, 24.0, 32.0)
 _SHARPNESS_TOKENS = 8192
+_FADING = 0.3
+_TOKENS_AN_AXIS = 500
+"""Each gives the gate more weights, which less text would not settle."""
 _LINE_TOKENS = 64
 _PAGE_TOKENS = 512
 _MIN_GAIN = 0.002
@@ -98,20 +101,26 @@ def _helps(nats: Tensor, without: Tensor) -> bool:
 def _fit_cache(runs: Sequence[Scored], beat: Beat) -> Cache:
     """With the sharpness that best helps the network, at the best of some fixed weights."""
     centre = torch.cat([run.features.sum(0, keepdim=True) for run in runs]).sum(0)
-    centre /= sum(len(run.ids) for run in runs)
+    centre /= (tokens := sum(len(run.ids) for run in runs))
     sample = runs[: -(-_SHARPNESS_TOKENS // len(runs[0].ids))]
     shares = torch.tensor([0.02, 0.05, 0.1, 0.2, 0.4], device=centre.device)
 
-    def nats(cache: Cache) -> float:
+    def one_view(sharpness: float) -> Cache:
+        own = {"sharpness": centre.new_tensor([sharpness]), "fading": centre.new_tensor([_FADING])}
+        return Cache(centre=centre, axes=centre[None][:0], **own)
+
+    def nats(sharpness: float) -> float:
         totals = torch.zeros_like(shares)
-        for run, evidence in gather_evidence(sample, None, cache):
+        for run, evidence in gather_evidence(sample, None, one_view(sharpness)):
             network = (1 - shares).log() - run.nats[:, None]
             totals -= network.logaddexp((shares * evidence["cache"].chances).log()).sum(0)
             beat()
         return float(totals.min())
 
-    caches = [Cache(centre=centre, sharpness=centre.new_tensor(each)) for each in _SHARPNESSES]
-    return min(caches, key=nats)
+    keys = one_view(1).keys(torch.cat([run.features for run in sample]))
+    axes = torch.linalg.eigh(keys.T @ keys).eigenvectors.T.flip(0)
+    count = min(MOST_AXES, tokens // _TOKENS_AN_AXIS)
+    return Cache.around(centre, min(_SHARPNESSES, key=nats), axes[:count].contiguous())
 
 
 def _examples(
@@ -128,7 +137,7 @@ def _examples(
     for view in (runs, cut):
         for whole, (run, evidence) in zip(runs, gather_evidence(view, ngrams, cache), strict=False):
             for parts, each in pieces.items():
-                examples = examples_of(run, [evidence[part] for part in parts], "cache" in parts)
+                examples = examples_of(run, {part: evidence[part] for part in parts})
                 # A token keeps its fold, or the gate that serves it would have been fitted on it.
                 each.append(examples._replace(folds=folds_of(whole.ids, whole.positions)))
             beat()

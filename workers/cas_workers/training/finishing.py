@@ -12,7 +12,7 @@ import torch
 from cas import clock
 from cas.data.tokens import Tokens
 from cas.model.blend.blend import Blend, Scored
-from cas.model.blend.cache import CACHE_TOKENS, Cache
+from cas.model.blend.cache import CACHE_TOKENS, MOST_AXES, stand_in_cache
 from cas.model.blend.counting import MOST_NGRAMS, MOST_TOKENS, NGRAM_BYTES, count_ngrams
 from cas.model.blend.fitting import enough_to_fit, fit_blend, fitting_seconds
 from cas.model.blend.merging import merge_ngrams
@@ -28,7 +28,7 @@ _SETTLING_SHARE = 0.15
 _SURE_SHARE = 0.85
 """Of the spare time, for more of the test split: running late would mean starting again."""
 _PROBE_TOKENS = 50_000
-_GATE_BYTES = 7000
+_GATE_BYTES = 15_500
 """With the header of a blend's file."""
 
 _TIMED_TOKENS = {"cpu": 256, "cuda": 4096}
@@ -105,7 +105,7 @@ def finish(
     more of the test split. Any blend of `model` is ignored.
     The counts of an `earlier` text are added to those of `train`. The blend keeps to `blend_bytes`.
     """
-    room = blend_bytes - _GATE_BYTES - 4 * model.backbone.feature_width
+    room = blend_bytes - _GATE_BYTES - 4 * (1 + MOST_AXES) * model.backbone.feature_width
     most = int(min(MOST_NGRAMS, room / NGRAM_BYTES - model.spec.vocabulary_size))
     deadline, blend, ngrams = clock.now() + seconds, train is not None and room > 0, None
     if train is not None and most > 0:
@@ -193,7 +193,7 @@ def _cache_seconds(model: LanguageModel, tokens: Tokens) -> float:
     places = torch.arange(reach + count, device=device)
     keys = torch.zeros(1, len(places), width, device=device)
     text = Text(places[None], places.clamp(max=reach), keys)
-    cache, times = Cache(centre=keys[0, 0], sharpness=keys.new_ones(())), []
+    cache, times = stand_in_cache(width, device), []
     for _ in range(2):  # The first call is slow for reasons of its own.
         began = clock.now()
         cache.evidence(text, places[None, :count]).chances.cpu()
