@@ -22,7 +22,7 @@ from typing import NamedTuple
 from benchmarks.corpora import data_flag
 from cas.controller.budget import Budget, Meter
 from cas.controller.priors import TABLE, Record, Run
-from cas.controller.recipe import make_recipe, plain_architecture, useful_tokens
+from cas.controller.recipe import make_recipe, plain_architecture, useful_tokens, usual_dropout
 from cas.data.tokens import open_tokens
 from cas.model.checkpoint import read_checkpoint
 from cas.model.model import LanguageModel
@@ -101,7 +101,7 @@ def record(setting, scratch):
 
     def plan(tokens):
         recipe = make_recipe(traits, len(train), tokens, gpu=False)
-        plain = plain_architecture(traits, recipe, tokens / len(train))
+        plain = plain_architecture(traits, recipe, usual_dropout(traits, len(train), tokens))
         return recipe, replace(plain, readout=setting.readout)
 
     def run_of(job, architecture, runs=1):

@@ -23,7 +23,7 @@ from benchmarks.simulation import Simulation
 from cas.controller import priors
 from cas.controller.budget import format_seconds
 from cas.controller.costs import Cost
-from cas.controller.recipe import make_recipe, plain_architecture
+from cas.controller.recipe import make_recipe, plain_architecture, usual_dropout
 from cas.records import BlendCost, Workload
 from cas_spaces.architecture import Traits, move_kind, train_flags
 from cas_spaces.coordinates import COORDINATES
@@ -73,8 +73,8 @@ class Replay(Simulation):
         self.run_noise = stdev(run.blended for run in record.seeds) if record.seeds[1:] else 0.003
         self.averaging_gain = record.averaging_gain if record.averages else 0
         recipe = self.plan.bases[0].recipe
-        epochs = self.plan.bases[0].tokens / workload.train_tokens
-        plain = plain_architecture(workload.traits, recipe, epochs)
+        dropout = usual_dropout(workload.traits, workload.train_tokens, self.plan.bases[0].tokens)
+        plain = plain_architecture(workload.traits, recipe, dropout)
         self.reference = replace(plain, readout=record.reference.architecture.readout)
 
     def nats(self, proposal, tokens, number):

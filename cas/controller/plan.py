@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cas.controller.budget import format_seconds
 from cas.controller.costs import Cost, cost, planned_tokens
-from cas.controller.recipe import make_recipe, plain_architecture, useful_tokens
+from cas.controller.recipe import make_recipe, plain_architecture, useful_tokens, usual_dropout
 from cas.controller.strategies.interface import MIN_STEPS, Strategy
 from cas.errors import InputError
 from cas.records import Allowance, BasePlan, Plan, Trial, Workload
@@ -128,7 +128,9 @@ def _plain(
             recipe = make_recipe(traits, corpus, tokens, workload.gpu)
         sharing = min(seconds, _RUNS_A_COMPILE * tokens * each)
         recipe = replace(recipe, compiled=workload.gpu and sharing >= _WORTH_COMPILING_SECONDS)
-    start = plain_architecture(traits, recipe, (trained_tokens + tokens) / corpus)
+    start = plain_architecture(
+        traits, recipe, usual_dropout(traits, corpus, trained_tokens + tokens)
+    )
     total = round(trained_tokens + tokens)
     return BasePlan(
         workload=workload,

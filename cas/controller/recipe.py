@@ -51,8 +51,15 @@ def make_recipe(traits: Traits, corpus_tokens: int, planned_tokens: float, gpu: 
     )
 
 
-def plain_architecture(traits: Traits, recipe: Recipe, epochs: float = 0) -> Architecture:
-    """The shift readout, nothing frozen and no RNN, with a plausible learning rate and dropout.
+def usual_dropout(traits: Traits, corpus_tokens: int, tokens: float) -> float:
+    """It grows with the epochs, but only slows a model that is far from overfitting."""
+    nearness = (tokens / useful_tokens(traits, corpus_tokens) - 0.1) / 0.4
+    by_epochs = min(0.3, 0.05 * math.log(max(tokens / corpus_tokens, 1)))
+    return round(by_epochs * min(1, max(0, nearness)), 2)
+
+
+def plain_architecture(traits: Traits, recipe: Recipe, dropout: float = 0.0) -> Architecture:
+    """The shift readout, nothing frozen and no RNN, with a plausible learning rate.
 
     A base that CAS has trained keeps its own layers.
     """
@@ -63,5 +70,5 @@ def plain_architecture(traits: Traits, recipe: Recipe, epochs: float = 0) -> Arc
         traits.shape or traits.earlier or plain,
         base=traits.name,
         learning_rate=float(f"{rate:.2g}"),
-        dropout=round(min(0.3, max(0, 0.05 * math.log(max(epochs, 1)))), 2),
+        dropout=dropout,
     )

@@ -7,6 +7,7 @@ import pytest
 from benchmarks import replay
 from cas.controller.bases import CANDIDATES, Text, finalists, forecast, shortlist
 from cas.controller.priors import Belief, Priors
+from cas.controller.recipe import useful_tokens, usual_dropout
 from cas.records import Machine
 from cas_spaces.architecture import Architecture, move_kind
 from cas_spaces.coordinates.rnn import parse_rnn
@@ -93,3 +94,10 @@ def test_the_replay_benchmark_runs(capsys):
 def test_a_large_encoder_that_gets_few_tokens_starts_with_the_query_readout(seconds):
     base = replay.bert("bert-base", 12, 768, 10**6, 260, 520)
     assert World("start", seconds, [base]).plan.bases[0].start.readout == "query"
+
+
+def test_dropout_waits_until_the_model_could_overfit():
+    tiny = workload(depth=2).traits
+    assert usual_dropout(tiny, 10**6, 5 * 10**6) == 0
+    assert usual_dropout(tiny, 20_000, 5 * 20_000) == 0.04
+    assert usual_dropout(tiny, 20_000, useful_tokens(tiny, 20_000)) == 0.14
