@@ -58,9 +58,11 @@ def test_an_export_is_smaller_and_scores_as_rounding_does(
 ):
     folder, lines = saved("gpt2", blend=True, rnns=["lstm:8@3"]), tiny.sentences(5)
     exported = cas.export(folder, tmp_path / "small", precision=precision, data=corpus_folder)
-    assert cas.load(tmp_path / "small").score(lines) == cas.load(folder, precision=precision).score(
-        lines
+    stored, rounded = (
+        [each["logprob"] for each in model.score(lines)]
+        for model in (cas.load(tmp_path / "small"), cas.load(folder, precision=precision))
     )
+    assert stored == pytest.approx(rounded, abs=1e-4)  # Sums depend on where in memory they lie.
     for name, model in (("before", folder), ("after", tmp_path / "small")):
         figure = cas.evaluate(model, corpus_folder)["nats"]
         assert exported["change"][name]["nats"] == pytest.approx(figure, rel=1e-5)

@@ -72,9 +72,10 @@ def test_only_the_winners_checkpoint_and_blend_are_left(study):
     with open_studies() as studies:
         folder = folder_of(studies.get(NAME)).path
     kept = {"base-0", f"trial-{study['best']['trial']}.safetensors"}
-    (blend,) = folder.glob("blend-*")
+    blends = {file.name for file in folder.glob("blend-*")}
+    assert len(blends) == bool(study["best"]["blend"])  # So plain a text may need none.
     assert folder.parent == home() / "studies"
-    assert {file.name for file in folder.iterdir()} == {*kept, blend.name}
+    assert {file.name for file in folder.iterdir()} == kept | blends
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["status"], ["status", NAME]])
