@@ -11,6 +11,7 @@ import onnxruntime
 import torch
 from onnx import TensorProto, helper
 from onnxscript import ir
+from onnxscript import opset20 as op
 from torch import Tensor, nn
 
 from cas.errors import CasError, InputError
@@ -143,6 +144,7 @@ class _Builder:
             example,
             dynamic_shapes=shapes,
             opset_version=_OPSET,
+            custom_translation_table=_translations(),
             optimize=False,
             verbose=False,
         )
@@ -170,6 +172,22 @@ class _Builder:
                 node.ClearField(field)
         pairs = zip(graph.outputs, outputs, strict=True)
         return nodes + [helper.make_node("Identity", [value.name], [name]) for value, name in pairs]
+
+
+def _translations() -> dict[Any, Any]:
+    """The operator exists only once transformers has built a mixture of experts."""
+    grouped = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
+    return {grouped.default: _grouped_product} if grouped else {}
+
+
+def _grouped_product(rows: Any, weights: Any, ends: Any) -> Any:
+    """ONNX has none, so each expert multiplies all the rows, and keeps only its own."""
+    count = op.Squeeze(op.Shape(rows, end=1))
+    places = op.Range(op.Constant(value_int=0), count, op.Constant(value_int=1))
+    ends = op.Unsqueeze(op.Cast(ends, to=TensorProto.INT64), [1])
+    before = op.Cast(op.Less(places, ends), to=TensorProto.FLOAT)
+    own = op.Sub(before, op.Pad(before, [1, 0, -1, 0]))
+    return op.ReduceSum(op.Mul(op.MatMul(rows, weights), op.Unsqueeze(own, [2])), [0], keepdims=0)
 
 
 def _floats(name: str) -> onnx.ValueInfoProto:
