@@ -270,3 +270,12 @@ def test_a_part_of_a_stream_is_long_enough_to_fill_the_cache(pinned, monkeypatch
     monkeypatch.setattr(finishing, "fit_blend", fit)
     next(finish(untuned(base), train, valid, test, words=words))
     assert max(reached) > CACHE_TOKENS
+
+
+def test_ample_text_gets_a_wider_gate_that_scores_better(monkeypatch):
+    train, other = np.random.default_rng(0).integers(1, SIZE, (2, 1200))
+    held, widths = np.tile([*train[:300], *other[:300]], 4), []
+    for ample in (10_000, 500):
+        monkeypatch.setattr(fitting, "_AMPLE_TOKENS", ample)
+        widths.append(fitted_to(train, held).gate.inner.shape[1])
+    assert widths == [16, 32]

@@ -170,7 +170,7 @@ def _one_view(cache: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def stand_in_blend(vocabulary_size: int, width: int) -> Blend:
     """As slow as a fitted one, for a short text."""
-    cache, hidden = stand_in_cache(width), 16
+    cache, hidden = stand_in_cache(width), 32
     signals, distributions = 2 * (ORDER - 1) + 3 + len(cache.axes), 1 + ORDER + cache.views
     gate = Gate(
         limits=torch.zeros(2, signals),

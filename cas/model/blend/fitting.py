@@ -13,9 +13,11 @@ from cas.model.blend.ngrams import Ngrams
 
 _MIN_TOKENS = 100
 _MIN_GATED_TOKENS = 1000
-_MOST_TOKENS = 1 << 15
+_MOST_TOKENS = 1 << 16
 _MOST_FEATURES = 1 << 26
 _HIDDEN = 16
+_AMPLE_TOKENS, _MOST_LENGTH = 15_000, 3
+"""On more text than this, the chosen parts get a gate twice as wide, which is fitted for longer."""
 _SHARPNESSES = (4.0, 8.0, 12.0, 16.0, 24.0, 32.0)
 _SHARPNESS_TOKENS = 8192
 _FADING = 0.3
@@ -40,7 +42,13 @@ class _Fit(NamedTuple):
 def fitting_seconds(tokens: int, token_seconds: float) -> float:
     """About how long `fit_blend` takes, where the cache takes `token_seconds` for a token."""
     gates = 0.5 + min(tokens, 15_000) * 1.1e-4  # Measured on two slow cores, with room to spare.
-    return gates + 2.5 * min(tokens, _MOST_TOKENS) * token_seconds
+    gates += (tokens > _AMPLE_TOKENS) * 0.5 * _length(tokens)
+    voting = 1.5 * min(tokens, _MOST_TOKENS) + 4 * min(tokens, _SHARPNESS_TOKENS)
+    return gates + voting * token_seconds
+
+
+def _length(tokens: int) -> float:
+    return min(_MOST_LENGTH, tokens / _AMPLE_TOKENS)
 
 
 def enough_to_fit(runs: Iterable[Scored]) -> list[Scored]:
@@ -70,8 +78,8 @@ def fit_blend(
     choices = list(dict.fromkeys([everything, *((part,) for part in everything)]))
     examples = _examples(runs, end_id, ngrams, cache, choices, beat)
 
-    def fit(parts: _Parts, hidden: int) -> _Fit:
-        gate = fit_gate(examples[parts], hidden, beat)
+    def fit(parts: _Parts, hidden: int, length: float = 1) -> _Fit:
+        gate = fit_gate(examples[parts], hidden, beat, length)
         return _Fit(parts, gate, examples[parts].nats(gate)[:tokens])
 
     sizes = (0, _HIDDEN) if tokens >= _MIN_GATED_TOKENS else (0,)
@@ -79,6 +87,8 @@ def fit_blend(
     if fewer := [fit(parts, best.gate.inner.shape[1]) for parts in choices[1:]]:
         single = min(fewer, key=_total)
         best = best if _helps(best.nats, single.nats) else single
+    if tokens > _AMPLE_TOKENS:
+        best = min(best, fit(best.parts, 2 * _HIDDEN, _length(tokens)), key=_total)
     if not _helps(best.nats, torch.cat([run.nats for run in runs]).cpu()):
         return None
     return Blend(

@@ -71,8 +71,11 @@ class Examples(NamedTuple):
 
 
 @torch.enable_grad()
-def fit_gate(examples: Examples, hidden: int, beat: Callable[[], None]) -> Gate:
-    """By maximum likelihood. `examples` are on the CPU, and the same ones give the same gate."""
+def fit_gate(examples: Examples, hidden: int, beat: Callable[[], None], length: float = 1) -> Gate:
+    """By maximum likelihood. `examples` are on the CPU, and the same ones give the same gate.
+
+    It takes `length` times the usual steps.
+    """
     generator = torch.Generator().manual_seed(0)
     (rows, signals), outputs = examples.signals.shape, examples.log_chances.shape[1]
     weights = {
@@ -88,6 +91,7 @@ def fit_gate(examples: Examples, hidden: int, beat: Callable[[], None]) -> Gate:
     barred = examples.absent * -1e4
     unserved = examples.folds != torch.arange(FOLDS)[:, None]
     steps = min(max(rows // 50, _STEPS[0]), _STEPS[1]) if hidden else _STEPS[0]
+    steps = round(length * steps)
     fitted = [tensor.requires_grad_() for tensor in weights.values()]
     means, squares = ([torch.zeros_like(each) for each in fitted] for _ in range(2))
     counts = [torch.zeros(()) for _ in fitted]

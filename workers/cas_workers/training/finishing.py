@@ -28,10 +28,10 @@ _SETTLING_SHARE = 0.15
 _SURE_SHARE = 0.85
 """Of the spare time, for more of the test split: running late would mean starting again."""
 _PROBE_TOKENS = 50_000
-_GATE_BYTES = 15_500
+_GATE_BYTES = 29_000
 """With the header of a blend's file."""
 
-_TIMED_TOKENS = {"cpu": 256, "cuda": 4096}
+_TIMED_TOKENS = {"cpu": 1024, "cuda": 4096}
 _LAST_BATCH_TOKENS = 1 << 18
 """The blend follows the network a batch behind, and a batch of a stream is about this long."""
 
