@@ -149,7 +149,7 @@ def shortlist(
     return sorted(near, key=nats.__getitem__)[:_SHORTLIST]
 
 
-def finalists(forecasts: Mapping[str, float]) -> list[str]:
+def finalists(forecasts: Mapping[Candidate, float]) -> list[Candidate]:
     """The best, and the next if it is too close to call."""
     ranked = sorted(forecasts, key=forecasts.__getitem__)
-    return [name for name in ranked[:2] if forecasts[name] < forecasts[ranked[0]] + _DOUBT_NATS]
+    return [each for each in ranked[:2] if forecasts[each] < forecasts[ranked[0]] + _DOUBT_NATS]

@@ -15,7 +15,7 @@ from cas.errors import CasError, InputError
 from cas.pretrained.base import Base, pin_published
 from cas.pretrained.hub import is_at_hand, locate
 from cas.progress import Observer
-from cas.records import Settings, perplexity
+from cas.records import Machine, Settings, perplexity
 from cas.run.planning import ask_machine
 from cas.run.preparation import shared_conventions
 from cas_workers.executors.interface import Executor
@@ -31,50 +31,88 @@ _ENGLISH_SHARE = 0.08
 _CASED_SHARE = 0.02
 
 
-def choose_bases(
-    settings: Settings, corpus: Corpus, executor: Executor, meter: Meter, observer: Observer
-) -> Settings:
-    """With the base, or the two that are to race, and the reason."""
-    text = describe(corpus)
-    device, keeps = settings.hardware.device, settings.data.keep_whitespace
-    machine = ask_machine(executor, device, observer)
-    seconds = meter.wall_seconds_left(1)
-    suited = [each for each in CANDIDATES if each.whitespace or not keeps]
-    suited = [each for each in suited if each.decoder or settings.target != "transformers"]
-    suited = [each for each in suited if each.suits(settings.limits)] or suited[:1]
-    offered = list(suited)
-    while not all(
-        _fetched(each, offered, meter) for each in shortlist(offered, text, machine, seconds)
-    ):
-        if not offered:
-            raise InputError(
-                "No base can be downloaded, and none that `--base auto` knows is at hand. Check "
-                "the network, or give --base a local folder."
-            )
-    listed = shortlist(offered, text, machine, seconds)
-    kind = (
-        f"{'' if text.english else 'non-'}English text {'with' if text.cased else 'without'} case"
-    )
-    choice = f"For {format_seconds(seconds)} on this machine, and {text.words:,} words of {kind}, "
-    names = [listed[0].name]
-    if listed[1:]:
-        observer.doing("Trying the likeliest bases")
-        untuned = dict(zip(listed, _untuned(listed, corpus, keeps, executor, device), strict=True))
-        nats = {each.name: forecast(each, text, machine, seconds, untuned[each]) for each in listed}
-        names = finalists(nats)[: 1 if settings.training else None]
-        figures = (
-            f"{Path(each.name).name} from {perplexity(untuned[each]):,.0f} untuned to about "
-            f"{perplexity(nats[each.name]):,.0f}"
-            for each in listed
+class Chooser:
+    """It goes by rough speeds. Where the plan then refuses its choice, it makes a cheaper one."""
+
+    def __init__(self, executor: Executor, meter: Meter, observer: Observer) -> None:
+        self._executor, self._meter, self._observer = executor, meter, observer
+        self._chosen: list[Candidate] = []
+        self._refusal: InputError | None = None
+        self._missing: list[Candidate] = []
+
+    def refused(self, refusal: InputError) -> None:
+        """Raises it, unless the choice was this one's."""
+        if not self._chosen:
+            raise refusal
+        self._refusal = refusal
+
+    def __call__(self, settings: Settings, corpus: Corpus) -> Settings:
+        """With the base, or the two that are to race, and the reason."""
+        if self._chosen[1:]:
+            del self._chosen[1:]
+            choice = "There is no room for a race. "
+        else:
+            before = f"{self._chosen[0].name} does not fit after all. " if self._chosen else ""
+            self._chosen, choice = self._choose(settings, corpus)
+            choice = before + choice
+        names = tuple(each.name for each in self._chosen)
+        choice += f"So {' races '.join(names)}{'' if names[1:] else ' is trained'}."
+        if missing := ", ".join(each.name for each in self._missing):
+            choice += f" These could not be downloaded: {missing}."
+        self._observer.chose(choice)
+        return replace(settings, bases=names, choice=choice)
+
+    def _choose(self, settings: Settings, corpus: Corpus) -> tuple[list[Candidate], str]:
+        text, device = describe(corpus), settings.hardware.device
+        machine = ask_machine(self._executor, device, self._observer)
+        seconds = self._meter.wall_seconds_left(1)
+        listed = self._shortlist(settings, text, machine, seconds)
+        choice = (
+            f"For {format_seconds(seconds)} on this machine, and {text.words:,} words of "
+            f"{'' if text.english else 'non-'}English text with{'' if text.cased else 'out'} case, "
         )
-        choice += f"recorded runs take {', and '.join(figures)}, on a sample. "
-    else:
-        choice += "recorded runs show no other base that is near, suits the text and fits. "
-    choice += f"So {' races '.join(names)}{'' if names[1:] else ' is trained'}."
-    if missing := [each.name for each in suited if each not in offered]:
-        choice += f" These could not be downloaded: {', '.join(missing)}."
-    observer.chose(choice)
-    return replace(settings, bases=tuple(names), choice=choice)
+        if not listed[1:]:
+            return listed, f"{choice}no other base is near in recorded runs, suits it and fits. "
+        self._observer.doing("Trying the likeliest bases")
+        found = _untuned(listed, corpus, settings.data.keep_whitespace, self._executor, device)
+        untuned = dict(zip(listed, found, strict=True))
+        nats = {each: forecast(each, text, machine, seconds, untuned[each]) for each in listed}
+        best, *rest = sorted(listed, key=nats.__getitem__)
+        scores = (f"{Path(c.name).name} {perplexity(untuned[c]):,.0f}" for c in (best, *rest))
+        gaps = (f"{Path(c.name).name} {perplexity(nats[c] - nats[best]) - 1:.0%}" for c in rest)
+        choice += (
+            f"a sample's perplexities untuned are: {', '.join(scores)}. Recorded runs suggest "
+            f"that training would leave {' and '.join(gaps)} behind. "
+        )
+        return finalists(nats)[: 1 if settings.training else None], choice
+
+    def _shortlist(
+        self, settings: Settings, text: Text, machine: Machine, seconds: float
+    ) -> list[Candidate]:
+        """Downloaded. One that cannot be had, as when offline, gives way to the next."""
+        suited = [c for c in CANDIDATES if c.whitespace or not settings.data.keep_whitespace]
+        suited = [c for c in suited if c.decoder or settings.target != "transformers"]
+        suited = [c for c in suited if c.suits(settings.limits)] or suited[:1]
+        suited = [c for c in suited if not self._chosen or c.work < self._chosen[0].work]
+        while offered := [each for each in suited if each not in self._missing]:
+            if all(map(self._fetched, listed := shortlist(offered, text, machine, seconds))):
+                return listed
+        raise self._refusal or InputError(
+            "No base can be downloaded, and none that `--base auto` knows is at hand. Check "
+            "the network, or give --base a local folder."
+        )
+
+    def _fetched(self, candidate: Candidate) -> bool:
+        if is_at_hand(candidate.name):
+            return True
+        _log.warning("Downloading %s (%d MB), to try it.", candidate.name, candidate.megabytes)
+        try:
+            with self._meter.paused():
+                locate(candidate.name)
+        except InputError:
+            self._missing.append(candidate)
+            return False
+        return True
 
 
 def describe(corpus: Corpus) -> Text:
@@ -92,20 +130,6 @@ def describe(corpus: Corpus) -> Text:
         cased=capitalised > _CASED_SHARE * count and not in_capitals(corpus),
         words=words,
     )
-
-
-def _fetched(candidate: Candidate, offered: list[Candidate], meter: Meter) -> bool:
-    """One that cannot be had, as when offline, is taken out of `offered`."""
-    if is_at_hand(candidate.name):
-        return True
-    _log.warning("Downloading %s (%d MB), to try it.", candidate.name, candidate.megabytes)
-    try:
-        with meter.paused():
-            locate(candidate.name)
-    except InputError:
-        offered.remove(candidate)
-        return False
-    return True
 
 
 def _untuned(

@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,13 +14,13 @@ import sqlalchemy as sa
 from cas import schemas
 from cas.controller.budget import Budget, Meter, parse_budget
 from cas.controller.costs import cost
-from cas.errors import CasError, DamagedFileError
+from cas.errors import CasError, DamagedFileError, InputError
 from cas.export.as_base import Database
 from cas.files import cache_folder
 from cas.progress import Observer
 from cas.records import Plan, Settings, Study, StudyState
 from cas.run import manage
-from cas.run.choosing import choose_bases
+from cas.run.choosing import Chooser
 from cas.run.driver import Driver
 from cas.run.jobs import JobMaker
 from cas.run.planning import Earlier, ask_machine, make_plan
@@ -131,26 +131,35 @@ def dry_run(
     ):
         database = partial(open_studies, storage)
         folder = StudyFolder(Path(scratch)) if needs_shaping(settings) else None
-        settings, inputs = _prepared(settings, folder, database, executor, meter, observer)
-        return make_plan(settings, inputs, executor, meter, observer)
+        return _planned(settings, folder, database, executor, meter, observer)[2]
 
 
-def _prepared(
+def _planned(
     settings: Settings,
     folder: StudyFolder | None,
     database: Database,
     executor: Executor,
     meter: Meter,
     observer: Observer,
-) -> tuple[Settings, list[JobInputs]]:
+    earlier: Earlier | None = None,
+    while_workers_start: Callable[[], None] = lambda: None,
+) -> tuple[Settings, list[JobInputs], Plan]:
     machine = partial(ask_machine, executor, settings.hardware.device, observer)
-    choose = partial(choose_bases, executor=executor, meter=meter, observer=observer)
+    choose = Chooser(executor, meter, observer)
     shape = None
     if folder and needs_shaping(settings):
         shape = partial(
             shape_bases, folder=folder, executor=executor, meter=meter, observer=observer
         )
-    return prepare(settings, folder, meter, observer, database, machine, choose, shape)
+    while True:
+        ready, inputs = prepare(settings, folder, meter, observer, database, machine, choose, shape)
+        while_workers_start()
+        try:
+            return ready, inputs, make_plan(ready, inputs, executor, meter, observer, earlier)
+        except InputError as refusal:
+            choose.refused(refusal)
+        if folder:
+            folder.drop_bases()
 
 
 class _Run:
@@ -202,19 +211,24 @@ class _Run:
         folder_of(study).clear_leftovers()
         if loss := folder_of(study).lost_best(study):
             _log.warning("%s The study goes on from what is left.", loss)
-        settings, inputs = _prepared(
+
+        def while_workers_start() -> None:
+            """Both take seconds to import."""
+            manage.check_optuna(studies, study)
+            if study.settings.training:
+                import cas.export.writing  # noqa: F401
+
+        settings, inputs, plan = _planned(
             study.settings,
             folder_of(study),
             lambda: nullcontext(studies),
             executor,
             self._meter,
             self._observer,
+            self._earlier(),
+            while_workers_start,
         )
-        self._study = study = replace(study, settings=settings)
-        manage.check_optuna(studies, study)
-        if settings.training:
-            import cas.export.writing  # noqa: F401  Takes seconds, which the worker's start hides.
-        plan = make_plan(settings, inputs, executor, self._meter, self._observer, self._earlier())
+        self._study = replace(study, settings=settings)
         assert executor.pool
         return JobMaker(
             settings=settings,

@@ -38,6 +38,10 @@ class StudyFolder:
                 link_or_copy(file, scratch / file.name)
         return self.base(index)
 
+    def drop_bases(self) -> None:
+        for folder in self.path.glob("base-*"):
+            shutil.rmtree(folder)
+
     def checkpoints(self) -> frozenset[int]:
         """The trials whose weights are whole. A search goes on without any that are damaged."""
         return frozenset(filter(self.saved, map(_number, self.path.glob("trial-*.safetensors"))))

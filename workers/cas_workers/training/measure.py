@@ -3,15 +3,16 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from cas.controller.costs import Cost
 from cas.controller.recipe import make_recipe, plain_architecture, usual_window
-from cas.data.tokens import open_tokens
+from cas.data.tokens import Tokens, open_tokens
 from cas.model.devices import autocast, memory_bytes, training_precision
 from cas.model.evaluation import Sample, evaluate
-from cas.model.model import Tensors
+from cas.model.model import LanguageModel, Tensors
 from cas.pretrained.weights import base_traits, load_untuned
 from cas.records import Figures, Machine, Workload
 from cas_workers.jobs import JobInputs, UntunedJob
@@ -21,7 +22,7 @@ from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 
 OLD_TEXT_WORDS = 3000
 _BLOCKS_TIMED, _ADAPTER_RANK = 3, 16
-_SECONDS = 0.3
+_SECONDS, _MOST_IN_TAILS = 0.3, 0.7
 _GPU_STEPS = 5
 """Timed together, since one is sent while the last still runs."""
 
@@ -62,13 +63,37 @@ def measure(inputs: JobInputs, weights: Tensors, blend: bool) -> Workload:
     steps = _GPU_STEPS if gpu else 1
     step_seconds = _median_seconds(lambda: float([trainer.train_step(0) for _ in range(steps)][-1]))
     each = min(token_seconds(trainer.model, valid, recipe.batch_tokens) for _ in range(2))
-    price = Cost(workload, recipe, architecture)
+    part, full = (Cost(workload, recipe, a) for a in (architecture, replace(whole, adapter=rank)))
+    training_tails = scoring_tails = 0.0
+    if depth < traits.depth and not gpu:
+        scoring_tails = _tail_seconds(trainer.model, valid, recipe.batch_tokens)
+        with autocast(trainer.model.device, trainer.precision):  # A gradient takes as long again.
+            training_tails = 2 * _tail_seconds(trainer.model, train, recipe.batch_tokens)
+    step = step_seconds / steps / recipe.batch_tokens
     return replace(
         workload,
-        training_speed=recipe.batch_tokens * price.training_work * steps / step_seconds,
-        scoring_speed=price.scoring_work / each,
+        training_speed=whole_speed(step, training_tails, part.training_work, full.training_work),
+        scoring_speed=whole_speed(each, scoring_tails, part.scoring_work, full.scoring_work),
         blend=blend_cost(trainer.model, train, valid) if blend else None,
     )
+
+
+def whole_speed(seconds: float, tail_seconds: float, timed_work: float, whole_work: float) -> float:
+    """From a token's `seconds` in the blocks that were timed. The tails' part does not grow."""
+    tails = min(tail_seconds, _MOST_IN_TAILS * seconds)
+    return whole_work / ((seconds - tails) * whole_work / timed_work + tails)
+
+
+@torch.no_grad()
+def _tail_seconds(model: LanguageModel, tokens: Tokens, count: int) -> float:
+    """For each token of such a text. Only the rare ones cost it, but each costs a whole softmax."""
+    targets = torch.tensor(tokens.ids[1 :: max(1, len(tokens) // count)], dtype=torch.long)
+    features, seconds = torch.zeros(len(targets), model.backbone.feature_width), 0.0
+    for tail in model.softmax.tails():
+        if len(held := targets[tail.holds(targets)]):
+            score = partial(tail.nats, features[: len(held)], held)
+            seconds += _median_seconds(score, _SECONDS / 9)
+    return seconds / len(targets)
 
 
 def time_machine(device: str) -> Machine:
