@@ -22,7 +22,7 @@ from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 
 OLD_TEXT_WORDS = 3000
 _BLOCKS_TIMED, _ADAPTER_RANK = 3, 16
-_SECONDS, _MOST_IN_TAILS = 0.3, 0.7
+_SECONDS, _MOST_IN_TAILS = 0.3, 0.8
 _GPU_STEPS = 5
 """Timed together, since one is sent while the last still runs."""
 
@@ -66,7 +66,7 @@ def measure(inputs: JobInputs, weights: Tensors, blend: bool) -> Workload:
     part, full = (Cost(workload, recipe, a) for a in (architecture, replace(whole, adapter=rank)))
     training_tails = scoring_tails = 0.0
     if depth < traits.depth and not gpu:
-        scoring_tails = _tail_seconds(trainer.model, valid, recipe.batch_tokens)
+        scoring_tails = _tail_seconds(trainer.model, valid, recipe.window)
         with autocast(trainer.model.device, trainer.precision):  # A gradient takes as long again.
             training_tails = 2 * _tail_seconds(trainer.model, train, recipe.batch_tokens)
     step = step_seconds / steps / recipe.batch_tokens
@@ -86,7 +86,7 @@ def whole_speed(seconds: float, tail_seconds: float, timed_work: float, whole_wo
 
 @torch.no_grad()
 def _tail_seconds(model: LanguageModel, tokens: Tokens, count: int) -> float:
-    """For each token of such a text. Only the rare ones cost it, but each costs a whole softmax."""
+    """For each of `count` tokens that are scored together. A rare one costs a whole softmax."""
     targets = torch.tensor(tokens.ids[1 :: max(1, len(tokens) // count)], dtype=torch.long)
     features, seconds = torch.zeros(len(targets), model.backbone.feature_width), 0.0
     for tail in model.softmax.tails():
