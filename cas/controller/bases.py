@@ -11,7 +11,9 @@ from cas.records import Machine, Serving
 
 AUTO = "auto"
 
-_TRAINING_SHARE = 0.65
+_TRAINING_SHARE, _WORKING_SHARE = 0.65, 0.9
+_LEAST_SCORING_TOKENS = 5300
+"""A study's least scoring takes as long as training on so many, in float32."""
 _LEAST_TOKENS = 4000
 _SHORTLIST_NATS, _SHORTLIST = 0.3, 3
 _DOUBT_NATS = 0.04
@@ -53,7 +55,9 @@ class Candidate:
     def tokens(self, machine: Machine, seconds: float) -> float:
         """Roughly what a budget buys: within a factor of two is enough."""
         other = _OTHER_WORK / self.width * (0.1 if machine.gpu else 0.25) / machine.scoring_speed
-        return _TRAINING_SHARE * seconds / self.work / (1 / machine.training_speed + other)
+        scoring = _LEAST_SCORING_TOKENS * self.work * (1 / machine.scoring_speed + other)
+        training = min(_TRAINING_SHARE * seconds, _WORKING_SHARE * seconds - scoring)
+        return max(1, training / self.work / (1 / machine.training_speed + other))
 
     def fits(self, machine: Machine, seconds: float) -> bool:
         memory_bytes = 1e9 + 30 * self.work / 3
@@ -149,7 +153,10 @@ def shortlist(
     return sorted(near, key=nats.__getitem__)[:_SHORTLIST]
 
 
-def finalists(forecasts: Mapping[Candidate, float]) -> list[Candidate]:
-    """The best, and the next if it is too close to call."""
+def finalists(
+    forecasts: Mapping[Candidate, float], machine: Machine, seconds: float
+) -> list[Candidate]:
+    """The best, and the next if it is too close to call and there is time for a race."""
     ranked = sorted(forecasts, key=forecasts.__getitem__)
-    return [each for each in ranked[:2] if forecasts[each] < forecasts[ranked[0]] + _DOUBT_NATS]
+    near = [each for each in ranked[:2] if forecasts[each] < forecasts[ranked[0]] + _DOUBT_NATS]
+    return near if all(each.fits(machine, seconds / 3) for each in near) else near[:1]

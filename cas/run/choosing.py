@@ -84,7 +84,7 @@ class Chooser:
             f"a sample's perplexities untuned are: {', '.join(scores)}. Recorded runs suggest "
             f"that training would leave {' and '.join(gaps)} behind. "
         )
-        return finalists(nats)[: 1 if settings.training else None], choice
+        return finalists(nats, machine, seconds)[: 1 if settings.training else None], choice
 
     def _shortlist(
         self, settings: Settings, text: Text, machine: Machine, seconds: float

@@ -69,9 +69,17 @@ def test_the_shortlist_follows_the_budget_the_machine_and_the_text():
     assert not any("xlm" in name for name in names(NEWS, GPU, 3600))
 
 
-def test_bases_race_only_if_they_are_close():
-    assert finalists({"a": 4.3, "b": 4.0, "c": 4.2}) == ["b"]
-    assert finalists({"a": 4.02, "b": 4.0, "c": 4.03}) == ["b", "a"]
+def test_bases_race_only_if_they_are_close_and_there_is_time():
+    a, b, c = CANDIDATES[1:4]
+    assert finalists({a: 4.3, b: 4.0, c: 4.2}, LAPTOP, 3600) == [b]
+    assert finalists({a: 4.02, b: 4.0, c: 4.03}, LAPTOP, 3600) == [b, a]
+    assert finalists({a: 4.02, b: 4.0, c: 4.03}, LAPTOP, 200) == [b]
+
+
+def test_a_base_does_not_fit_if_scoring_it_would_take_the_time():
+    two_cores = LAPTOP._replace(training_speed=4.5e10, scoring_speed=4.5e10)
+    smaller, larger = CANDIDATES[2:4]
+    assert (smaller.fits(two_cores, 300), larger.fits(two_cores, 300)) == (True, False)
 
 
 @pytest.mark.parametrize("seconds", [60, 300])
