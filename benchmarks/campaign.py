@@ -24,6 +24,8 @@ from cas.controller.bases import CANDIDATES
 from cas.store.studies import open_studies
 
 RESULTS = Path(__file__).parents[1] / "build" / "campaign" / machine.kind()
+REFUSED = 2
+"""The exit status for bad input, as when a base is too large for its budget on this machine."""
 
 
 class Run(NamedTuple):
@@ -96,6 +98,15 @@ def perform(run):
     return search(run)
 
 
+def record(run):
+    try:
+        run.file.write_text(json.dumps({"machine": machine.describe()} | perform(run)))
+    except subprocess.CalledProcessError as error:
+        if error.returncode != REFUSED:
+            raise
+        print(f"{run.name} was refused, and has no result.", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
@@ -106,7 +117,7 @@ def main():
         if fnmatch(run.name, pattern) and not run.file.exists():
             print(run.name, flush=True)
             if not options.list:
-                run.file.write_text(json.dumps({"machine": machine.describe()} | perform(run)))
+                record(run)
 
 
 if __name__ == "__main__":
