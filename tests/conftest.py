@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -22,6 +23,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 for name in ("CAS_STORAGE", "CAS_DATA_DIR"):
     os.environ.pop(name, None)
 
+gc.set_threshold(100_000)  # Each full collection goes through all of torch and transformers.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=3000)
 settings.load_profile("seeded")
@@ -34,6 +37,10 @@ def pytest_collection_modifyitems(items):
             cases = getattr(item, "callspec", None)
             if cases and not any(f"-{each}-" in f"-{cases.id}-" for each in mark.args):
                 item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

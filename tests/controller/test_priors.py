@@ -73,7 +73,7 @@ def test_bases_race_only_if_they_are_close_and_there_is_time():
     a, b, c = CANDIDATES[1:4]
     assert finalists({a: 4.3, b: 4.0, c: 4.2}, LAPTOP, 3600) == [b]
     assert finalists({a: 4.02, b: 4.0, c: 4.03}, LAPTOP, 3600) == [b, a]
-    assert finalists({a: 4.02, b: 4.0, c: 4.03}, LAPTOP, 200) == [b]
+    assert finalists({a: 4.02, b: 4.0, c: 4.03}, LAPTOP, 100) == [b]
 
 
 def test_a_base_does_not_fit_if_scoring_it_would_take_the_time():

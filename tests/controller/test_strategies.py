@@ -230,6 +230,7 @@ def test_after_three_failed_rounds_the_best_trains_on(strategy):
 
 
 @pytest.mark.parametrize("strategy", ["coordinate", "start"])
+@pytest.mark.quick_for("start")
 def test_a_base_too_large_to_train_in_full_gets_an_adapter_and_keeps_it(strategy):
     large = workload(depth=32, width=2048, train_tokens=50_000, speed=5e13)
     trials = World(strategy, 3600, [replace(large, device_memory_bytes=16 * 10**9)]).play()

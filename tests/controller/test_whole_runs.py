@@ -45,6 +45,7 @@ def test_only_runs_with_the_same_layers_are_averaged():
     assert (world.best.architecture.head, world.best.proposal.stage) == ("mixture", "average")
 
 
+@pytest.mark.slow
 def test_luck_seldom_passes_for_a_gain_however_many_moves_are_tried():
     tried = kept = 0
     for seed in range(8):

@@ -36,6 +36,7 @@ def test_a_kill_between_commits_and_then_a_restart_of_postgresql(
     assert not any(postgres_server.password.encode() in path.read_bytes() for path in files)
 
 
+@pytest.mark.slow
 def test_killed_at_half_the_budget_a_search_has_the_other_half(tmp_path, tiny_base, corpus_folder):
     with Scene(tmp_path, tiny_base(), corpus_folder, ["--budget", "30s"], ray=False) as scene:
         scene.start()

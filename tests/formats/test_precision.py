@@ -53,6 +53,7 @@ def test_every_family_rounds_and_widens_again(tiny_base, family):
 
 
 @pytest.mark.parametrize("precision", ROUNDED)
+@pytest.mark.quick_for("int8")
 def test_an_export_is_smaller_and_scores_as_rounding_does(
     saved, tmp_path, corpus_folder, precision
 ):

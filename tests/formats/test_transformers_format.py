@@ -24,6 +24,7 @@ def test_every_decoder_scores_as_in_cas_where_cas_cannot_be_imported(saved, run_
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.quick_for("llama")
 def test_a_head_is_folded_and_a_blend_left_out_and_the_card_has_the_exports_own_figure(
     family, tiny_base, corpus_folder, without_ray, tmp_path
 ):

@@ -4,7 +4,6 @@ import torch
 from cas.model.cursor import Cursor
 from cas.model.windows import token_nats
 from cas.pretrained.weights import base_traits
-from tests import tiny
 from tests.model.models import SAMPLED_READERS, assert_close, random_ids, shaken, tunable
 
 RNNS = [(), ("lstm:8@0",), ("gru:8x2@1",), ("lstm:8@3",), ("lstm:8:plain@0", "gru:8@2")]
@@ -32,7 +31,7 @@ def within_depth(base, rnns):
 
 @pytest.mark.parametrize("rnns", RNNS, ids=",".join)
 @pytest.mark.parametrize(("family", "readout"), SAMPLED_READERS)
-@pytest.mark.quick_for(*tiny.SAMPLED)
+@pytest.mark.quick_for("bert", "gpt2", "llama", "transfo-xl", "xlnet")
 def test_cached_steps_equal_scoring_across_windows(pinned, family, readout, rnns):
     base = pinned(family)
     model = shaken(tunable(base, readout=readout, rnns=within_depth(base, rnns)))

@@ -20,6 +20,7 @@ def test_score_names_the_encoding_unless_it_is_given(cas, exported, learned, tmp
     assert NOTE in detected.stderr and NOTE not in named.stderr
 
 
+@pytest.mark.slow
 def test_filter_keeps_bytes_that_only_the_named_encoding_reads(cas, exported, tmp_path):
     path, out = tmp_path / "a.csv", tmp_path / "kept.csv"
     path.write_bytes(b"text,n\ncaf\xc3\xa9 a,1\ncaf\xe9 b,2\n")
@@ -29,6 +30,7 @@ def test_filter_keeps_bytes_that_only_the_named_encoding_reads(cas, exported, tm
     assert out.read_bytes() == path.read_bytes()
 
 
+@pytest.mark.slow
 def test_rescore_reads_both_files_alike(cas, exported, learned, tmp_path):
     nbest = {"ref": TEXT, "hyps": [{"text": TEXT, "score": 0}]}
     lists, tuning = tmp_path / "lists.jsonl", tmp_path / "tuning.jsonl"

@@ -97,6 +97,7 @@ def test_a_checkpoint_that_changes_while_it_is_read(studies, tmp_path, monkeypat
     assert head.bias.equal(newer.weights["head.bias"])
 
 
+@pytest.mark.slow
 def test_a_running_study_is_exported(cas, tiny_base, corpus_folder, fresh_home, tmp_path):
     what = ("--base", tiny_base(), "--data", corpus_folder, "--study", "live", "--workers", 1)
     command = cas.command("search", *what, "--budget", "1h", "--steps", 60, ray=False)

@@ -25,6 +25,7 @@ WANTED = [text for text in MIX if text in FLUENT]
 
 
 @pytest.mark.parametrize("family", tiny.SAMPLED)
+@pytest.mark.quick_for("bert", "gpt2", "xlnet")
 def test_a_share_keeps_the_fluent_texts_in_order(learned, family):
     assert Model(learned(family)).filter(iter(["", *MIX, " "]), "50%") == WANTED
 

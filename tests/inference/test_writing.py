@@ -21,6 +21,7 @@ def words(predictions):
 
 
 @pytest.mark.parametrize("family", tiny.SAMPLED)
+@pytest.mark.quick_for("bert", "gpt2", "xlnet")
 def test_predictions_are_whole_words_whatever_the_trailing_space(learned, family):
     model = Model(learned(family))
     predictions = model.predict("my card was", 6)

@@ -137,6 +137,7 @@ def test_a_bert_without_its_head_warns_and_trains(copy_of, caplog):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.quick_for("bert", "gpt2", "llama", "xlnet")
 def test_any_missing_or_misshapen_weight_is_an_error(copy_of, family):
     base = pin(copy_of(family))
     base.manifest.checksums.clear()  # As if the base had been published like this.

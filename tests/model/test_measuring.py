@@ -159,7 +159,7 @@ def after_training_on_random_words(base, **choices):
     ("family", "readout", "objective"),
     [*((*reader, "causal") for reader in SAMPLED_READERS), ("xlnet", "query", "permutation")],
 )
-@pytest.mark.quick_for("bert", "gpt2", "transfo-xl", "permutation")
+@pytest.mark.quick_for("bert", "permutation")
 def test_random_words_cannot_be_predicted(pinned, family, readout, objective):
     choices = {"readout": readout, "objective": objective, "rnns": RNNS}
     for perplexity in after_training_on_random_words(pinned(family), **choices):

@@ -130,6 +130,7 @@ def test_a_cluster_filters_as_one_process_does(cluster, cas, tiny_base, corpus_f
     assert (many, len(many)) == (one, 4)
 
 
+@pytest.mark.slow
 def test_final_training_is_shared_where_it_pays(search, monkeypatch):
     kinds, submit = [], Executor.submit
     monkeypatch.setattr(jobs, "pays_in_parallel", lambda *_: True)

@@ -36,6 +36,7 @@ def new_text(tmp_path_factory):
         ("transfo-xl", {"freeze": "embeddings"}),
     ],
 )
+@pytest.mark.quick_for("gpt_neox")
 def test_it_starts_as_the_model_ended(tiny_base, corpus_folder, new_text, tmp_path, family, layers):
     folder = tmp_path / "old"
     cas.train(

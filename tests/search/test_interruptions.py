@@ -23,6 +23,7 @@ def outcomes(view):
     return [[trial[key] for key in keys] for trial in view["trials"]]
 
 
+@pytest.mark.slow
 def test_stopped_in_three_ways_a_seeded_search_gives_the_same_trials(
     cas, background, flags, tmp_path, fresh_home, without_ray, monkeypatch, small_space
 ):

@@ -65,6 +65,7 @@ def test_a_limit_that_cannot_be_met_is_refused_with_the_least_that_can(tiny_base
     assert study["best"]["size_bytes"] <= study["limits"]["size_bytes"]
 
 
+@pytest.mark.slow
 def test_a_trained_model_can_be_cut_and_trained_on(tiny_base, corpus_folder, tmp_path):
     given = {"data": corpus_folder, "steps": 20}
     cuts = {"keep_blocks": "0,2", "feed_forward": 0.5, "vocabulary": "corpus", "precision": "int8"}

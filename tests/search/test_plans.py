@@ -46,6 +46,7 @@ def test_whole_runs_are_averaged_through_a_stop_and_the_figures_are_the_exports(
     assert figures["nats"] < study["best"]["network"]["test"]["nats"]
 
 
+@pytest.mark.slow
 def test_a_machine_that_slows_gets_a_new_plan_and_a_warning(search, monkeypatch, tmp_path):
     step = Trainer.train_step
 
@@ -90,11 +91,13 @@ def test_a_few_lines_get_a_warning_and_no_moves(search, short_runs, tmp_path):
 @pytest.mark.parametrize(
     "options", [{"blend": "none"}, {"strategy": "none"}, {"strategy": "paper"}]
 )
+@pytest.mark.quick_for("options2")
 def test_these_give_the_network_alone(search, options):
     best = search("10min", **{"steps": 1, "strategy": "start"} | options)["best"]
     assert (best["blend"], best["network"]) == ([], {key: best[key] for key in ("valid", "test")})
 
 
+@pytest.mark.slow
 def test_an_average_whose_member_is_gone_fails_and_an_unchanged_winner_is_not_scored_again(
     search, short_runs, fresh_home
 ):

@@ -51,6 +51,7 @@ def folder():
         return folder_of(studies.get("s"))
 
 
+@pytest.mark.slow
 def test_fewer_workers_are_honoured(stopped):
     assert cas.resume("s", workers=1)["state"] == "finished"
     with open_studies() as studies:
@@ -74,6 +75,7 @@ def test_a_missing_gpu_is_refused_before_anything_is_spent(stopped):
         assert studies.get("s").spent_seconds == stopped["budget"]["spent_seconds"]
 
 
+@pytest.mark.slow
 def test_a_moved_home_resumes_without_its_cache_or_the_bases_folder(
     search, tiny_base, fresh_home, tmp_path, monkeypatch
 ):
@@ -149,6 +151,7 @@ def test_bases_with_different_tokenizers_race_on_the_same_text(search, tiny_base
 
 
 @pytest.mark.parametrize("strategy", ["paper", "random", "tpe"])
+@pytest.mark.slow
 def test_every_strategy_runs_on_a_real_model(search, strategy):
     study = search(strategy=strategy)
     assert {trial["state"] for trial in study["trials"]} == {"complete"}

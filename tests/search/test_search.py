@@ -91,6 +91,7 @@ def test_status_repeats_the_result(cas, study):
     assert cas.json("status", NAME) == study
 
 
+@pytest.mark.slow
 def test_train_like_reuses_the_architecture(cas, study, flags, tmp_path):
     common = [*flags[2:], "--budget", "2min", "--steps", 2, "--out", tmp_path / "model"]
     trained = cas.json("train", "--like", NAME, *common)

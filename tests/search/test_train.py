@@ -133,6 +133,7 @@ def test_a_bad_keyword_is_refused(train, options, says):
         train(**options)
 
 
+@pytest.mark.slow
 def test_two_run_side_by_side_and_each_exports_on_a_signal(background, flags, tmp_path):
     """One is first held up for a while, which costs it nothing."""
     long = [*flags, "--budget", "1h", "--steps", 10**6]

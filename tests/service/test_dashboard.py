@@ -238,6 +238,7 @@ def test_typed_words_are_coloured_by_their_surprise(studies, page, tiny_base):
         expect(page.locator(".live-responses-table")).to_contain_text("logprob")
 
 
+@pytest.mark.slow
 def test_a_real_study_shows_its_front_and_steps_and_can_be_taken_away(
     page, tiny_base, corpus_folder, fresh_home, without_ray
 ):

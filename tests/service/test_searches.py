@@ -78,6 +78,7 @@ def refused(response, status):
     return response.json()["detail"]
 
 
+@pytest.mark.slow
 def test_a_polled_search_finishes_and_its_model_scores(root, searches, cas, tmp_path):
     with open_studies() as studies, in_thread(studies, root=root, most=1) as client:
         body = SEARCH | {"strategy": "coordinate", "steps": 2, "space": "small.toml"}

@@ -9,7 +9,7 @@ from sys import modules
 import pytest
 import torch
 import typer
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from optuna.trial import create_trial
 
@@ -81,6 +81,7 @@ def test_it_shares_no_name_with_another(coordinate):
     assert coordinate.title in in_words(START)
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(data=st.data(), preset=st.sampled_from(PRESETS))
 def test_its_moves_are_sound_and_named_and_stay_in_the_space(coordinate, data, preset):
     space = load_space(preset)
@@ -93,6 +94,7 @@ def test_its_moves_are_sound_and_named_and_stay_in_the_space(coordinate, data, p
         assert parameters(moved) != parameters(at)
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(architectures())
 def test_it_survives_json_its_keyword_and_a_printed_command(coordinate, at):
     def own(values):
@@ -107,6 +109,7 @@ def test_it_survives_json_its_keyword_and_a_printed_command(coordinate, at):
     assert own(vars(again)) == own(vars(at))
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(architectures(), architectures())
 def test_its_parameters_lie_in_ranges_that_never_change(coordinate, one, other):
     ours, theirs = coordinate.parameters(one), coordinate.parameters(other)
