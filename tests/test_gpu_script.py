@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 # Every dependency of CAS that installing torch and transformers does not bring.
 ABSENT = (
     "alembic chardet fastapi jiwer json_stream optuna platformdirs plotly pooch psutil pyarrow "
@@ -12,6 +14,7 @@ ABSENT = (
 )
 
 
+@pytest.mark.slow
 def test_it_needs_only_torch_and_transformers():
     program = (
         f"import sys; sys.modules.update(dict.fromkeys({ABSENT.split()}));"

@@ -53,6 +53,7 @@ def endless_base(folder):
         (endless_base, "from 1 to 512"),
     ],
 )
+@pytest.mark.quick_for("swelling_zip", "endless_base")
 def test_it_is_refused(cas, tiny_base, corpus_folder, tmp_path, make, says):
     sound = {"--base": tiny_base(), "--data": corpus_folder, "--budget": "1h"}
     flags = (f"{flag}={value}" for flag, value in (sound | dict([make(tmp_path)])).items())

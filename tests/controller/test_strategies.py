@@ -36,6 +36,7 @@ def rounds(trials, stage):
 @every_strategy
 @settings(max_examples=12)
 @given(seconds=st.integers(30, 20_000), workers=st.integers(1, 4), depth=st.integers(1, 12))
+@pytest.mark.quick_for("coordinate", "paper", "start")
 def test_a_search_ends_with_a_model_and_one_winner_a_round(strategy, seconds, workers, depth):
     world = World(strategy, seconds, [workload(depth=depth)], workers)
     trials = world.play()

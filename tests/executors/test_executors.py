@@ -56,6 +56,7 @@ def test_one_worker_runs_job_after_job_in_a_process_of_its_own(executor, caplog)
 
 
 @pytest.mark.quick_for("local", "tune")
+@pytest.mark.slow
 def test_a_job_that_shows_progress_may_outlast_its_patience(executor):
     begin(executor, Scripted(seconds=5, patience_seconds=3.5))
     assert not executor.free

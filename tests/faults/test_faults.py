@@ -49,6 +49,7 @@ def test_killed_at_half_the_budget_a_search_has_the_other_half(tmp_path, tiny_ba
         scene.finish()
 
 
+@pytest.mark.slow
 def test_a_storm_of_faults_loses_no_trial_and_no_best_model():
     said = subprocess.check_output([sys.executable, "-m", "tests.faults.storm", "--faults", "12"])
     assert all(json.loads(said)[kind] for kind in ("kill", "full disk", "damaged file"))

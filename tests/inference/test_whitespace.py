@@ -36,6 +36,7 @@ def test_a_base_that_cannot_spell_it_is_refused(tiny_base, corpus_folder, withou
         library.search(tiny_base(), "1min", data=corpus_folder, keep_whitespace=True, dry_run=True)
 
 
+@pytest.mark.slow
 def test_a_model_trained_with_it_keeps_it(cas, tiny_base, tmp_path, without_ray):
     rows = ["  " + text.replace(" ", "\n    ", 1) for text in tiny.sentences(600)]
     folder, few = tmp_path / "model", library.texts(rows[:20])

@@ -95,6 +95,7 @@ def test_a_choice_that_the_plan_refuses_gives_way_to_a_smaller_base(have, search
     assert cas.load(study["study"]).score(["the cat"])
 
 
+@pytest.mark.slow
 def test_a_race_that_does_not_fit_leaves_the_favourite(have, search, too_slow, monkeypatch):
     have("distilgpt2", "gpt2")
     have(SMOL, "llama")

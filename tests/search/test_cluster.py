@@ -115,6 +115,7 @@ def test_a_home_that_the_nodes_do_not_share_is_refused(search, tmp_path, monkeyp
         search()
 
 
+@pytest.mark.slow
 def test_a_cluster_filters_as_one_process_does(cluster, cas, tiny_base, corpus_folder, tmp_path):
     lines = (corpus_folder / "train.txt").read_text().splitlines()
     (tmp_path / "in").mkdir()

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")
 STEPS = 120
 
 
+@pytest.mark.slow
 def test_a_group_trains_as_one_worker_through_a_loss_and_a_change_of_size(
     background, tiny_base, corpus_folder, tmp_path
 ):

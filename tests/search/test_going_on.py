@@ -54,6 +54,7 @@ def test_it_starts_as_the_model_ended(tiny_base, corpus_folder, new_text, tmp_pa
         assert_close(*odds)
 
 
+@pytest.mark.slow
 def test_a_study_is_brought_up_to_date_and_reports_on_both_texts(
     tiny_base, corpus_folder, new_text, tmp_path, fresh_home
 ):

@@ -52,6 +52,7 @@ def test_no_move_outgrows_a_limit(tiny_base, corpus_folder):
     assert 0 < study["best"]["latency_seconds"] < 5
 
 
+@pytest.mark.slow
 def test_a_limit_that_cannot_be_met_is_refused_with_the_least_that_can(tiny_base, corpus_folder):
     def search(size):
         return cas.search(

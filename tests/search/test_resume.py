@@ -58,6 +58,7 @@ def test_fewer_workers_are_honoured(stopped):
         assert studies.get("s").settings.hardware.workers == 1
 
 
+@pytest.mark.slow
 def test_changed_data_is_refused_until_it_is_restored(stopped, text):
     original = (text / "train.txt").read_text()
     (text / "train.txt").write_text(original + "one more line\n")

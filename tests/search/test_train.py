@@ -32,6 +32,7 @@ def nats(model, corpus_folder):
     return pytest.approx(library.evaluate(model, corpus_folder)["nats"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_it_is_listed_runs_again_unnamed_and_leaves_no_weights(
     train, fresh_home, tmp_path, corpus_folder
 ):

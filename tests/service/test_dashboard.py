@@ -147,6 +147,7 @@ def test_the_page_follows_a_running_study(studies, client, page):
     expect(page.get_by_role("button", name="Resume")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_odd_and_large_studies_fit_a_phone(studies, client, page):
     cases = {
         "empty": [],
@@ -214,6 +215,7 @@ def test_behind_nginx_with_a_token_a_search_is_started_and_stopped(
             client.post("/api/v1/studies/xlnet-small-train/stop")
 
 
+@pytest.mark.slow
 def test_typed_words_are_coloured_by_their_surprise(studies, page, tiny_base):
     model = cas_package.load(tiny_base("gpt2"))
     words = model.score("the <b> cat", per_word=True)[0]["per_word"]
@@ -343,6 +345,7 @@ def test_refusals_show_where_they_can_be_mended(studies, page, corpus_folder):
         expect(page.locator("dialog").get_by_role("alert")).to_contain_text("files are not in")
 
 
+@pytest.mark.slow
 def test_an_outlier_and_a_move_that_never_ran_are_readable(studies, client, page):
     unrun = make_trial(2, state="pruned", progress=Progress(), error="The budget ran out first.")
     wild = make_trial(4, state="pruned", nats=8.0, gain=-math.log(14.8))
