@@ -14,6 +14,8 @@ _TIMING_SHARE = 0.003
 _TIMED_WORDS = (250, 5000)
 _FIRST_SHARE, _LAST_SHARE = 0.05, 0.08
 """Of the limit: scoring is first timed after so much, and last with so much left."""
+_SUSPECT = 3
+"""A timing this much slower is taken again: one stall in the first would end the training."""
 _SETTLING_SECONDS = 3.0
 _REPLANNING_SHARE = 0.4
 
@@ -61,7 +63,10 @@ class Deadline:
         words = min(
             max(_TIMING_SHARE * job.limit_seconds / word_seconds, _TIMED_WORDS[0]), _TIMED_WORDS[1]
         )
-        self.timed(token_seconds(model, valid, int(words)))
+        seconds = token_seconds(model, valid, int(words))
+        if seconds > _SUSPECT * self._slowdown * pace.token_seconds:
+            seconds = min(seconds, token_seconds(model, valid, int(words)))
+        self.timed(seconds)
 
     def timed(self, seconds_for_a_token: float) -> None:
         job, pace = self._job, self._job.pace
