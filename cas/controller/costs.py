@@ -1,6 +1,7 @@
 """What an architecture costs in time, memory and disk, worked out from its footprint."""
 
 import math
+from bisect import bisect
 from dataclasses import dataclass
 
 from cas.errors import InputError
@@ -23,6 +24,8 @@ _COMPILING_SECONDS = 300
 _UNTUNED_SHARE = 0.02
 _COUNTING_SHARE = 0.1
 """Of the budget, at most, for counting n-grams."""
+_FITTED_WORDS = 60_000
+"""About as many as a blend is fitted on. On fewer, the time goes nearly as their square root."""
 
 
 class Cost:
@@ -96,15 +99,18 @@ class Cost:
         blend = self._workload.blend
         return min(blend.counting_seconds, _COUNTING_SHARE * budget_seconds) if blend else 0
 
-    def preparing_seconds(self, budget_seconds: float) -> float:
-        """To load the winner, make its blend, and score any old text."""
-        fitting = self._workload.blend.fitting_seconds if self._workload.blend else 0
+    def _fitting_seconds(self, words: float) -> float:
+        blend, most = self._workload.blend, min(self._workload.valid_words or 1, _FITTED_WORDS)
+        return blend.fitting_seconds * math.sqrt(min(1, words / most)) if blend else 0
+
+    def preparing_seconds(self, budget_seconds: float, words: float = math.inf) -> float:
+        """To load the winner, make its blend on so much validation text, and score any old text."""
         loading = self.checkpoint_bytes / _DISK_BYTES_PER_SECOND + _DISPATCH_SECONDS
         old_text = self.scoring_seconds(1.3 * self._workload.old_text_tokens)
         return (
             loading
             + self.counting_seconds(budget_seconds)
-            + fitting
+            + self._fitting_seconds(words)
             + old_text
             + self._weighing_seconds
         )
@@ -134,13 +140,21 @@ class Cost:
 
     def finish_seconds(self, budget_seconds: float, sample_words: int) -> float:
         """Set aside for the blend and the figures. A part is no smaller than the trials' sample."""
-        preparing = self.preparing_seconds(budget_seconds)
+        words = math.inf if self.scores_in_full(budget_seconds) else sample_words
+        preparing = self.preparing_seconds(budget_seconds, words)
         preparing += self.untuned_reserve(budget_seconds, sample_words)
-        if self.scores_in_full(budget_seconds):
-            return _FINISH_MARGIN * (preparing + self.figures_seconds()) + SHUTDOWN_SECONDS
-        least = _FINISH_MARGIN * (preparing + self.figures_seconds(sample_words))
+        least = _FINISH_MARGIN * (preparing + self.figures_seconds(words))
         # A part is cut to the time that is left, so only the least one needs a margin.
-        return max(least, preparing + budget_seconds / 10) + SHUTDOWN_SECONDS
+        ample = preparing + budget_seconds / 10 if words < math.inf else 0
+        return max(least, ample) + SHUTDOWN_SECONDS
+
+    def part_words(self, seconds: float, budget_seconds: float) -> int:
+        """Of each held-out split: the most that a finish of `seconds` has comfortable time for."""
+
+        def needed(words: int) -> float:
+            return self.preparing_seconds(budget_seconds, words) + self.figures_seconds(words) / 0.9
+
+        return bisect(range(1, self._workload.held_out_tokens), seconds, key=needed)
 
     @property
     def trainable_parameters(self) -> int:

@@ -124,7 +124,7 @@ class JobMaker:
         return ScoreJob(
             **self._shared(trial),
             limit_seconds=left,
-            words=None if fits else max(least, int(0.9 * scoring / price.figures_seconds(1))),
+            words=None if fits else max(least, price.part_words(left - reserve, planned)),
             least_words=least,
             untuned_seconds=price.untuned_seconds(least),
             reserve_seconds=reserve,
