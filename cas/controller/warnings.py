@@ -43,16 +43,19 @@ def _of_finish(plan: Plan, trials: Sequence[Trial], best: Best, spent: float) ->
     if not best.test:
         yield "No time was left for the winner's full figures: use `cas eval`."
     if spent < _WELL_SPENT and not steps:
-        yield f"Only {int(100 * spent)}% of the budget was spent. {_why_no_more(trials)}"
+        why = _why_no_more(trials, (1 - spent) * plan.allowance.together_seconds)
+        yield f"Only {int(100 * spent)}% of the budget was spent. {why}"
 
 
-def _why_no_more(trials: Sequence[Trial]) -> str:
+def _why_no_more(trials: Sequence[Trial], seconds_left: float) -> str:
     last = next(trial for trial in reversed(trials) if not trial.proposal.averages)
     progress, schedule = last.progress, last.proposal.schedule
     if last.error:
         return f"Its last trial ended early: {last.error}"
     if progress.fraction >= 1 and progress.steps < (schedule.steps or 0):
         return "Scoring the winner took less time than was set aside for it."
+    if last.proposal.stage == "rerun" and seconds_left < progress.train_seconds:
+        return "The rest would not pay for another whole run."
     if last.proposal.stage == "rerun":
         return "No untried move promises a gain, and further runs no longer improve their average."
     return "More training would only learn so small a text by heart."

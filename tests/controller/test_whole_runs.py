@@ -1,5 +1,6 @@
 """The search where the budget outlasts the text."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -66,7 +67,15 @@ def test_the_budget_is_spent_or_the_study_says_why_not(seconds, noise):
     world.play()
     spent = 1 - (world.seconds_left - world.finish_seconds) / seconds
     assert spent < 1.01
-    assert spent >= 0.95 or "no longer improve" in warnings(world, spent)
+    assert spent >= 0.95 or re.search("no longer improve|another whole", warnings(world, spent))
+
+
+def test_a_remainder_too_short_for_a_run_is_not_blamed_on_the_average():
+    world = World("coordinate", 100, SMALL)
+    last = [trial for trial in world.play() if trial.proposal.stage == "rerun"][-1]
+    run = last.progress.train_seconds / world.plan.allowance.together_seconds
+    assert "another whole run" in warnings(world, 1 - 0.9 * run)
+    assert "no longer improve" in warnings(world, 1 - 1.1 * run)
 
 
 def test_no_move_is_tried_on_a_few_validation_words():
