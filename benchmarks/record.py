@@ -81,6 +81,7 @@ SETTINGS = [
     Setting("bert-tiny", "ptb", 3_000_000, "shift", ("rnn", "readout"), 1, (0.2,)),
     Setting(SMOL, "ptb:200000", 12_000, "shift", ("freeze", "adapter", "rnn", "learning rate")),
     Setting("bert-base", "ptb", 14_000, "query", ("readout", "adapter")),
+    Setting("bert-tiny", "stpo:25000", None, "query", LAYERS),
 ]
 
 

@@ -19,6 +19,9 @@ LONGER, SHORTER = "length up", "length down"
 
 _REACH = {"parameters": 1.5, "tokens": 1.5, "1 + epochs": 1.0}
 """How far a record's lessons carry, in the natural logarithm of each."""
+_FOREIGN_TOKENS, _FOREIGN_REACHES = 1.8, 3.0
+"""A base that needs so many tokens for a word does not know the language, and has far more to
+learn. Moves that were recorded on the other sort of text count as so many reaches away."""
 _DOUBT_NATS = 0.01
 """Of a gain on new text: this much at a record's own place, and as much again for each reach."""
 _MOST_DOUBT_NATS = 0.03
@@ -121,8 +124,11 @@ class Belief(NamedTuple):
 class Priors:
     """For a base of this size that trains so long on so much text, from the nearest records."""
 
-    def __init__(self, parameters: int, corpus_tokens: int, tokens: float) -> None:
+    def __init__(
+        self, parameters: int, corpus_tokens: int, tokens: float, tokens_per_word: float = 1
+    ) -> None:
         self._place = parameters, max(1, tokens), 1 + tokens / corpus_tokens
+        self._is_foreign = tokens_per_word > _FOREIGN_TOKENS
 
     def distance(self, record: Record) -> float:
         tokens = record.reference.tokens
@@ -130,8 +136,12 @@ class Priors:
         logs = (math.log(ours / theirs) for ours, theirs in zip(self._place, place, strict=True))
         return math.hypot(*(log / reach for log, reach in zip(logs, _REACH.values(), strict=True)))
 
-    def _pooled(self, found: Iterable[tuple[Record, float]]) -> Belief:
-        if not (pairs := [(self.distance(record), value) for record, value in found]):
+    def _pooled(self, found: Iterable[tuple[Record, float]], foreign_reaches: float = 0) -> Belief:
+        def distance_of(record: Record) -> float:
+            is_unlike = record.english == self._is_foreign
+            return math.hypot(self.distance(record), foreign_reaches * is_unlike)
+
+        if not (pairs := [(distance_of(record), value) for record, value in found]):
             return Belief(_UNRECORDED_NATS, _MOST_DOUBT_NATS)
         nearest, values = min(pairs)[0], [value for _, value in pairs]
         weights = [math.exp(nearest**2 - distance**2) for distance, _ in pairs]
@@ -144,7 +154,8 @@ class Priors:
         return any(kind in gains for _, gains in _gains())
 
     def gain(self, kind: str) -> Belief:
-        return self._pooled((r, gains[kind]) for r, gains in _gains() if kind in gains)
+        found = ((r, gains[kind]) for r, gains in _gains() if kind in gains)
+        return self._pooled(found, _FOREIGN_REACHES)
 
     @property
     def slope(self) -> float:
@@ -169,4 +180,5 @@ def _slopes() -> Iterator[tuple[Record, float]]:
 
 
 def priors_of(base: BasePlan) -> Priors:
-    return Priors(base.traits.parameters, base.workload.train_tokens, base.tokens)
+    text = base.workload
+    return Priors(base.traits.parameters, text.train_tokens, base.tokens, text.tokens_per_word)

@@ -36,6 +36,19 @@ def test_the_nearest_record_counts_most_and_a_far_one_leaves_more_doubt(table):
     assert Priors(10**6, 10**6, 10**6).gain("rnns down").mean == pytest.approx(-0.05, abs=1e-3)
 
 
+def test_moves_on_a_language_that_the_base_does_not_know_go_by_records_of_one(table):
+    table(record(10**6, rnn=0.01), replace(record(10**6, rnn=0.2), english=False))
+    known, foreign = (Priors(10**6, 10**6, 10**6, each).gain("rnns up") for each in (1.2, 2.3))
+    assert (known.mean, foreign.mean) == pytest.approx((0.01, 0.2), abs=1e-3)
+
+
+@pytest.mark.parametrize("speed", range(2000, 12_000, 1000))
+def test_no_timing_freezes_a_small_base_on_a_language_that_it_does_not_know(speed):
+    german = replace(replay.bert("bert-tiny", 2, 128, 51_000, speed, speed), tokens_per_word=2.3)
+    start = World("start", 290, [german]).plan.bases[0].start
+    assert not (start.frozen or start.frozen_embeddings)
+
+
 def test_the_start_takes_a_move_only_if_its_gain_repays_its_speed(table):
     for gain, expected in ((0.03, ("shift", 1)), (0.3, ("query", 0))):
         table(record(10**6, rnn=0.1, query=gain))
