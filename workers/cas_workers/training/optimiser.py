@@ -1,5 +1,6 @@
 """Fused AdamW whose state is kept by parameter name, so that another architecture can take it."""
 
+import math
 from collections.abc import Mapping
 from inspect import unwrap
 
@@ -13,9 +14,19 @@ _BETAS = (0.9, 0.98)
 _MAX_GRADIENT_NORM = 1.0
 _RNN_RATE_TIMES_WIDTH = 0.4
 """A new RNN has everything to learn, so it does not share a large base's small learning rate."""
-_ADAPTER_RATE = 8
-"""An adapter's step moves its matrix far less than the matrix's own step would."""
+_ADAPTER_BOOSTS, _WIDTH_PER_BOOST, _YOUNG_STEPS = (8, 24), 32, 500
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def adapter_boost(width: int, age: int) -> float:
+    """An adapter's learning rate, as a multiple of the base's.
+
+    Its step moves a matrix far less than the matrix's own step would: the more so in a wide base,
+    and while its factors, one of which starts at zero, are still small.
+    """
+    least, most = _ADAPTER_BOOSTS
+    fading = math.sqrt(_YOUNG_STEPS / max(_YOUNG_STEPS, age))
+    return max(least, min(most, width / _WIDTH_PER_BOOST) * fading)
 
 
 class _EagerAdamW(torch.optim.AdamW):
@@ -29,15 +40,16 @@ class Optimiser:
     def __init__(self, model: LanguageModel, weight_decay: float, precision: torch.dtype) -> None:
         self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
         rate = model.spec.architecture.learning_rate
-        rnn_rate = max(rate, _RNN_RATE_TIMES_WIDTH / model.backbone.width)
-        groups: dict[tuple[float, float], list[Tensor]] = {}
+        self._width = model.backbone.width
+        rnn_rate = max(rate, _RNN_RATE_TIMES_WIDTH / self._width)
+        groups: dict[tuple[float, float, bool], list[Tensor]] = {}
         for name, parameter in self._parameters.items():
-            own_rate = rate * _ADAPTER_RATE if name.endswith((DOWN, UP)) else rate
-            peak = rnn_rate if name.startswith("rnns.") else own_rate
-            groups.setdefault((peak, weight_decay * (parameter.ndim > 1)), []).append(parameter)
+            peak = rnn_rate if name.startswith("rnns.") else rate
+            key = peak, weight_decay * (parameter.ndim > 1), name.endswith((DOWN, UP))
+            groups.setdefault(key, []).append(parameter)
         listed = [
-            {"params": own, "peak": peak, "weight_decay": decay}
-            for (peak, decay), own in groups.items()
+            {"params": own, "peak": peak, "weight_decay": decay, "is_adapter": is_adapter}
+            for (peak, decay, is_adapter), own in groups.items()
         ]
         self._adam = _EagerAdamW(listed, betas=_BETAS, fused=True)
         self._scaler = torch.amp.GradScaler(model.device.type, enabled=precision == torch.float16)
@@ -58,7 +70,8 @@ class Optimiser:
         self._scaler.unscale_(self._adam)
         torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM, foreach=True)
         for group in self._adam.param_groups:
-            group["lr"] = share_of_peak_rate * group["peak"]
+            boost = adapter_boost(self._width, self.age) if group["is_adapter"] else 1
+            group["lr"] = share_of_peak_rate * group["peak"] * boost
         self._scaler.step(self._adam)
         self._scaler.update()
         self.age += 1
