@@ -1,7 +1,7 @@
 """Record the learning curves that the search takes its priors from. It takes hours, and resumes.
 
     python -m benchmarks.record [PATTERN ...]     record what is missing, as 'bert-tiny/*'
-    python -m benchmarks.record --write           put them in cas/controller/curves.json
+    python -m benchmarks.record --write           add them to cas/controller/curves.json
 
 Runs are counted in steps, so the machine's load changes no figure, and two commands can run side
 by side. Only validation text is scored, and no corpus here is one that the targets are judged on,
@@ -81,6 +81,7 @@ SETTINGS = [
     Setting("bert-tiny", "ptb", 3_000_000, "shift", ("rnn", "readout"), 1, (0.2,)),
     Setting(SMOL, "ptb:200000", 12_000, "shift", ("freeze", "adapter", "rnn", "learning rate")),
     Setting("bert-base", "ptb", 14_000, "query", ("readout", "adapter")),
+    Setting("bert-base", "ptb", 60_000, "query", ("adapter",)),
     Setting("bert-tiny", "stpo:25000", None, "query", LAYERS),
 ]
 
@@ -164,14 +165,24 @@ def record(setting, scratch):
     )
 
 
+def write_table():
+    """A new record replaces the one of its base, corpus and length. The others stay."""
+    new = [json.loads(setting.file.read_text()) for setting in SETTINGS if setting.file.exists()]
+    latest = {
+        (each["base"], each["corpus"], each["seeds"][0]["curve"][-1][0]): each
+        for each in (*json.loads(TABLE.read_text()), *new)
+    }
+    lines = (json.dumps(each, separators=(",", ":")) for each in latest.values())
+    TABLE.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
     if options.write:
-        lines = (setting.file.read_text() for setting in SETTINGS if setting.file.exists())
-        TABLE.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+        write_table()
         return
     FOLDER.mkdir(parents=True, exist_ok=True)
     for setting in SETTINGS:
