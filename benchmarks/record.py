@@ -82,6 +82,7 @@ SETTINGS = [
     Setting(SMOL, "ptb:200000", 12_000, "shift", ("freeze", "adapter", "rnn", "learning rate")),
     Setting("bert-base", "ptb", 14_000, "query", ("readout", "adapter")),
     Setting("bert-base", "ptb", 60_000, "query", ("adapter",)),
+    Setting("bert-base", "ptb", 240_000, "query", ("adapter",), 1, (0.25,)),
     Setting("bert-tiny", "stpo:25000", None, "query", LAYERS),
 ]
 
