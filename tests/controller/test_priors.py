@@ -117,6 +117,13 @@ def test_a_large_encoder_that_gets_few_tokens_starts_with_the_query_readout(seco
     assert World("start", seconds, [base]).plan.bases[0].start.readout == "query"
 
 
+@pytest.mark.parametrize(("seconds", "adapter"), [(180, 16), (5400, 0)])
+@pytest.mark.parametrize("speed", [130, 400])
+def test_a_large_encoder_starts_with_an_adapter_only_in_a_short_run(speed, seconds, adapter):
+    base = replay.bert("bert-base", 12, 768, 10**6, speed, 2 * speed)
+    assert World("start", seconds, [base]).plan.bases[0].start.adapter == adapter
+
+
 def test_dropout_waits_until_the_model_could_overfit():
     tiny = workload(depth=2).traits
     assert usual_dropout(tiny, 10**6, 5 * 10**6) == 0
