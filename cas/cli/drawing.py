@@ -123,7 +123,7 @@ def _base_rows(base: schemas.BasePlan, plan: schemas.Plan) -> list[tuple[str, st
     if not base.rounds:
         rounds = "whole runs, then their average" if base.whole_runs else _NO_ROUNDS
     training = (
-        f"up to {base.tokens:,} tokens ({base.epochs:.2f} epochs) at "
+        f"about {base.tokens:,} tokens ({base.epochs:.2f} epochs) at "
         f"{base.tokens_per_second:,.0f} tokens/s, in batches of {base.batch_tokens:,}"
     )
     scoring = (
