@@ -52,7 +52,7 @@ def files_on_disk(given: Iterable[str]) -> list[Path]:
     return list(dict.fromkeys(Path(os.path.realpath(file)) for file in files))
 
 
-def find(given: Iterable[str], notes: list[str]) -> list[Found]:
+def find(given: Iterable[str], notes: list[str], edition: int = 2) -> list[Found]:
     """What there is to read, in the order given and by name within a folder; each file once."""
     found: dict[tuple[Path, str | None], Found] = {}
     skipped: list[str] = []
@@ -66,10 +66,12 @@ def find(given: Iterable[str], notes: list[str]) -> list[Found]:
             found.setdefault((each.source.path.resolve(), each.source.member), each)
     if skipped:
         notes.append(f"Files of other kinds were left out: {listed(skipped)}.")
-    return _without_paperwork(list(found.values()), notes)
+    return _without_paperwork(list(found.values()), notes, edition)
 
 
-def own_splits(found: Sequence[Found], notes: list[str]) -> dict[Split, list[Source]]:
+def own_splits(
+    found: Sequence[Found], notes: list[str], edition: int = 2
+) -> dict[Split, list[Source]]:
     """The files by the split that their names give; empty unless they name train and another."""
     splits = _by_split(found, r"[\W_\d]+")
     if sum(map(len, splits.values())) < len(found):
@@ -95,10 +97,10 @@ def _by_split(found: Sequence[Found], boundary: str) -> dict[Split, list[Source]
     return splits
 
 
-def _without_paperwork(found: list[Found], notes: list[str]) -> list[Found]:
+def _without_paperwork(found: list[Found], notes: list[str], edition: int) -> list[Found]:
     """Leave out the README and licence of a data set. Among documents, they are documents."""
     data = [each for each in found if not _PAPERWORK.match(each.source.name)]
-    is_data_set = any(has_fields(each.source) for each in data) or own_splits(data, [])
+    is_data_set = any(has_fields(each.source) for each in data) or own_splits(data, [], edition)
     if len(data) == len(found) or not is_data_set:
         return found
     names = (each.source.name for each in found if _PAPERWORK.match(each.source.name))

@@ -66,6 +66,8 @@ class Reading:
     """Further fields that are wanted from each row."""
     skip_bad: bool = False
     """Whether a broken row is marked, and not refused."""
+    edition: int = 2
+    """1 reads files as earlier releases did, so that their studies find the same text."""
     note: Callable[[str], None] = lambda _: None
     """Is told each choice that the reader makes."""
 
