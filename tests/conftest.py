@@ -12,7 +12,7 @@ from hypothesis import settings
 from tests import tiny
 from tests.without_ray import PROGRAM, in_this_process
 
-pytest_plugins = ["tests.postgres"]
+pytest_plugins = ["tests.postgres", "tests.published"]
 
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
