@@ -15,7 +15,7 @@ import torch
 
 from cas.data.sources import DataSpec, open_corpus
 from cas.data.tokens import open_tokens, tokenise
-from cas.inference.model import open_model
+from cas.inference.opening import open_model
 from cas.model.evaluation import evaluate
 from cas.model.windows import token_nats
 from cas.records import Protocol

@@ -36,7 +36,7 @@ print("done", flush=True)
 """
 _DESCRIBE = """
 import sys
-from cas.inference.model import open_model
+from cas.inference.opening import open_model
 
 lexicon = open_model(sys.argv[1], "cpu").lexicon
 print(lexicon.file, lexicon.conventions.end_id, lexicon.conventions.unknown_id, sep="\\n")

@@ -56,6 +56,7 @@ def search(
     strategy: str = "coordinate",
     space: _Path | None = None,
     blend: Literal["auto", "none"] = "auto",
+    public_text: bool = False,
     max_latency: str | None = None,
     max_size: str | None = None,
     target: "Format" = "cas",
@@ -101,6 +102,7 @@ def train(
     old_data: _Paths = (),
     study: str | None = None,
     blend: Literal["auto", "none"] = "auto",
+    public_text: bool = False,
     workers: int | None = None,
     ray_address: str | None = None,
     device: str = "auto",
@@ -221,6 +223,7 @@ def export(
     *,
     format: "Format | None" = None,
     precision: "Precision | None" = None,
+    blend: Literal["auto", "none"] = "auto",
     trial: int | None = None,
     data: _Paths = (),
     storage: str | None = None,
@@ -242,7 +245,8 @@ def load(
     storage: str | None = None,
 ) -> "Model":
     """Open an exported folder, a study's best model so far, or an untuned base."""
-    from cas.inference.model import Model, open_model
+    from cas.inference.model import Model
+    from cas.inference.opening import open_model
 
     return Model(open_model(os.fspath(model), device, storage, keep_whitespace, precision))
 

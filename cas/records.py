@@ -520,6 +520,8 @@ class Settings:
     hardware: Hardware
     training: Training | None = None
     blend: bool = False
+    public_text: bool = False
+    """Whether the blend may keep phrases that only one document holds."""
     choice: str | None = None
     """Why `--base auto` took these bases."""
     conventions: tuple[Conventions, ...] = ()

@@ -95,6 +95,8 @@ class NewStudy(Body):
     """By default, the strategy's own preset."""
     blend: Literal["auto", "none"] = "auto"
     """Whether the winner is mixed with an n-gram model and a cache, where those help."""
+    public_text: bool = False
+    """Whether the text holds no secrets, so that the blend may keep its rare phrases."""
     max_latency: str | None = None
     """As 20ms: the most that scoring one text of 32 tokens may take, on one thread of the CPU."""
     max_size: str | None = None
@@ -203,6 +205,8 @@ class ExportRequest(Body):
     format: Format | None = None
     precision: Precision | None = None
     """Each is by default what the model was made for."""
+    blend: Literal["auto", "none"] = "auto"
+    """`none` leaves the blend out."""
     trial: int | None = None
     data: tuple[str, ...] = ()
     """What to measure any change on, if not the study's own validation text."""
@@ -305,6 +309,7 @@ def _study_flags(study: records.Study) -> str:
     words += [] if data.header is None else ["--header" if data.header else "--no-header"]
     words += ["--keep-whitespace"] * data.keep_whitespace
     words += [] if study.settings.blend else ["--blend", "none"]
+    words += ["--public-text"] * (study.settings.public_text and not data.is_named)
     hours = f"{study.total_seconds / 3600:.6f}".rstrip("0").rstrip(".")
     is_wall = study.budget_kind == "wall"
     budget = format_seconds(study.total_seconds) if is_wall else f"{hours}gpu-hours"

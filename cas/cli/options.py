@@ -54,6 +54,10 @@ Blend = Annotated[
     Literal["auto", "none"],
     Option(help="auto mixes in an n-gram model of the training text and a cache, where they help."),
 ]
+PublicText = Annotated[
+    bool,
+    Option("--public-text", help="The text holds no secrets, so the blend may keep rare phrases."),
+]
 Precision = Annotated[
     Literal["float32", "bfloat16", "int8"] | None,
     Option(help="Of the matrices, if not the model's own. The change in perplexity is shown."),

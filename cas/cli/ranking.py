@@ -83,7 +83,7 @@ def filter_rows(
     from cas.data.records import noted
     from cas.data.shards import check_copyable, copy_rows, find_shards
     from cas.inference.filtering import Ranker, RemoteRanker, parse_cut, select
-    from cas.inference.model import find_model
+    from cas.inference.opening import find_model
     from cas.inference.scoring import round_on
     from cas.records import Hardware
 
@@ -190,7 +190,7 @@ def rescore(
 ) -> None:
     """Choose the best of each list of a speech recogniser's hypotheses."""
     from cas.data.records import rereadable
-    from cas.inference.model import open_model
+    from cas.inference.opening import open_model
     from cas.inference.rescore.lists import read_lists
     from cas.inference.rescore.rescore import Rescored, given_weights
     from cas.inference.rescore.rescore import rescore as run

@@ -45,6 +45,7 @@ def search(
         str | None, Option(help="default, paper, paper-freeze, paper-lstm or a TOML file.")
     ] = None,
     blend: options.Blend = "auto",
+    public_text: options.PublicText = False,
     max_latency: Annotated[
         str | None, Option(help="As 20ms, to score a text of 32 tokens on one CPU thread.")
     ] = None,
@@ -130,6 +131,7 @@ def train(
     old_data: options.OldData = None,
     study: options.NewName = None,
     blend: options.Blend = "auto",
+    public_text: options.PublicText = False,
     workers: Annotated[
         int | None, Option(help="How many share each batch: by default one, or all of a cluster.")
     ] = None,

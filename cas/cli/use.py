@@ -58,7 +58,7 @@ def evaluate(
     from cas.cli.drawing import evaluation_lines
     from cas.cli.progress import Display
     from cas.inference.evaluation import evaluate_model
-    from cas.inference.model import open_model
+    from cas.inference.opening import open_model
 
     with Display() as display:
         result = evaluate_model(
@@ -130,7 +130,7 @@ def score(
         others=tuple(others.values()),
     )
     runs = bursts(input_path(file), reading)
-    from cas.inference.model import open_model
+    from cas.inference.opening import open_model
     from cas.inference.scoring import score_rows
 
     loaded = open_model(model, device, storage, keep_whitespace)

@@ -55,6 +55,10 @@ class DataSpec:
         shared = ("field", "encoding", "keep_whitespace", "header", "read_as")
         return Reading(**{name: getattr(self, name) for name in shared}, note=note)
 
+    @property
+    def is_named(self) -> bool:
+        return self.paths[0] in NAMED
+
     def absolute(self) -> "DataSpec":
         """The same data, seen from any folder."""
         if _named(self):

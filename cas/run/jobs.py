@@ -129,6 +129,7 @@ class JobMaker:
             untuned_seconds=price.untuned_seconds(least),
             reserve_seconds=reserve,
             blend=self.folder.new_blend() if self.settings.blend else None,
+            public_text=self.settings.public_text,
             counting_seconds=max(1.5 * price.counting_seconds(planned), spare / 2),
             limits=self.settings.limits,
         )

@@ -61,6 +61,7 @@ def settings_for(request: schemas.StudyRequest, cwd_counts: bool = True) -> Sett
         blend=request.blend == "auto"
         and strategy_named(request.strategy).blends
         and target != "transformers",
+        public_text=request.public_text or data.is_named,
         limits=request.limits,
         target=target,
     )
@@ -80,6 +81,7 @@ def request_of(study: Study) -> dict[str, Any]:
         "strategy": "start" if settings.training else settings.strategy,
         "space": next((each for each in PRESETS if load_space(each) == settings.space), None),
         "blend": "auto" if settings.blend else "none",
+        "public_text": settings.public_text and not settings.data.is_named,
         "max_latency": limits.latency_seconds and f"{1e3 * limits.latency_seconds:g}ms",
         "max_size": limits.size_bytes and f"{limits.size_bytes / 1e6:g}MB",
         **{key: getattr(settings, key) for key in ("target", "seed", "steps")},

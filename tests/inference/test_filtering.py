@@ -14,7 +14,8 @@ from cas.cli.ranking import filter_rows
 from cas.data.shards import packed_file
 from cas.errors import InputError
 from cas.inference.filtering import Ranker, parse_cut
-from cas.inference.model import Model, open_model
+from cas.inference.model import Model
+from cas.inference.opening import open_model
 from tests import tiny
 from tests.data.reading import record_texts
 

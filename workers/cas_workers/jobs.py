@@ -147,6 +147,7 @@ class ScoreJob(ModelJob):
     """Of the limit, kept for that."""
     blend: Path | None = None
     """Where to write a blend, if one is wanted and helps."""
+    public_text: bool = False
     counting_seconds: float = math.inf
     limits: Serving = Serving()
 
