@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatch
 from functools import partial
@@ -38,6 +38,8 @@ TOKENIZER_FILES = (
     "sentencepiece.bpe.model",
 )  # fmt: skip
 _SMALL_FILES = ("*.json", "merges.txt", *TOKENIZER_FILES)
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 Check = Callable[[dict[str, Any]], object]
@@ -49,6 +51,17 @@ class Source:
     folder: Path
     revision: str | None = None
     """The Hub commit, or None for the user's own folder."""
+    adapter: Path | None = None
+    """The folder of a PEFT LoRA adapter, which is to be merged into the weights."""
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.adapter if self.adapter and _has_tokenizer(self.adapter) else self.folder
+
+    @property
+    def files(self) -> list[Path]:
+        folders = filter(None, (self.folder, self.adapter))
+        return [file for folder in folders for file in sorted(folder.iterdir()) if file.is_file()]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -63,6 +76,15 @@ def weight_files(folder: Path) -> list[Path]:
         if files and all(file.is_file() for file in files):
             return files
     return []
+
+
+def adapter_weights(folder: Path) -> Path:
+    for name in _ADAPTER_WEIGHTS:
+        if (folder / name).is_file():
+            return folder / name
+    raise InputError(
+        f"{folder} has {_ADAPTER_CONFIG} but no {_ADAPTER_WEIGHTS[0]}. Give the whole adapter."
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -96,6 +118,33 @@ def lasting_name(name: str) -> str:
 
 
 def locate(name: str, check: Check = len) -> Source:
+    """A model, with any adapter. That applies to the weights beside it, or the base it names."""
+    own = _locate_folder(name, check)
+    if not (file := own.folder / _ADAPTER_CONFIG).is_file():
+        return own
+    settings = read_json(file)
+    if (kind := settings.get("peft_type")) != "LORA":
+        raise InputError(
+            f"{name} is an adapter of type {kind}, and CAS applies only LoRA. Merge it with "
+            "PEFT's merge_and_unload(), and give the folder that you save."
+        )
+    adapter_weights(own.folder)
+    if weight_files(own.folder):
+        return replace(own, adapter=own.folder)
+    base, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
+    try:
+        found = _locate_folder(
+            f"{base}@{revision}" if revision and not Path(base).is_dir() else base, check
+        )
+    except InputError as error:
+        raise InputError(
+            f"{name} is an adapter for {base!r}: set base_model_name_or_path in its "
+            f"{_ADAPTER_CONFIG} to where that model is. {error}"
+        ) from None
+    return Source(found.folder, own.revision, own.folder)
+
+
+def _locate_folder(name: str, check: Check) -> Source:
     """An alias wins over a folder of the same name. Whatever is cached is used without asking."""
     folder = Path(name).expanduser()
     if name and name not in ALIASES and folder.is_dir():
@@ -126,14 +175,23 @@ def _cached(name: str, cache: Path | None) -> Path | None:
 
     repository, revision = _address(name)
     try:
-        found = try_to_load_from_cache(repository, "config.json", cache, revision)
+        model, adapter = (
+            try_to_load_from_cache(repository, file, cache, revision)
+            for file in ("config.json", _ADAPTER_CONFIG)
+        )
     except ValueError:
         return None
-    if not isinstance(found, str):
+    if not (found := [file for file in (model, adapter) if isinstance(file, str)]):
         return None
-    folder = Path(found).parent
-    has_tokenizer = any((folder / file).is_file() for file in TOKENIZER_FILES)
-    return folder if has_tokenizer and weight_files(folder) else None
+    folder = Path(found[0]).parent
+    is_whole = not isinstance(model, str) or (_has_tokenizer(folder) and weight_files(folder))
+    if isinstance(adapter, str):
+        is_whole = is_whole and any((folder / file).is_file() for file in _ADAPTER_WEIGHTS)
+    return folder if is_whole else None
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in TOKENIZER_FILES)
 
 
 def _own_cache() -> Path | None:
@@ -148,20 +206,25 @@ def _own_cache() -> Path | None:
 
 def _download(name: str, check: Check) -> Path:
     """File by file, as transformers does: some mirrors cannot list a revision's whole tree."""
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import errors, hf_hub_download, model_info
 
     from cas.model.backbones import outline
 
     repository, revision = _address(name)
     fetch = partial(hf_hub_download, repository, cache_dir=_own_cache())
     with _explained(name):
-        folder = Path(fetch("config.json", revision=revision)).parent
+        try:
+            folder = Path(fetch("config.json", revision=revision)).parent
+        except errors.RemoteEntryNotFoundError:
+            folder = Path(fetch(_ADAPTER_CONFIG, revision=revision)).parent
         files = [
             each.rfilename for each in model_info(repository, revision=revision).siblings or ()
         ]
-    outline(config := read_config(folder))  # Refuses an unsupported model before its weights.
-    check(config)
-    for patterns in ((*_SMALL_FILES, "model*.safetensors"), ("pytorch_model*.bin",)):
+    if "config.json" in files:
+        outline(config := read_config(folder))  # Refuses an unsupported model before its weights.
+        check(config)
+    first = (*_SMALL_FILES, *_ADAPTER_WEIGHTS, "model*.safetensors")
+    for patterns in (first, ("pytorch_model*.bin",)):
         with _explained(name):
             for file in files:
                 if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns):

@@ -22,6 +22,10 @@ def fetched(tiny_base, tmp_path, monkeypatch):
     asked, folder = [], tiny_base("llama")
     config = json.loads((folder / "config.json").read_text())
     changes = {"mamba": {"model_type": "mamba"}, "huge": HUGE}
+    (lora := tmp_path / "lora").mkdir()
+    (lora / "adapter_model.safetensors").write_text("weights")
+    named = {"peft_type": "LORA", "base_model_name_or_path": "a/b", "revision": "v1"}
+    (lora / "adapter_config.json").write_text(json.dumps(named))
 
     class Hub(BaseHTTPRequestHandler):
         def answer(self, status, body=b"", **headers):
@@ -33,8 +37,9 @@ def fetched(tiny_base, tmp_path, monkeypatch):
 
         def do_GET(self):
             parts = self.path.partition("?")[0].strip("/").split("/")
+            held = lora if "lora" in parts else folder
             if parts[0] == "api":
-                files = [{"rfilename": file.name} for file in folder.iterdir()]
+                files = [{"rfilename": file.name} for file in held.iterdir()]
                 return self.answer(200, json.dumps({"id": "a/b", "siblings": files}).encode())
             _, name, _, revision, file = parts
             commit = COMMITS.get(revision, revision)
@@ -42,8 +47,10 @@ def fetched(tiny_base, tmp_path, monkeypatch):
                 return self.answer(401, X_Error_Code=code)
             if commit not in COMMITS.values():
                 return self.answer(404, X_Error_Code="RevisionNotFound")
+            if not (held / file).exists():
+                return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
             asked.append(file)
-            body = (folder / file).read_bytes()
+            body = (held / file).read_bytes()
             if file == "config.json":
                 body = json.dumps(config | changes.get(name, {})).encode()
             return self.answer(200, body, X_Repo_Commit=commit, ETag=sha256(body).hexdigest())
@@ -70,6 +77,14 @@ def test_a_revision_can_be_named_and_is_cached_apart(fetched):
     assert [locate(name).revision for name in ("a/b", "a/b@v1")] == [*COMMITS.values()]
     fetched.clear()
     assert (locate("a/b@v1").revision, fetched) == (COMMITS["v1"], [])
+
+
+def test_an_adapter_comes_with_the_base_that_it_names(fetched):
+    source = locate("a/lora")
+    assert (source.folder, source.revision) == (locate("a/b@v1").folder, COMMITS["main"])
+    assert (source.adapter / "adapter_model.safetensors").is_file()
+    fetched.clear()
+    assert (locate("a/lora"), fetched) == (source, [])
 
 
 @pytest.mark.parametrize(
