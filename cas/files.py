@@ -17,6 +17,7 @@ from cas.errors import DamagedFileError, InputError
 
 PARTIAL = ".partial"
 UNSEALED = "00000000"
+_MOST_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 _SEAL = re.compile(rb'"cas_crc32":"(.{8})"')
 
 
@@ -109,6 +110,13 @@ def seal(path: Path) -> None:
         file.write(whole.encode())
 
 
+def read_seal(path: Path) -> str | None:
+    """The checksum that a sealed file claims, without reading it through. `read_note` checks it."""
+    with path.open("rb") as file:
+        found = path.suffix == ".safetensors" and _SEAL.search(_header(file))
+    return found[1].decode(errors="replace") if found else None
+
+
 def read_note(path: Path) -> tuple[Any, bool]:
     """The JSON that CAS put in a safetensors file's header, and whether the file is sealed.
 
@@ -131,7 +139,7 @@ def read_note(path: Path) -> tuple[Any, bool]:
 
 def _header(file: BinaryIO) -> bytes:
     length = file.read(8)
-    return length + file.read(int.from_bytes(length, "little"))
+    return length + file.read(min(int.from_bytes(length, "little"), _MOST_HEADER_BYTES))
 
 
 def _crc(file: BinaryIO, already_read: bytes = b"") -> str:

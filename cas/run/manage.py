@@ -19,7 +19,7 @@ from cas.controller.comparing import seed_name
 from cas.controller.strategies import strategy_named
 from cas.errors import CasError, ConflictError, InputError
 from cas.export.extras import check_extra
-from cas.files import check_new_folder
+from cas.outputs import check_folder
 from cas.pretrained.hub import lasting_name
 from cas.records import Hardware, Settings, Start, Study, Training
 from cas.store.folder import folder_of
@@ -40,7 +40,7 @@ def settings_for(request: schemas.StudyRequest, cwd_counts: bool = True) -> Sett
     """
     training, target = None, request.target
     if request.out:
-        check_new_folder(request.out)
+        check_folder(request.out)
         target = parse_flags(request.flags).get("target", target)
         training = Training(out=request.out.resolve(), flags=request.flags)
     if target == "onnx":

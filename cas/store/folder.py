@@ -1,5 +1,6 @@
 """A study's files: its pinned bases and the checkpoints that it still needs."""
 
+import json
 import shlex
 import shutil
 import uuid
@@ -9,9 +10,23 @@ from functools import lru_cache
 from pathlib import Path
 
 from cas.errors import DamagedFileError
-from cas.files import PARTIAL, atomic_folder, home, link_or_copy, read_note, stamp
+from cas.files import (
+    PARTIAL,
+    atomic_folder,
+    checksum,
+    home,
+    link_or_copy,
+    read_note,
+    read_seal,
+    stamp,
+)
 from cas.records import Best, Progress, Study
 from cas.values import from_json
+
+_STAMPED_NAMES = (
+    "README.md", "blend.safetensors", "config.json", "generation_config.json", "model.onnx",
+    "model.onnx.data", "model.safetensors", "tokenizer.json", "tokenizer_config.json",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +135,33 @@ def _saved(file: Path, _stamp: object) -> Progress | None:
         return None
 
 
+def describe_export(folder: Path) -> str:
+    """For `Training.exported`: the files that a study has just written, with their checksums."""
+    return json.dumps({file.name: _checksum(file, stamp(file)) for file in folder.iterdir()})
+
+
+def exported_files(study: Study) -> list[Path]:
+    """What `cas train` wrote to its `--out` and is unchanged. A resumed study may replace it."""
+    return [file for file, is_unchanged in _exported(study).items() if is_unchanged]
+
+
 def is_exported(study: Study) -> bool:
-    """Whether the `--out` folder of `cas train` is as the study left it."""
-    training = study.settings.training
-    return training is not None and training.exported == stamp(*sorted(training.out.glob("*")))
+    """Whether the `--out` folder of `cas train` still holds its model. The card may be edited."""
+    files = _exported(study)
+    return bool(files) and all(same or file.name == "README.md" for file, same in files.items())
+
+
+def _exported(study: Study) -> dict[Path, bool]:
+    """Each file that it wrote, and whether that is unchanged."""
+    if not ((training := study.settings.training) and training.exported):
+        return {}
+    if not training.exported.startswith("{"):  # Older studies hold one stamp of all the files.
+        files = [file for name in _STAMPED_NAMES if (file := training.out / name).is_file()]
+        return dict.fromkeys(files, stamp(*sorted(files)) == training.exported)
+    written = {training.out / name: crc for name, crc in json.loads(training.exported).items()}
+    return {f: f.is_file() and _checksum(f, stamp(f)) == crc for f, crc in written.items()}
+
+
+@lru_cache(maxsize=256)
+def _checksum(file: Path, _stamp: object) -> str:
+    return read_seal(file) or checksum(file)
