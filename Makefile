@@ -28,7 +28,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "CAS needs Python 3.11 or later: try make PYTHON=python3.11" >&2; exit 2; }
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[formats,onnx,ptb,postgres,dev]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[formats,lora,onnx,ptb,postgres,dev]'
 	@touch $@
 
 # Pin what a new environment resolves to today, keeping the line for torch.
@@ -36,6 +36,6 @@ constraints:
 	rm -rf build/pins
 	$(PYTHON) -m venv build/pins
 	grep -E '^(#|torch==)' constraints.txt > build/pins/kept.txt
-	build/pins/bin/pip install --quiet --constraint build/pins/kept.txt --editable '.[formats,onnx,ptb,postgres,dev]'
+	build/pins/bin/pip install --quiet --constraint build/pins/kept.txt --editable '.[formats,lora,onnx,ptb,postgres,dev]'
 	build/pins/bin/pip freeze --exclude-editable | grep -viE '^(torch==|nvidia|cuda|triton)' \
 		| cat build/pins/kept.txt - > constraints.txt
