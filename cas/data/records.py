@@ -22,7 +22,7 @@ from cas.data.reading.formats import check_has_fields, read_rows
 from cas.data.reading.json_rows import line_values
 from cas.data.reading.rows import Row, value_rows
 from cas.data.reading.source import Reading, Source
-from cas.data.reading.transcripts import id_alone, split_id
+from cas.data.reading.transcripts import id_fields, split_id
 from cas.data.text import clean_line, clean_row
 from cas.errors import InputError
 
@@ -77,7 +77,7 @@ def _piped(path: Path | None, reading: Reading) -> Iterator[Row]:
     with _opened(path) as pipe:
         lines = pipe_lines(pipe, label, reading)
         if reading.read_as or not (reading.field or reading.others):
-            wanted = id_alone(reading, label, is_kaldi := reading.read_as == "kaldi")
+            wanted = id_fields(reading, label, is_kaldi := reading.read_as == "kaldi")
             for number, line in lines:
                 own, text = split_id(line) if is_kaldi else (None, line)
                 yield Row(clean_line(text), number, others=(own,) * wanted)

@@ -1,5 +1,6 @@
 """What the rest of CAS knows of a corpus, and how its text is cleaned and cut into segments."""
 
+import html
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,8 +16,9 @@ UNSPACED = re.compile(
     "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Burmese, Khmer
     "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"  # kana, Han
 )
-_DEBRIS = re.compile("[\0\x1a\ufeff]")  # Padding, DOS's end of file, the marks of joined files.
+_CONTROL = re.compile("[\0\x1a\ufeff]")  # Padding, DOS's end of file, BOMs of joined files.
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_CHARACTER_REFERENCE = re.compile(r"&#?\w{1,32};")
 _TO_LAST_SPACE = re.compile(r"(?s).+(?=\s)")
 
 
@@ -47,7 +49,7 @@ class Corpus:
 
 
 def clean_line(text: str) -> str:
-    """The same text whichever program saved it: composed, and without debris or trailing space."""
+    """In NFC, without NULs, byte-order marks or trailing white space."""
     return _clean(text).rstrip()
 
 
@@ -57,10 +59,15 @@ def clean_row(text: str, indented: bool = False) -> str:
     return text if indented else text.lstrip()
 
 
+def unescape(text: str) -> str:
+    """`&apos;` becomes `'`. Unlike `html.unescape`, this leaves `x&region=1` alone."""
+    return _CHARACTER_REFERENCE.sub(lambda found: html.unescape(found[0]), text)
+
+
 def _clean(text: str) -> str:
     if text.isascii():
         return text.replace("\0", "").replace("\x1a", "")
-    text = _SURROGATE.sub("\ufffd", _DEBRIS.sub("", text))
+    text = _SURROGATE.sub("\ufffd", _CONTROL.sub("", text))
     return unicodedata.normalize("NFC", text.replace("\xa0", " "))
 
 

@@ -12,7 +12,7 @@ from cas.data.reading.source import Reading
 from cas.data.records import one_source, read_records
 from cas.data.shards import copy_rows
 from cas.data.sources import DataSpec, open_corpus, open_whole
-from cas.inference.rescore.recognisers import Options, placed_lists
+from cas.inference.rescore.recognisers import Options, located_lists
 
 
 def saved(path, content, encoding="utf-8"):
@@ -24,6 +24,13 @@ def saved(path, content, encoding="utf-8"):
 def parquet(rows):
     out = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(rows), out)
+    return out.getvalue()
+
+
+def arrow(rows, writer=pa.ipc.new_stream):
+    out, table = io.BytesIO(), pa.Table.from_pylist(rows)
+    with writer(out, table.schema) as file:
+        file.write_table(table, max_chunksize=3)
     return out.getvalue()
 
 
@@ -76,7 +83,7 @@ def record_texts(*given, **more):
 
 
 def json_values(path):
-    return [value for _, value in placed_lists(path, Options(reading=Reading()))]
+    return [value for _, value in located_lists(path, Options(reading=Reading()))]
 
 
 def copied(path, keep, field=None, encoding=None, column=None, **more):

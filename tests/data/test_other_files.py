@@ -12,7 +12,16 @@ from cas.data.reading.rows import Column
 from cas.data.reading.source import Reading
 from cas.data.records import read_records
 from cas.errors import InputError
-from tests.data.reading import as_lines, copied, open_whole, parquet, record_texts, saved, spec
+from tests.data.reading import (
+    arrow,
+    as_lines,
+    copied,
+    open_whole,
+    parquet,
+    record_texts,
+    saved,
+    spec,
+)
 
 TEXTS = ["my card is lost", "where's my money?", "close the account", "=1+1 is not two"]
 ROWS = [{"id": f"u{n}", "text": text} for n, text in enumerate(TEXTS)]
@@ -36,6 +45,12 @@ def workbook(*sheets):
 LINES = {
     "text": numbered("spk1-00{n} {text}\n"),
     "marked.txt": numbered("<s> {text} </s>\r\n"),
+    "digits.txt": numbered("00001001{n} {text}\n"),
+    "padded.txt": numbered("00{n} {text}\n"),
+    "kaldi/text": numbered("u{n} {text}\n"),
+    "gpt.txt": numbered("<|startoftext|>{text}<|endoftext|>\n"),
+    "ended.txt": numbered("{text} </s>\n"),
+    "bert.txt": numbered("[CLS] {text} [SEP]\n"),
     "both.txt": numbered("a_0{n}\t<s> {text} </s>\n"),
     "a.srt": numbered("{n}\n00:00:0{n},000 --> 00:00:0{n},900\n<i>{text}</i>\n\n"),
     "a.vtt": "WEBVTT\n\n"
@@ -56,8 +71,11 @@ TABLES = {
         *([["id", "text"], *(list(r.values()) for r in part)] for part in (ROWS[:1], ROWS[1:]))
     ),
     "a.tsv": numbered("utt_00{n}\t{text}\n"),
+    "wrapped.csv": "id,text\n" + numbered("{n},<s>{text}</s>\n"),
     "a.csv": "id,text\n" + numbered("{n},{text}\n"),
     "a.parquet": parquet(ROWS),
+    "a.arrow": arrow(ROWS),
+    "a.feather": arrow(ROWS, pa.ipc.new_file),
 }
 
 
@@ -96,7 +114,9 @@ def test_a_column_is_added_and_none_is_replaced(tmp_path, name):
         copied(path, lambda _: True, column=Column("id", float))
 
 
-@pytest.mark.parametrize("first", ["2020-01-0{n}", "{n}", "{n}.", "199{n}", "{n}th"])
+@pytest.mark.parametrize(
+    "first", ["2020-01-0{n}", "{n}", "{n}.", "199{n}", "2020010{n}", "9021{n}", "{n}th"]
+)
 def test_dates_and_numbered_lists_stay_text(tmp_path, first):
     lines = numbered(first + " {text}\n")
     assert record_texts(saved(tmp_path / "a.txt", lines)) == lines.splitlines()

@@ -16,6 +16,7 @@ from cas.data.reading import json_rows
 from cas.data.text import Segment, clean_row, cut
 from cas.errors import InputError
 from tests.data.reading import (
+    arrow,
     as_lines,
     copied,
     corpus_of,
@@ -45,6 +46,7 @@ SOUND = {
     "a.csv.gz": gzip.compress(TABLE.encode(), mtime=0),
     "a.zip": zipped({"a.csv": TABLE}),
     "a.parquet": parquet(ROWS),
+    "a.arrow": arrow(ROWS),
 }
 SYNTAX = [
     each.encode() for each in [*'",;\t\r\n[]{}:\\\0 ', "\\ud800", "null", "text", "sep=", "1e999"]
@@ -134,7 +136,7 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, texts, separator):
     out = io.StringIO()
     csv.writer(out, delimiter=separator).writerows([("n", "text"), *enumerate(texts)])
     path = saved(tmp_path / "a.csv", out.getvalue())
-    assert list(map(str.lstrip, record_texts(path))) == list(map(clean_row, texts))
+    assert record_texts(path) == [clean_row(text, indented=True) for text in texts]
     assert copied(path, lambda _: True) == path.read_bytes()
 
 

@@ -23,6 +23,7 @@ _NOT_TEXT = {
     rb"\xd0\xcf\x11\xe0": "an Office file. Save it as text or CSV",
     rb"\{\\rtf": "an RTF file. Save it as plain text",
     rb"PAR1\x15": "a Parquet file. Name it .parquet",
+    rb"ARROW1\x00\x00|\xff{4}": "an Arrow file. Name it .arrow",
     rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Give it as a file",
     rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it and give the folder",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with `git lfs pull`",
@@ -87,14 +88,14 @@ def _decoded(stream: Any, label: str, name: str, reading: Reading) -> Iterator[t
     for magic, kind in _NOT_TEXT.items():
         if re.match(magic, chunk):
             raise InputError(f"{label} is {kind}.")
-    while chunk and not reading.encoding and _settles_nothing(chunk):
+    while chunk and not reading.encoding and _is_plain_ascii(chunk):
         yield "utf-8", chunk.decode()
         chunk, line = stream.read1(_CHUNK_BYTES), line + chunk.count(b"\n")
     if not chunk:
         return
     if chunk[-1] > 127:  # The chunk may end inside a character.
         chunk += stream.readline(_CHUNK_BYTES)
-    codec = _keeping_mark(reading.encoding or detect(chunk), chunk)
+    codec = _codec_keeping_bom(reading.encoding or detect(chunk), chunk)
     if codec != "utf-8" and not reading.encoding:
         reading.note(f"{name} was read as {codec}. If that is wrong, give --encoding.")
     decoder = codecs.getincrementaldecoder(codec)()
@@ -121,12 +122,12 @@ def detect(data: bytes) -> str:
     return found["encoding"] or "utf-8"
 
 
-def _settles_nothing(chunk: bytes) -> bool:
+def _is_plain_ascii(chunk: bytes) -> bool:
     """ASCII reads the same in every encoding, but English in UTF-16 is ASCII with zero bytes."""
     return chunk.isascii() and not (0 in chunk and detect(chunk).startswith(("utf-16", "utf-32")))
 
 
-def _keeping_mark(encoding: str, start: bytes) -> str:
+def _codec_keeping_bom(encoding: str, start: bytes) -> str:
     """The codec that leaves a byte-order mark in the text, so that rows encode as they came."""
     codec = codecs.lookup(encoding).name.removesuffix("-sig")
     is_big = start.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))

@@ -6,11 +6,12 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
 from cas.data.reading.formats import FORMATS, has_fields
+from cas.data.reading.parquet import ARROW_SUFFIXES
 from cas.data.reading.rows import listed
 from cas.data.reading.source import COMPRESSED, Source, format_suffix, zip_members
 from cas.data.text import Split
@@ -21,8 +22,10 @@ _SPLIT_WORDS: dict[str, Split] = {
     **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_WHOLE_NAME = r"\.|-\d+-of-\d+"
+_TOPIC_WORDS = {"training", "testing"}
 _READABLE = (*FORMATS, *(f".{word}" for word in _SPLIT_WORDS))
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|copying|dataset_(infos?|dict))(\.|$)", re.IGNORECASE)
+_METADATA = re.compile(r"(readme|licen[cs]e|copying|dataset_(infos?|dict))(\.|$)", re.IGNORECASE)
 
 
 class NoSuchPathError(InputError):
@@ -60,52 +63,75 @@ def find(given: Iterable[str], notes: list[str], edition: int = 2) -> list[Found
         if not (paths := _matches(pattern)):
             raise NoSuchPathError(f"There is no file or folder {pattern}.")
         here = [each for path in paths for each in _contents(path, skipped)]
+        if edition == 1:
+            here = [each for each in here if each.source.suffix not in ARROW_SUFFIXES]
         if not here:
             raise InputError(f"{pattern} holds no text, tables or other files that CAS reads.")
         for each in here:
             found.setdefault((each.source.path.resolve(), each.source.member), each)
     if skipped:
         notes.append(f"Files of other kinds were left out: {listed(skipped)}.")
-    return _without_paperwork(list(found.values()), notes, edition)
+    return _without_metadata(list(found.values()), notes, edition)
 
 
 def own_splits(
     found: Sequence[Found], notes: list[str], edition: int = 2
 ) -> dict[Split, list[Source]]:
     """The files by the split that their names give; empty unless they name train and another."""
-    splits = _by_split(found, r"[\W_\d]+")
-    if sum(map(len, splits.values())) < len(found):
+    splits = _by_split(found, r"[\W_\d]+", _SPLIT_WORDS)
+    if _unplaced(found, splits):
         # Among other files, `train-times.txt` and `blood-test.txt` are only documents.
-        splits = _by_split(found, r"\.|-\d+-of-\d+")
+        splits = _by_split(found, _WHOLE_NAME, _SPLIT_WORDS)
+    placed_kinds = {source.suffix for sources in splits.values() for source in sources}
+    if edition > 1 and any(each.source.suffix in placed_kinds for each in _unplaced(found, splits)):
+        # Beside `billing` and `shipping`, so are `training` and `testing`.
+        splits = _by_split(found, _WHOLE_NAME, _SPLIT_WORDS.keys() - _TOPIC_WORDS)
     if "train" not in splits or len(splits) < 2:
         return {}
-    placed = {source for sources in splits.values() for source in sources}
-    if others := [str(each.within) for each in found if each.source not in placed]:
+    if others := [str(each.within) for each in _unplaced(found, splits)]:
         notes.append(f"Files that name no split were left out: {listed(others)}.")
     return splits
 
 
-def _by_split(found: Sequence[Found], boundary: str) -> dict[Split, list[Source]]:
+def _by_split(
+    found: Sequence[Found], boundary: str, split_words: Collection[str]
+) -> dict[Split, list[Source]]:
     splits: dict[Split, list[Source]] = {}
     for each in found:
         for part in each.within.parts:
             words = re.split(boundary, part.lower())
-            named = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+            named = {_SPLIT_WORDS[word] for word in words if word in split_words}
             if len(named) == 1:
                 splits.setdefault(named.pop(), []).append(each.source)
                 break
     return splits
 
 
-def _without_paperwork(found: list[Found], notes: list[str], edition: int) -> list[Found]:
-    """Leave out the README and licence of a data set. Among documents, they are documents."""
-    data = [each for each in found if not _PAPERWORK.match(each.source.name)]
-    is_data_set = any(has_fields(each.source) for each in data) or own_splits(data, [], edition)
-    if len(data) == len(found) or not is_data_set:
-        return found
-    names = (each.source.name for each in found if _PAPERWORK.match(each.source.name))
-    notes.append(f"Files about the data were left out: {listed(names)}.")
-    return data
+def _unplaced(found: Sequence[Found], splits: dict[Split, list[Source]]) -> list[Found]:
+    placed = {source for sources in splits.values() for source in sources}
+    return [each for each in found if each.source not in placed]
+
+
+def _without_metadata(found: list[Found], notes: list[str], edition: int) -> list[Found]:
+    """Leave out the files that describe a data set. Among documents, a README is a document."""
+    labels = {each.source.label for each in found}
+    kept = [each for each in found if edition == 1 or not _is_index(each.source, labels)]
+    data = [each for each in kept if not _METADATA.match(each.source.name)]
+    if any(has_fields(each.source) for each in data) or own_splits(data, [], edition):
+        kept = data
+    if left_out := labels - {each.source.label for each in kept}:
+        names = sorted({PurePath(label).name for label in left_out})
+        notes.append(f"Files about the data were left out: {listed(names)}.")
+    return kept
+
+
+def _is_index(source: Source, labels: Collection[str]) -> bool:
+    """Whether it is the bookkeeping of a Kaldi data folder, or of one that `datasets` saved."""
+    folder = source.label.removesuffix(source.name)
+    if f"{folder}utt2spk" in labels and f"{folder}text" in labels:
+        return source.name != "text"
+    is_saved = f"{folder}state.json" in labels and f"{folder}dataset_info.json" in labels
+    return is_saved and source.name.startswith(("state.json", "cache-"))
 
 
 def _expanded(given: str) -> Path:

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import IO, NamedTuple
 
 from cas.data.reading.decoding import TextFile, as_text
 from cas.data.reading.excel import copy_excel, excel_rows
 from cas.data.reading.json_rows import copy_document, extended_line, is_json_lines, json_rows
-from cas.data.reading.parquet import copy_parquet, parquet_rows
-from cas.data.reading.rows import EACH, Copying, Row
+from cas.data.reading.parquet import ARROW_SUFFIXES, copy_parquet, parquet_rows
+from cas.data.reading.rows import EACH, Copying, Row, take_sample
 from cas.data.reading.source import Reading, Source
+from cas.data.reading.subtitles import copy_subtitles, subtitle_rows
 from cas.data.reading.tables import extended_row, table_rows
-from cas.data.reading.transcripts import conllu_rows, copy_subtitles, line_rows, subtitle_rows
+from cas.data.reading.transcripts import are_wrapped, conllu_rows, line_rows, unwrap
 from cas.data.text import clean_line, clean_row
 from cas.errors import InputError
 
@@ -79,7 +81,7 @@ FORMATS = {
     **dict.fromkeys(("", ".txt", ".text", ".md", ".markdown", ".rst", ".tokens", ".raw"), TEXT),
     **dict.fromkeys((".csv", ".tsv", ".tab"), _of_lines(table_rows)),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), _JSON_LINES._replace(copy=_copy_json)),
-    **dict.fromkeys((".parquet", ".pq"), Format(parquet_rows, copy_parquet)),
+    **dict.fromkeys((".parquet", ".pq", *ARROW_SUFFIXES), Format(parquet_rows, copy_parquet)),
     **dict.fromkeys((".xlsx", ".xlsm"), Format(excel_rows, copy_excel)),
     **dict.fromkeys((".srt", ".vtt", ".ass", ".ssa"), Format(subtitle_rows, copy_subtitles, False)),
     ".conllu": _of_lines(conllu_rows, _with_comment, has_fields=False),
@@ -100,15 +102,24 @@ def check_has_fields(sources: Sequence[Source], reading: Reading) -> None:
     if reading.field is not None and not any(has_fields(each, reading) for each in sources):
         raise InputError(
             f"{sources[0].label} is read as plain text, which has no field {reading.field!r}. "
-            "Leave "
-            "out --field, or end the file's name in .csv, .tsv, .json, .jsonl or .parquet."
+            "Leave out --field, or end the file's name in .csv, .tsv, .json, .jsonl or .parquet."
         )
 
 
 def read_rows(source: Source, reading: Reading) -> Iterator[Row]:
-    """Every record, with its text made clean."""
+    """Every record, with its text cleaned."""
     kind = format_of(source, reading)
     clean = partial(clean_row, indented=reading.keep_whitespace) if kind.has_fields else clean_line
-    for row in kind.rows(source, reading):
-        if row.text is not None:
-            yield row._replace(text=clean(row.text))
+    rows: Iterator[Row] = (row for row in kind.rows(source, reading) if row.text is not None)
+    if kind.has_fields and reading.edition > 1:
+        rows = _unwrapped(rows, source, reading)
+    for row in rows:
+        yield row._replace(text=clean(row.text or ""))
+
+
+def _unwrapped(rows: Iterator[Row], source: Source, reading: Reading) -> Iterator[Row]:
+    sample = take_sample(rows, lambda row: len(row.text or ""))
+    if is_wrapped := are_wrapped([row.text for row in sample if row.text]):
+        reading.note(f"{source.name} was read without the start and end tokens around each row.")
+    for row in chain(sample, rows):
+        yield row._replace(text=unwrap(row.text or "")) if is_wrapped else row

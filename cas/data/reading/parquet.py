@@ -1,17 +1,17 @@
-"""Parquet. Rows stand in for lines, and are counted from 1."""
+"""Parquet and Arrow. A row's number, from 1, serves as its line number."""
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from cas.data.reading.rows import (
     EACH,
     Copying,
     Fields,
     Row,
-    choose_path,
+    choose_paths,
     flatten,
     take_sample,
     text_at,
@@ -20,7 +20,16 @@ from cas.data.reading.rows import (
 from cas.data.reading.source import Reading, Source, check_record, check_unpacked
 from cas.errors import InputError
 
+ARROW_SUFFIXES = (".arrow", ".feather")
 _BATCH_ROWS = 128
+
+
+class _Table(NamedTuple):
+    schema: Any
+    batches: Callable[[int, list[str] | None], Iterator[Any]]
+    """Record batches of at most this many rows, with these columns or all of them."""
+    writer: Callable[[IO[bytes], Any], Any]
+    """Opens a file of the same format, with this schema."""
 
 
 def parquet_rows(source: Source, reading: Reading) -> Iterator[Row]:
@@ -30,16 +39,16 @@ def parquet_rows(source: Source, reading: Reading) -> Iterator[Row]:
             values = ((n, row, "") for n, row in enumerate(_values(file, None, source), 1))
             yield from value_rows(values, reading, source.label)
             return
-        columns = [column.name for column in file.schema_arrow if _holds_text(column.type)]
+        columns = [column.name for column in file.schema if _holds_text(column.type)]
         if not columns:
             raise InputError(f"{source.label} has no column of strings. Give a file with text.")
         sample = take_sample(_rows(file, columns, source), lambda row: sum(map(len, row.values())))
         if not sample:
             return
-        name = choose_path(sample, reading, source.label)
-        columns = [column for column in columns if f"{name}.".startswith(f"{column}.")]
+        paths = choose_paths(sample, reading, source.label)
+        columns = [c for c in columns if any(f"{path}.".startswith(f"{c}.") for path in paths)]
         for number, fields in enumerate(_rows(file, columns, source), 1):
-            text = text_at(fields, name, source.label, number)
+            text = text_at(fields, paths, source.label, number)
             check_record(len(text), source.label, number, "Break the row up.")
             yield Row(text, number)
 
@@ -47,15 +56,14 @@ def parquet_rows(source: Source, reading: Reading) -> Iterator[Row]:
 def copy_parquet(source: Source, _: Reading, copying: Copying, out: IO[bytes]) -> None:
     """Write the kept rows, with all their columns."""
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
     with _opened(source) as file:
-        schema, start = file.schema_arrow, 0
+        schema, start = file.schema, 0
         if column := copying.column:
             column.refuse_if_among(schema.names)
             schema = schema.append(pa.field(column.name, pa.float64()))
-        with pq.ParquetWriter(out, schema) as writer:
-            for batch in file.iter_batches(batch_size=8192):
+        with file.writer(out, schema) as writer:
+            for batch in file.batches(8192, None):
                 places = range(start, start := start + len(batch))
                 if column:
                     batch = batch.append_column(
@@ -65,36 +73,68 @@ def copy_parquet(source: Source, _: Reading, copying: Copying, out: IO[bytes]) -
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[Any]:
+def _opened(source: Source) -> Iterator[_Table]:
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
+    is_arrow = source.suffix in ARROW_SUFFIXES
     with ExitStack() as stack:
         stream: IO[bytes] = stack.enter_context(source.open())
         if not stream.seekable():
             packed, stream = stream, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(packed, stream)
         try:
-            file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            _check_size(sum(group.total_byte_size for group in groups), source)
-            yield file
+            yield _arrow(stream) if is_arrow else _parquet(stream, source)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise  # The system's trouble, such as a full disk, and not the file's.
             raise InputError(
-                f"{source.label} is damaged, or is not Parquet ({str(error).strip()}). "
-                "Fetch or export it again."
+                f"{source.label} is damaged, or is not {'Arrow' if is_arrow else 'Parquet'} "
+                f"({str(error).strip()}). Fetch or export it again."
             ) from error
 
 
-def _rows(file: Any, columns: list[str], source: Source) -> Iterator[Fields]:
+def _parquet(stream: IO[bytes], source: Source) -> _Table:
+    import pyarrow.parquet as pq
+
+    file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    _check_size(sum(group.total_byte_size for group in groups), source)
+    return _Table(
+        file.schema_arrow,
+        lambda rows, columns: file.iter_batches(rows, columns=columns, use_threads=False),
+        pq.ParquetWriter,
+    )
+
+
+def _arrow(stream: IO[bytes]) -> _Table:
+    """The streaming format, which `datasets` saves, or the file format, also called Feather."""
+    import pyarrow as pa
+
+    stream.seek(0)
+    is_feather = stream.read(6) == b"ARROW1"
+
+    def reader() -> Any:
+        stream.seek(0)
+        return pa.ipc.open_file(stream) if is_feather else pa.ipc.open_stream(stream)
+
+    def batches(rows: int, columns: list[str] | None) -> Iterator[Any]:
+        file = reader()
+        for batch in map(file.get_batch, range(file.num_record_batches)) if is_feather else file:
+            batch.validate(full=True)  # Arrow otherwise trusts the offsets of a damaged file.
+            chosen = batch.select(columns) if columns else batch
+            yield from (chosen.slice(start, rows) for start in range(0, len(batch), rows))
+
+    writer = pa.ipc.new_file if is_feather else pa.ipc.new_stream
+    return _Table(reader().schema, batches, writer)
+
+
+def _rows(file: _Table, columns: list[str], source: Source) -> Iterator[Fields]:
     return map(flatten, _values(file, columns, source))
 
 
-def _values(file: Any, columns: list[str] | None, source: Source) -> Iterator[object]:
+def _values(file: _Table, columns: list[str] | None, source: Source) -> Iterator[object]:
     unpacked_bytes = 0
-    for batch in file.iter_batches(batch_size=_BATCH_ROWS, columns=columns, use_threads=False):
+    for batch in file.batches(_BATCH_ROWS, columns):
         # The footer gives sizes before repeated values are spelled out.
         unpacked_bytes += batch.nbytes
         _check_size(unpacked_bytes, source)

@@ -28,6 +28,12 @@ _TURNS = (
     "conversations.content",
     "conversation.content",
 )
+_ANSWERS = tuple(
+    key + within
+    for key in ("chosen", "response", "completion", "output", "answer")
+    for within in ("", ".content", ".value")
+)
+"""Where preference and instruction sets keep the reply that follows the turns."""
 _SAMPLE_ROWS = 500
 _SAMPLE_CHARACTERS = 1_000_000
 _WORD = re.compile(r"[^\W\d_]\S*")
@@ -146,14 +152,14 @@ def value_rows(values: Values, reading: Reading, label: str, ahead: bool = True)
     whole = [(value, fields) for _, value, fields, _ in sample if value is not BROKEN]
     if reading.skip_bad and any(isinstance(value, dict) for value, _ in whole):
         whole = [(value, fields) for value, fields in whole if isinstance(value, dict)]
-    path = choose_path((fields for _, fields in whole), reading, label) if whole else ""
+    paths = choose_paths((fields for _, fields in whole), reading, label) if whole else [""]
     names = {name: () for _, fields in whole for name in fields}
     others = [choose_field(names, name, label) for name in reading.others] if whole else []
-    if (split := _joined_at(whole[0][0], path) if whole else None) and path not in _TURNS:
+    if whole and paths[0] not in _TURNS and (split := _joined_at(whole[0][0], paths[0])):
         reading.note(f"Each list's texts were joined. For a row each, give --field '{split}'.")
     for line, value, fields, raw in chain(sample, flat):
         try:
-            text = None if value is BROKEN else text_at(fields, path, label, line)
+            text = None if value is BROKEN else text_at(fields, paths, label, line)
         except InputError:
             if not reading.skip_bad:
                 raise
@@ -215,25 +221,36 @@ def _collect(value: object, path: str, found: dict[str, list[str]]) -> None:
         found.setdefault(path, []).append("" if value is None else str(value))
 
 
-def choose_path(sample: Iterable[Fields], reading: Reading, label: str) -> str:
-    """As `choose_field`, for flattened rows. The path of a bare string is empty."""
+def choose_paths(sample: Iterable[Fields], reading: Reading, label: str) -> list[str]:
+    """The text's path in flattened rows, then that of a chat's answer if it is stored apart.
+
+    The path of a bare string is empty.
+    """
     columns: dict[str, list[str]] = {}
     for name, text in chain.from_iterable(fields.items() for fields in sample):
         columns.setdefault(name, []).append(text)
     if list(columns) == [""]:
-        return ""
-    name = choose_field(columns, reading.field, label)
+        return [""]
+    paths = [choose_field(columns, reading.field, label)]
     if reading.field is None:
-        reading.note(f"The text was taken from the field {name!r}.")
-    return name
+        if paths[0] in _TURNS and reading.edition > 1:
+            paths += [name for name in _ANSWERS if _mean_words(columns.get(name, ())) >= 1.5][:1]
+        reading.note(f"The text was taken from the field {', then '.join(map(repr, paths))}.")
+    return paths
 
 
-def text_at(fields: Fields, path: str, label: str, line: int) -> str:
-    """Empty if the row lacks that field."""
-    if path in fields:
-        return fields[path]
-    if fields.get("") or (not path and any(fields)):
-        raise InputError(
-            f"{label}, line {line}: the rows mix objects and bare values. Make them all alike."
-        )
-    return next((text for key, text in fields.items() if plain_name(key) == plain_name(path)), "")
+def text_at(fields: Fields, paths: Sequence[str], label: str, line: int) -> str:
+    """The text at the `paths` that `choose_paths` gave. Empty if the row lacks them."""
+    path, *answers = paths
+    text = fields.get(path)
+    if text is None:
+        if fields.get("") or (not path and any(fields)):
+            raise InputError(
+                f"{label}, line {line}: the rows mix objects and bare values. Make them all alike."
+            )
+        text = next((fields[key] for key in fields if plain_name(key) == plain_name(path)), "")
+    for answer in (fields.get(name, "") for name in answers):
+        # Some sets repeat the turns in the answer, or the answer in the turns.
+        if not text.endswith(answer):
+            text = answer if answer.startswith(text) else f"{text}\n{answer}"
+    return text

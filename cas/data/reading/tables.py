@@ -1,6 +1,7 @@
 """CSV and TSV."""
 
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -46,15 +47,14 @@ def table_rows(file: TextFile, reading: Reading, separator: str = "") -> Iterato
     layout = _find_layout(start, reading, separator)
     yield Row(None, 1, "".join(start[: layout.title_lines]))
     joint = layout.separator.replace(_ONE_COLUMN, "\t" if file.source.suffix != ".csv" else ",")
-    quoted = layout.separator != "\t" or _is_quoted(file, layout)
+    may_be_bare = layout.separator in ("\t|" if reading.edition > 1 else "\t")
+    quoted = not may_be_bare or _is_quoted(file, layout)
     if not quoted:
         reading.note(f"{name}: quotes were read as ordinary characters.")
     rows = _parse(file, layout, quoted=quoted)
-    if layout.header:
-        yield from (
-            Row(None, row.line, row.raw, tuple(layout.header), joint=joint)
-            for row in islice(rows, 1)
-        )
+    header = list(islice(rows, 1 if layout.header else 0))
+    for row in header:
+        yield Row(None, row.line, row.raw, tuple(layout.header or ()), joint=joint)
     sample = take_sample(rows, lambda row: len(row.raw))
     if not layout.header and not any(_holds_data(row, layout) for row in sample):
         return
@@ -64,29 +64,27 @@ def table_rows(file: TextFile, reading: Reading, separator: str = "") -> Iterato
         _check_spill(row, layout, len(names), label)
     column = _choose_column(names, sample, reading.field, label)
     others = [_choose_column(names, sample, each, label) for each in reading.others]
-    if layout.title_lines:
-        reading.note(f"{name}: the table was taken to begin at line {layout.title_lines + 1}.")
-    if not layout.header and reading.header is None:
-        reading.note(
-            f"{name} seems to have no header. Its column {names[column]} was read. If it has "
-            "one, give --header."
-        )
-    elif layout.header and reading.field is None:
-        reading.note(f"The text was taken from the field {names[column]!r}.")
-    if layout.header and reading.header is None and not _is_named(names[column], reading.field):
-        reading.note(
-            f"{name}: line {layout.title_lines + 1} was taken for a header. If it is data, give "
-            "--no-header."
-        )
+    _note_layout(name, layout, names[column], reading)
+    # A space after the separator in every row, as in `id, text`, is not indentation.
+    rests = (row.raw.partition(layout.separator)[2] for row in header + sample if any(row.values))
+    is_padded = column > 0 and all(rest.startswith(" ") for rest in rests)
+    keeps_indentation = reading.keep_whitespace and reading.edition > 1 and not is_padded
+    # In a table of one column, a row that equals the header is as likely to be a word of the text.
+    is_one_column = len(names) == 1 and reading.edition > 1
+    body = layout._replace(header=None) if is_one_column else layout
     for row in chain(sample, rows):
         try:
             _check_spill(row, layout, len(names), label)
-            text = _cell(row, column, len(names), label) if _holds_data(row, layout) else None
+            if reading.edition > 1:
+                _check_swallowed_ids(row, layout.separator, label)
+            text = _cell(row, column, len(names), label) if _holds_data(row, body) else None
         except InputError:
             if not reading.skip_bad:
                 raise
             yield Row("", row.line, row.raw, (None,) * len(others), is_bad=True)
             continue
+        if text and keeps_indentation:
+            text = _indentation(row, column, layout) + text
         found = tuple(row.values[c] if c < len(row.values) else None for c in others)
         gap = joint * (1 + max(0, len(layout.header or names) - len(row.values)))
         is_bare = (
@@ -95,8 +93,34 @@ def table_rows(file: TextFile, reading: Reading, separator: str = "") -> Iterato
         yield Row(text, row.line, row.raw, found, joint=QUOTE_FIRST * is_bare + gap)
 
 
-def _is_named(column: str, field: str | None) -> bool:
-    return plain_name(column) == plain_name(field or USUAL_FIELD)
+def _note_layout(file_name: str, layout: _Layout, column: str, reading: Reading) -> None:
+    first_line = layout.title_lines + 1
+    if layout.title_lines:
+        reading.note(f"{file_name}: the table was taken to begin at line {first_line}.")
+    if not layout.header and reading.header is None:
+        reading.note(
+            f"{file_name} seems to have no header. Its column {column} was read. If it has "
+            "one, give --header."
+        )
+    elif layout.header and reading.field is None:
+        reading.note(f"The text was taken from the field {column!r}.")
+    is_expected = plain_name(column) == plain_name(reading.field or USUAL_FIELD)
+    if layout.header and reading.header is None and not is_expected:
+        reading.note(
+            f"{file_name}: line {first_line} was taken for a header. If it is data, give "
+            "--no-header."
+        )
+
+
+def _indentation(row: _Cells, column: int, layout: _Layout) -> str:
+    """The spaces before an unquoted cell. `_parse` skips them, so as to read `a, "b, c"`."""
+    if column >= len(row.values) or f"{layout.separator} " not in layout.separator + row.raw:
+        return ""
+    cells = row.raw.rstrip("\r\n").split(layout.separator)
+    if len(cells) != len(row.values):  # Some are quoted.
+        cells = next(csv.reader(io.StringIO(row.raw, newline=""), delimiter=layout.separator))
+    cell, value = "".join(cells[column : column + 1]), row.values[column]
+    return cell.removesuffix(value) if cell.lstrip(" ") == value else ""
 
 
 def extended_row(row: Row, cell: str) -> str:
@@ -149,17 +173,36 @@ def _parse(file: TextFile, layout: _Layout, *, quoted: bool) -> Iterator[_Cells]
 
 
 def _is_quoted(file: TextFile, layout: _Layout) -> bool:
-    """Whether a TSV file's quotes are CSV's. Many programs write them as ordinary characters."""
+    """Whether quotes delimit cells. Between tabs or bars, they are often ordinary characters."""
     try:
-        return not any(map(_swallows_rows, _parse(file, layout, quoted=True)))
+        return not any(_swallows_rows(row, layout) for row in _parse(file, layout, quoted=True))
     except InputError:
         return False
 
 
-def _swallows_rows(row: _Cells) -> bool:
+def _swallows_rows(row: _Cells, layout: _Layout) -> bool:
     """Whether each of the several lines that a row spans is a whole row by itself."""
     lines = row.raw.rstrip("\r\n").split("\n")
-    return len(lines) > 1 and all(line.count("\t") == len(row.values) - 1 > 0 for line in lines)
+    return len(lines) > 1 and all(
+        line.count(layout.separator) == len(row.values) - 1 > 0 for line in lines
+    )
+
+
+def _check_swallowed_ids(row: _Cells, separator: str, label: str) -> None:
+    """Refuse a quoted cell whose lines open with the ids that the next rows would have."""
+    lines = [line for line in row.raw.splitlines() if line.strip()]
+    if len(lines) < 2 or not (first := re.fullmatch(r"(.{0,60}?)(\d{1,18})", row.values[0])):
+        return
+    prefix, digits = first.groups()
+    ids = (f"{prefix}{int(digits) + n:0{len(digits)}}" for n in range(len(lines)))
+    # A line that starts `2,000` starts with an amount.
+    starts = (re.escape(key + separator) + r"(?!\d{3}\b)" for key in ids)
+    if all(map(re.match, starts, lines)):
+        raise InputError(
+            f"{label}, line {row.line}: a quote here makes one cell of {len(lines)} lines, but "
+            f"their ids make them look like rows. If they are rows: {_QUOTING} If they are one "
+            "cell, save the table as JSON Lines."
+        )
 
 
 def _holds_data(row: _Cells, layout: _Layout) -> bool:
