@@ -8,7 +8,7 @@ import pytest
 from cas.errors import InputError
 from cas.inference.model import Model
 from cas.inference.rescore.lists import read_lists
-from tests.data.reading import as_lines, saved
+from tests.data.reading import as_lines, saved, zipped
 from tests.inference.test_rescoring import lists
 
 LISTS = {"u-a": [("my cart", -1.0), ("my card", -1.5)], "u-b": [("a dog", -0.5), ("", -2.25)]}
@@ -124,11 +124,74 @@ def test_the_gains_interval_is_a_bootstraps(learned):
     assert figures["wer_gain_interval"] == pytest.approx(bounds, abs=0.05 * np.ptp(bounds))
 
 
-def test_text_without_spaces_is_judged_by_its_characters(learned):
-    hyps = [{"text": "今天天汽很号", "score": -1}, {"text": "今天 天气很号", "score": -2}]
-    figures = Model(learned()).rescore([{"ref": "今天天气很好", "hyps": hyps}], weight=0)
-    assert (figures["wer_before"], figures["wer_oracle"], figures["unit"]) == (
-        2 / 6,
-        1 / 6,
-        "character",
-    )
+@pytest.mark.parametrize(
+    ("pairs", "errors", "length", "unit"),
+    [
+        ([("今天天气很好。", "今天 天汽很号。")], 2, 7, "character"),
+        ([("这个 project 的deadline是周五", "这个project的 dead line 是周四")], 3, 8, "mixed"),
+        ([("今天很好", "今天很号"), ("my card", "my cart")], 2, 6, "mixed"),
+        ([("my card", "mycard")], 2, 2, "word"),
+    ],
+)
+def test_errors_are_counted_in_words_and_in_the_characters_of_unspaced_scripts(
+    learned, pairs, errors, length, unit
+):
+    given = [{"ref": ref, "hyps": [{"text": text, "score": 0}]} for ref, text in pairs]
+    result = Model(learned()).rescore(given, weight=0)
+    assert (result["wer_before"], result["unit"]) == (errors / length, unit)
+
+
+def numbered_json(folder):
+    rows = ({"id": n, "hyps": [{"text": "a", "score": 0}]} for n in range(2))
+    return saved(folder / "a.jsonl", as_lines(map(json.dumps, rows)))
+
+
+@pytest.mark.parametrize(
+    ("write", "lines"),
+    [
+        *((write, ["it is cold", "0 degrees"]) for write in (moses, nemo, numbered_json)),
+        *((write, ["1 4 5", "0 9 2"]) for write in (moses, nemo)),
+        (hyporadise, ["it is cold", "None of them"]),
+    ],
+)
+def test_a_reference_that_starts_like_an_id_stays_with_its_line(tmp_path, write, lines):
+    found = read_lists(write(tmp_path), refs=saved(tmp_path / "refs", as_lines(lines)))
+    assert [each.ref for each in found] == lines
+
+
+def test_references_are_matched_to_numeric_ids_and_never_to_the_wrong_list(tmp_path):
+    def references(path, lines):
+        return [each.ref for each in read_lists(path, refs=saved(tmp_path / "r", as_lines(lines)))]
+
+    assert references(numbered_json(tmp_path), ["1 b", "0 a"]) == ["a", "b"]
+    three = saved(tmp_path / "best", as_lines(f"{n} ||| a ||| f ||| 0" for n in range(3)))
+    assert references(three, ["0 a", "1 b", "2 c"]) == ["a", "b", "c"]
+    with pytest.raises(InputError, match="ids that the lists do not have"):
+        references(three, ["utt-2 a", "utt-1 b", "utt-3 c"])
+    with pytest.raises(InputError, match=r"2 lines .* start with 'u-a'"):
+        references(espnet(tmp_path / "e"), ["u-a my card", "u-b a dog", "u-a my cart"])
+
+
+@pytest.mark.parametrize("key", ["1272-128104-000{n}", "speaker-{n}", "talk{n}-1"])
+def test_one_transcript_for_each_utterance_is_refused(tmp_path, key):
+    texts = ["my card has not come", "close the account now please", "why is there a fee"]
+    lines = (f"{key.format(n=n)} {text}" for n, text in enumerate(texts, 1))
+    with pytest.raises(InputError, match="one transcript for each utterance"):
+        list(read_lists(saved(tmp_path / "text", as_lines(lines))))
+
+
+def test_ranked_hypotheses_need_no_scores_and_may_be_in_an_archive(tmp_path):
+    text = "u-0000-10 my cart is lost\nu-0000-2 my card is lost\n"
+    for path in (saved(tmp_path / "text", text), saved(tmp_path / "a.zip", zipped({"t": text}))):
+        (one,) = read_lists(path)
+        assert [(hyp.text, hyp.score) for hyp in one.hyps] == [
+            ("my card is lost", -2),
+            ("my cart is lost", -10),
+        ]
+
+
+@pytest.mark.parametrize("reference", ["don &apos;t &#124; R &amp; D", "don 't | R & D"])
+def test_moses_escapes_are_undone(tmp_path, reference):
+    path = saved(tmp_path / "best", "0 ||| don &apos;t &#124; R &amp; D ||| lm: -4 ||| -1\n")
+    (one,) = read_lists(path, refs=saved(tmp_path / "refs", reference))
+    assert (one.hyps[0].text, one.word_errors()) == ("don 't | R & D", [0])

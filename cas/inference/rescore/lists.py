@@ -3,8 +3,9 @@
 import json
 import logging
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,11 +16,11 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from cas.data.reading.decoding import as_text
 from cas.data.reading.json_rows import line_values
 from cas.data.reading.source import Reading
-from cas.data.reading.transcripts import split_id
+from cas.data.reading.transcripts import split_id, starts_with_ids
 from cas.data.records import one_source, rereadable
-from cas.data.text import UNSPACED, clean_line, detect_unit
+from cas.data.text import UNSPACED, clean_line, unescape
 from cas.errors import InputError
-from cas.inference.rescore.recognisers import Options, Placed, placed_lists
+from cas.inference.rescore.recognisers import Located, Options, Position, located_lists
 
 Lists = str | os.PathLike[str] | Iterable[dict[str, Any]]
 Form = Literal["jsonl", "nbest", "kaldi", "trn"]
@@ -27,6 +28,7 @@ Form = Literal["jsonl", "nbest", "kaldi", "trn"]
 _log = logging.getLogger("cas")
 _FORM = 'Each list is {"id": ..., "ref": "...", "hyps": [{"text": "...", "score": -1.5}]}.'
 _MAX_SCORE = 1e30
+_OWN_UNIT = re.compile(rf"{UNSPACED.pattern}|[\u3001-\u303f\uff01-\uff65]")  # CJK punctuation too.
 
 
 def _writable(value: Any) -> Any:
@@ -48,32 +50,23 @@ class NBest(BaseModel, frozen=True, extra="allow"):
     hyps: Annotated[list[Hypothesis], Field(min_length=1)]
 
     @property
-    def is_unspaced(self) -> bool:
-        """Judged by its reference."""
-        return is_unspaced(self.ref or "")
-
-    @property
     def reference_words(self) -> int:
-        return len(units(self.ref or "", self.is_unspaced))
+        return len(units(self.ref or ""))
 
     def word_errors(self) -> list[int]:
         """Each hypothesis's edit distance from the reference. Case and punctuation count."""
         texts = (self.ref or "", *(each.text for each in self.hyps))
-        reference, *others = (" ".join(units(text, self.is_unspaced)) for text in texts)
+        reference, *others = (" ".join(units(text)) for text in texts)
         alignments = (jiwer.process_words(reference, each) for each in others)
         return [each.substitutions + each.deletions + each.insertions for each in alignments]
 
 
-def is_unspaced(text: str) -> bool:
-    return bool(UNSPACED.search(text)) and (
-        len(text.split()) == 1 or detect_unit(text) == "character"
-    )
+def units(text: str) -> list[str]:
+    """What errors are counted in: words, and the characters of scripts written without spaces.
 
-
-def units(text: str, by_character: bool) -> list[str]:
-    """What errors are counted in."""
-    words = clean_line(text).split()
-    return list("".join(words)) if by_character else words
+    Escapes are undone, since Moses's references have them as its hypotheses do.
+    """
+    return _OWN_UNIT.sub(r" \g<0> ", clean_line(unescape(text))).split()
 
 
 def read_lists(
@@ -89,10 +82,14 @@ def read_lists(
     """From a recogniser's file or folder, or from dicts. Reading `again` gives no notes."""
     reading = Reading(encoding=encoding, note=cache(_log.debug if again else _log.warning))
     references = None if refs is None else _References(Path(refs), reading)
-    options = Options(reading=reading, beam_size=beam_size, acoustic_scale=acoustic_scale)
-    options = replace(options, references=len(references.lines) if references else 0)
+    options = Options(
+        reading=reading,
+        beam_size=beam_size,
+        acoustic_scale=acoustic_scale,
+        references=len(references.lines) if references else 0,
+    )
     count = 0
-    for count, (place, value) in enumerate(_placed(source, options), 1):
+    for count, (place, value) in enumerate(_located(source, options), 1):
         nbest = _parse(value, place)
         if references:
             nbest = nbest.model_copy(update={"ref": references.of(nbest, count - 1)})
@@ -108,16 +105,16 @@ def read_lists(
         references.check(count)
 
 
-def _placed(source: Lists, options: Options) -> Placed:
+def _located(source: Lists, options: Options) -> Located:
     if isinstance(source, str | os.PathLike):
         with rereadable(Path(source), has_fields=False) as path:
-            yield from placed_lists(path, options)
+            yield from located_lists(path, options)
     else:
         yield from ((f"List {number}", value) for number, value in enumerate(source, 1))
 
 
 class _References:
-    """A Kaldi `text`. For lists that only have a place, a line each, or NeMo's manifest."""
+    """A Kaldi `text`, matched by id. For lists without ids, plain lines or NeMo's manifest."""
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self._path, self._reading, self._missing, self._is_in_order = path, reading, 0, False
@@ -126,17 +123,18 @@ class _References:
         while numbered and not numbered[-1][1].strip():
             numbered.pop()
         self.lines = [line.strip() for _, line in numbered]
-        self._by_id = dict(map(split_id, self.lines))
         if self.lines and self.lines[0].startswith('{"'):
             rows = (value for _, value, _ in line_values(iter(numbered), str(path)))
             texts = [row.get("text") if isinstance(row, dict) else None for row in rows]
             if not all(isinstance(text, str) for text in texts):
                 raise InputError(f'{path} is read as a manifest, but not every line has a "text".')
-            self.lines, self._by_id = list(map(str, texts)), {}
+            self.lines = list(map(str, texts))
+        self._by_id = dict(map(split_id, filter(None, self.lines)))
 
     def of(self, nbest: NBest, index: int) -> str | None:
         if not index:
-            self._is_in_order = not isinstance(nbest.id, str) and str(nbest.id) not in self._by_id
+            self._is_in_order = not self._is_keyed_by(nbest.id)
+            self._check_ids()
         found = (
             next(iter(self.lines[index : index + 1]), None)
             if self._is_in_order
@@ -144,6 +142,30 @@ class _References:
         )
         self._missing += found is None
         return nbest.ref if found is None else found
+
+    def _is_keyed_by(self, key: object) -> bool:
+        """Whether the lines open with ids like `key`. A reference may itself open with a number."""
+        if key is None or isinstance(key, str):
+            return key is not None
+        keys = list(self._by_id)
+        if isinstance(key, Position):
+            return len(keys) > 2 and keys == [str(n) for n in range(len(self.lines))]
+        return str(key) in keys and all(str(each).isdigit() for each in keys)
+
+    def _check_ids(self) -> None:
+        lines = list(filter(None, self.lines))
+        if self._is_in_order and starts_with_ids(lines, ""):
+            raise InputError(
+                f"The lines of {self._path} start with ids that the lists do not have. Remove "
+                "them, and give the references in the order of the lists."
+            )
+        if not self._is_in_order:
+            for key, count in Counter(split_id(line)[0] for line in lines).most_common(1):
+                if count > 1:
+                    raise InputError(
+                        f"{count:,} lines of {self._path} start with {key!r:.60}. Give a Kaldi "
+                        "text file, in which each line starts with a list's id."
+                    )
 
     def check(self, lists: int) -> None:
         if self._is_in_order and lists != len(self.lines):
@@ -163,10 +185,9 @@ class _References:
 
 def _parse(value: object, place: str) -> NBest:
     try:
-        nbest = NBest.model_validate(value)
+        return NBest.model_validate(value)
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
         cause = "expected an object" if first["type"] == "model_type" else first["msg"]
         raise InputError(f"{': '.join(filter(None, [place, key, cause]))}. {_FORM}") from None
-    return nbest

@@ -2,21 +2,24 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
+
+import jiwer
 
 from cas.data.reading.decoding import TextFile, as_text
 from cas.data.reading.json_rows import is_json_lines, line_values, streamed
 from cas.data.reading.source import Reading, Source
 from cas.data.reading.transcripts import split_id
 from cas.data.records import one_source
+from cas.data.text import unescape
 from cas.errors import InputError
 
-Placed = Iterator[tuple[str, object]]
-"""Each list, after where it stands."""
+Located = Iterator[tuple[str, object]]
+"""Each list, after its location for error messages."""
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _TENSOR = re.compile(rf"(?:tensor\(\[?)?({_NUMBER})(?:\]?(?:,.*)?\))?")
@@ -24,6 +27,10 @@ _BEAM = re.compile(rf"([^\t]*)\t({_NUMBER})\s*")
 _RANKED_ID = re.compile(r"(.+)-(\d{1,9})")
 _KALDI_FILES = (("words_text", "acwt", "lmwt.withlm"), ("text", "ac_cost", "lm_cost"))
 _BY_RANK = "has no scores, so each hypothesis was given minus its rank."
+
+
+class Position(int):
+    """The id of a list that has only a place in its file, counted from 0."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,11 +41,11 @@ class Options:
     acoustic_scale: float | None = None
     """Of Kaldi's costs."""
     references: int = 0
-    """How many have been given apart."""
+    """How many lines the file of references has."""
 
 
-def placed_lists(path: Path, options: Options) -> Placed:
-    """The tool is told by what the file or the folder holds."""
+def located_lists(path: Path, options: Options) -> Located:
+    """The lists in a file or a folder, whose content shows which tool wrote them."""
     if path.is_dir():
         if ranks := [
             each
@@ -58,28 +65,27 @@ def placed_lists(path: Path, options: Options) -> Placed:
     if "|||" in first:
         return _moses(file)
     if _RANKED_ID.fullmatch(split_id(first)[0] or ""):
-        options.reading.note(f"{path.name} {_BY_RANK} For Kaldi's costs, give the folder.")
-        return _by_utterance(str(path), _table(path, options), {})
+        return _ranked_text(file.source, options)
     raise InputError(
         f"{path} holds no n-best lists that CAS knows. Give JSON, a folder of ESPnet's or Kaldi's, "
         "NeMo's beams or a list of Moses's."
     )
 
 
-def _table(path: Path, options: Options) -> dict[str, str]:
+def _table(source: Source, options: Options) -> dict[str, str]:
     """A Kaldi table: a key and its value on each line."""
     found: dict[str, str] = {}
-    for number, line in as_text(Source(path), options.reading).lines():
+    for number, line in as_text(source, options.reading).lines():
         key, value = split_id(line)
         if key in found:
-            raise InputError(f"{path}, line {number}: {key!r:.60} stands there twice. Remove one.")
+            raise InputError(f"{source.label}, line {number}: {key!r:.60} is repeated. Remove one.")
         if key is not None:
             found[key] = value.strip()
     return found
 
 
 def _numbers(path: Path, keys: dict[str, str], options: Options) -> dict[str, float]:
-    table, found = _table(path, options), {}
+    table, found = _table(Source(path), options), {}
     for key in keys:
         if not (match := _TENSOR.fullmatch(table.get(key, ""))):
             raise InputError(
@@ -89,13 +95,13 @@ def _numbers(path: Path, keys: dict[str, str], options: Options) -> dict[str, fl
     return found
 
 
-def _espnet(folders: list[Path], options: Options) -> Placed:
+def _espnet(folders: list[Path], options: Options) -> Located:
     """Each job has a folder for each rank. A short list is missing from the later ranks."""
     lists: dict[str, dict[int, object]] = {}
     for rank, folder in sorted(
         (int(each.name.removesuffix("best_recog")), each) for each in folders
     ):
-        texts = _table(folder / "text", options)
+        texts = _table(Source(folder / "text"), options)
         for key, score in _numbers(folder / "score", texts, options).items():
             if rank in lists.setdefault(key, {}):
                 raise InputError(
@@ -106,7 +112,7 @@ def _espnet(folders: list[Path], options: Options) -> Placed:
         yield f"The list {key!r:.60}", {"id": key, "hyps": list(lists[key].values())}
 
 
-def _kaldi(folders: list[Path], names: tuple[str, str, str], options: Options) -> Placed:
+def _kaldi(folders: list[Path], names: tuple[str, str, str], options: Options) -> Located:
     """What `nbest-to-linear` writes, with the words spelled out. Lower costs are better."""
     if (scale := options.acoustic_scale) is None:
         scale = 0.1
@@ -114,32 +120,51 @@ def _kaldi(folders: list[Path], names: tuple[str, str, str], options: Options) -
             "Kaldi's acoustic costs were scaled by 0.1. --acoustic-scale sets that."
         )
     for folder in folders:
-        texts = _table(folder / names[0], options)
+        texts = _table(Source(folder / names[0]), options)
         acoustic, graph = (_numbers(folder / name, texts, options) for name in names[1:])
-        yield from _by_utterance(
-            str(folder), texts, {key: -scale * acoustic[key] - graph[key] for key in texts}
+        for key, ranked in _by_utterance(str(folder), texts).items():
+            hyps = [{"text": texts[k], "score": -scale * acoustic[k] - graph[k]} for k in ranked]
+            yield f"{folder}, the list {key!r:.60}", {"id": key, "hyps": hyps}
+
+
+def _ranked_text(source: Source, options: Options) -> Located:
+    """Kaldi's hypotheses without their costs. A 1-best file's ids can also end in a number."""
+    texts = _table(source, options)
+    lists = _by_utterance(source.label, texts)
+    pairs = [(texts[keys[0]], texts[keys[1]]) for keys in lists.values() if len(keys) > 1]
+    is_padded = any(re.search(r"-0\d+$", key) for key in texts)  # Kaldi never pads a rank.
+    if is_padded or not pairs or _are_unrelated(pairs):
+        raise InputError(
+            f"{source.label} seems to have one transcript for each utterance, so there is nothing "
+            "to choose from. Give n-best lists, with ids such as utterance-1 and utterance-2."
         )
+    options.reading.note(f"{source.name} {_BY_RANK} For Kaldi's costs, give the folder.")
+    for key, ranked in lists.items():
+        hyps = [{"text": texts[each], "score": -_rank(each)} for each in ranked]
+        yield f"{source.label}, the list {key!r:.60}", {"id": key, "hyps": hyps}
 
 
-def _by_utterance(label: str, texts: dict[str, str], scores: dict[str, float]) -> Placed:
-    lists: dict[str, dict[int, object]] = {}
-    for key, text in texts.items():
+def _are_unrelated(pairs: list[tuple[str, str]]) -> bool:
+    """Whether the two sentences of a pair differ in most words. Rival hypotheses differ in few."""
+    sentences = [pair for pair in pairs[:200] if min(len(text.split()) for text in pair) >= 4]
+    return bool(sentences) and jiwer.mer(*map(list, zip(*sentences, strict=True))) > 0.75
+
+
+def _by_utterance(label: str, keys: Iterable[str]) -> dict[str, list[str]]:
+    """Each utterance's keys, such as `utterance-1`, in order of rank."""
+    lists: dict[str, list[str]] = {}
+    for key in keys:
         if not (match := _RANKED_ID.fullmatch(key)):
             raise InputError(f"{label}: {key!r:.60} does not end in a rank, as utterance-1 does.")
-        lists.setdefault(match[1], {})[int(match[2])] = {
-            "text": text,
-            "score": scores.get(key, -int(match[2])),
-        }
-    if not scores and all(len(each) == 1 for each in lists.values()):
-        raise InputError(f"{label} has one hypothesis for each utterance. Give n-best lists.")
-    for key, hyps in lists.items():
-        yield (
-            f"{label}, the list {key!r:.60}",
-            {"id": key, "hyps": [hyps[rank] for rank in sorted(hyps)]},
-        )
+        lists.setdefault(match[1], []).append(key)
+    return {utterance: sorted(own, key=_rank) for utterance, own in lists.items()}
 
 
-def _moses(file: TextFile) -> Placed:
+def _rank(key: str) -> int:
+    return int(key.rpartition("-")[2])
+
+
+def _moses(file: TextFile) -> Located:
     """`number ||| text ||| features ||| total`, and perhaps alignments."""
     rows = (
         (n, [part.strip() for part in line.split("|||")])
@@ -152,11 +177,14 @@ def _moses(file: TextFile) -> Placed:
             place = f"{file.source.label}, line {number}"
             if len(parts) < 4:
                 raise InputError(f"{place}: expected number ||| text ||| features ||| score.")
-            hyps.append({"text": parts[1], "score": parts[3], "features": parts[2]})
-        yield place, {"id": int(key) if re.fullmatch(r"[0-9]{1,18}", key) else key, "hyps": hyps}
+            hyps.append({"text": unescape(parts[1]), "score": parts[3], "features": parts[2]})
+        yield (
+            place,
+            {"id": Position(key) if re.fullmatch(r"[0-9]{1,18}", key) else key, "hyps": hyps},
+        )
 
 
-def _nemo(file: TextFile, options: Options) -> Placed:
+def _nemo(file: TextFile, options: Options) -> Located:
     """`text<tab>score`, with lists of equal length, and nothing between one and the next."""
     label, beams = file.source.label, list[tuple[str, float]]()
     for number, line in file.lines():
@@ -181,31 +209,20 @@ def _nemo(file: TextFile, options: Options) -> Placed:
         )
     for index, start in enumerate(range(0, len(beams), size)):
         hyps = [{"text": text, "score": score} for text, score in beams[start : start + size]]
-        yield f"{label}, list {index + 1}", {"id": index, "hyps": hyps}
+        yield f"{label}, list {index + 1}", {"id": Position(index), "hyps": hyps}
 
 
-def _json(file: TextFile, options: Options) -> Placed:
+def _json(file: TextFile, options: Options) -> Located:
     label = file.source.label
     for number, value, _ in (
         line_values(file.lines(), label) if is_json_lines(file) else streamed(file)
     ):
-        place, inner = (
-            f"{label}, line {number}",
-            list(value.values()) if isinstance(value, dict) else [],
-        )
-        if (
-            isinstance(value, dict)
-            and inner
-            and all(isinstance(each, dict) and "hyp_1" in each for each in inner)
-        ):
-            yield from (
-                (f"{label}, the list {key!r:.60}", _mlm_scoring(key, each))
-                for key, each in value.items()
-            )
-        elif (
-            isinstance(value, dict) and "hyps" not in value and isinstance(value.get("input"), list)
-        ):
-            yield place, _hyporadise(value, place, file.source.name, options)
+        place, fields = f"{label}, line {number}", value if isinstance(value, dict) else {}
+        if fields and all(isinstance(each, dict) and "hyp_1" in each for each in fields.values()):
+            for key, each in fields.items():
+                yield f"{label}, the list {key!r:.60}", _mlm_scoring(key, each)
+        elif "hyps" not in fields and isinstance(fields.get("input"), list):
+            yield place, _hyporadise(fields, place, file.source.name, options)
         else:
             yield place, value
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from cas.data.text import clean_line
+from cas.data.text import UNSPACED, clean_line
 from cas.errors import InputError
-from cas.inference.rescore.lists import Form, NBest, is_unspaced, units
+from cas.inference.rescore.lists import Form, NBest, units
 from cas.inference.scoring import score_texts
 from cas.model.model import Loaded
 from cas.progress import Observer
@@ -28,7 +28,7 @@ _RELATIVE_BONUSES = np.linspace(-2, 2, 41)
 difference in the recogniser's scores, which may have a bias of their own about length."""
 
 
-class Evidence(NamedTuple):
+class Features(NamedTuple):
     """One entry for each hypothesis."""
 
     first_pass: Column
@@ -40,22 +40,22 @@ class Weights(NamedTuple):
     weight: float
     length_bonus: float
 
-    def totals(self, evidence: Evidence) -> Column:
-        first_pass, logprob, words = evidence
+    def totals(self, features: Features) -> Column:
+        first_pass, logprob, words = features
         return first_pass + self.weight * logprob + self.length_bonus * words
 
 
 class _Lists:
     """Many lists of any lengths, end to end."""
 
-    def __init__(self, lists: Sequence[Evidence], errors: Sequence[Sequence[int]]) -> None:
-        self.evidence = Evidence(*map(np.concatenate, zip(*lists, strict=True)))
+    def __init__(self, lists: Sequence[Features], errors: Sequence[Sequence[int]]) -> None:
+        self.features = Features(*map(np.concatenate, zip(*lists, strict=True)))
         self._errors = np.concatenate(errors)
         self._sizes = np.array([len(each) for each in errors])
         self._starts = self._sizes.cumsum() - self._sizes
 
     def errors_with(self, weights: Weights) -> int:
-        totals = weights.totals(self.evidence)
+        totals = weights.totals(self.features)
         highest = np.maximum.reduceat(totals, self._starts).repeat(self._sizes)
         winners = np.flatnonzero(totals == highest)
         return int(self._errors[winners[winners.searchsorted(self._starts)]].sum())
@@ -67,14 +67,14 @@ class _Lists:
         return spread if spread > 1e-9 else 1.0
 
 
-def tune(lists: Sequence[Evidence], errors: Sequence[Sequence[int]]) -> Weights:
+def tune(lists: Sequence[Features], errors: Sequence[Sequence[int]]) -> Weights:
     """The weights on a grid with the fewest word errors, or zeros if none beats the first pass.
 
     The grid follows the scale of the recogniser's scores. Each point's errors are averaged with
     its neighbours', so that a broad valley wins over a lucky point.
     """
     joined = _Lists(lists, errors)
-    first_pass, logprob, words = joined.evidence
+    first_pass, logprob, words = joined.features
     spread, nats_per_word = joined.spread(first_pass), -logprob.sum() / (words + 1).sum()
     grid = [
         Weights(
@@ -86,9 +86,9 @@ def tune(lists: Sequence[Evidence], errors: Sequence[Sequence[int]]) -> Weights:
     counts = np.array([joined.errors_with(weights) for weights in grid])
     padded = np.pad(counts.reshape(len(_RELATIVE_WEIGHTS), -1), 1, "edge")
     smooth = sliding_window_view(padded, (3, 3)).mean((2, 3)).ravel()
-    untouched = Weights(0.0, 0.0)
-    helpful = np.flatnonzero(counts < joined.errors_with(untouched))
-    return grid[helpful[smooth[helpful].argmin()]] if len(helpful) else untouched
+    first_pass_only = Weights(0.0, 0.0)
+    helpful = np.flatnonzero(counts < joined.errors_with(first_pass_only))
+    return grid[helpful[smooth[helpful].argmin()]] if len(helpful) else first_pass_only
 
 
 class _ErrorRates:
@@ -96,18 +96,19 @@ class _ErrorRates:
 
     def __init__(self) -> None:
         self._rows: list[tuple[int, int, int, int]] = []
-        self._unspaced = 0
+        self._has_characters = self._has_words = False
 
-    def add(self, nbest: NBest, errors: list[int], evidence: Evidence, chosen: int) -> None:
+    def add(self, nbest: NBest, errors: list[int], features: Features, chosen: int) -> None:
         self._rows.append(
             (
                 nbest.reference_words,
-                errors[evidence.first_pass.argmax()],
+                errors[features.first_pass.argmax()],
                 errors[chosen],
                 min(errors),
             )
         )
-        self._unspaced += nbest.is_unspaced
+        self._has_characters |= bool(UNSPACED.search(nbest.ref or ""))
+        self._has_words |= any(len(unit) > 1 for unit in units(nbest.ref or ""))
 
     def report(self) -> dict[str, Any]:
         words, *errors = np.array(self._rows, np.int64).reshape(-1, 4).T
@@ -121,12 +122,11 @@ class _ErrorRates:
         if total:
             gains, count = errors[0] - errors[1], len(words)
             gain = int(gains.sum()) / total
-        if gain is not None and count > 1:  # Lists are what is sampled, each with its own length.
-            reach = (
-                students_t(count) * float((gains - gain * words).std(ddof=1)) * count**0.5 / total
-            )
-            interval = [gain - reach, gain + reach]
-        unit = "character" if 2 * self._unspaced > len(words) else "word"
+        if gain is not None and count > 1:  # A ratio estimator, with lists as the samples.
+            standard_error = float((gains - gain * words).std(ddof=1)) * count**0.5 / total
+            margin = students_t(count) * standard_error
+            interval = [gain - margin, gain + margin]
+        unit = ("mixed" if self._has_words else "character") if self._has_characters else "word"
         return found | {
             "wer_gain": gain,
             "wer_gain_interval": interval,
@@ -138,7 +138,7 @@ class _ErrorRates:
 @dataclass(frozen=True, slots=True)
 class Rescored:
     nbest: NBest
-    evidence: Evidence
+    features: Features
     totals: Column
 
     @property
@@ -148,7 +148,7 @@ class Rescored:
     def choice(self) -> dict[str, Any]:
         hyp = self.nbest.hyps[self.index]
         own = {"id": self.nbest.id, "text": hyp.text, "index": self.index}
-        return _beside(
+        return _with_user_keys(
             own | ({"hyp": hyp.model_extra} if hyp.model_extra else {}), self.nbest.model_extra
         )
 
@@ -156,7 +156,7 @@ class Rescored:
         """Best first, and fit to be read again."""
         hyps = []
         for index in map(int, (-self.totals).argsort(kind="stable")):
-            hyp, logprob = self.nbest.hyps[index], float(self.evidence.logprob[index])
+            hyp, logprob = self.nbest.hyps[index], float(self.features.logprob[index])
             own = {
                 "text": hyp.text,
                 "score": hyp.score,
@@ -164,9 +164,9 @@ class Rescored:
                 "total": float(self.totals[index]),
                 "index": index,
             }
-            hyps.append(_beside(own, hyp.model_extra))
+            hyps.append(_with_user_keys(own, hyp.model_extra))
         ref = {} if self.nbest.ref is None else {"ref": self.nbest.ref}
-        return _beside({"id": self.nbest.id, **ref, "hyps": hyps}, self.nbest.model_extra)
+        return _with_user_keys({"id": self.nbest.id, **ref, "hyps": hyps}, self.nbest.model_extra)
 
     def line(self, form: Form, number: int) -> str:
         """A list without an id goes by its `number`."""
@@ -179,7 +179,7 @@ class Rescored:
         return " ".join([key, *words] if form == "kaldi" else [*words, f"({key})"])
 
 
-def _beside(own: dict[str, Any], users: dict[str, Any] | None) -> dict[str, Any]:
+def _with_user_keys(own: dict[str, Any], users: dict[str, Any] | None) -> dict[str, Any]:
     return own | {
         f"input_{key}" if key in own else key: value for key, value in (users or {}).items()
     }
@@ -205,42 +205,39 @@ def rescore(
     emit: Callable[[Rescored], object],
     observer: Observer,
 ) -> dict[str, Any]:
-    """Give `emit` each of `lists`, in order, and return the figures."""
+    """Give `emit` each of `lists`, in order, and return the error rates."""
     weights, tuned = (
         (tuning, None) if isinstance(tuning, Weights) else _tuned(loaded, tuning, observer)
     )
     rates, count = _ErrorRates(), 0
-    for nbest, evidence in _with_evidence(loaded, observer.counting(lists, "lists")):
-        emit(done := Rescored(nbest, evidence, weights.totals(evidence)))
+    for nbest, features in _with_features(loaded, observer.counting(lists, "lists")):
+        emit(done := Rescored(nbest, features, weights.totals(features)))
         count += 1
         if nbest.ref is not None:
-            rates.add(nbest, nbest.word_errors(), evidence, done.index)
+            rates.add(nbest, nbest.word_errors(), features, done.index)
     return {"lists": count} | rates.report() | weights._asdict() | {"tuning": tuned}
 
 
 def _tuned(
     loaded: Loaded, lists: Iterable[NBest], observer: Observer
 ) -> tuple[Weights, dict[str, Any]]:
-    scored = _with_evidence(loaded, observer.counting(lists, "lists to tune on"))
-    known = [(nbest, nbest.word_errors(), evidence) for nbest, evidence in scored]
-    weights = tune([evidence for *_, evidence in known], [errors for _, errors, _ in known])
+    scored = _with_features(loaded, observer.counting(lists, "lists to tune on"))
+    known = [(nbest, nbest.word_errors(), features) for nbest, features in scored]
+    weights = tune([features for *_, features in known], [errors for _, errors, _ in known])
     rates = _ErrorRates()
-    for nbest, errors, evidence in known:
-        rates.add(nbest, errors, evidence, int(weights.totals(evidence).argmax()))
+    for nbest, errors, features in known:
+        rates.add(nbest, errors, features, int(weights.totals(features).argmax()))
     return weights, rates.report()
 
 
-def _with_evidence(loaded: Loaded, lists: Iterable[NBest]) -> Iterator[tuple[NBest, Evidence]]:
+def _with_features(loaded: Loaded, lists: Iterable[NBest]) -> Iterator[tuple[NBest, Features]]:
     ahead, behind = tee(lists)
     scores = score_texts(loaded, (clean_line(hyp.text) for nbest in ahead for hyp in nbest.hyps))
     for nbest in behind:
         own = list(islice(scores, len(nbest.hyps)))
-        lengths = [score.words - 1.0 for score in own]
-        if is_unspaced(nbest.hyps[0].text):
-            lengths = [len(units(hyp.text, True)) for hyp in nbest.hyps]
-        evidence = Evidence(
+        features = Features(
             first_pass=np.array([hyp.score for hyp in nbest.hyps]),
             logprob=np.array([score.logprob for score in own]),
-            words=np.array(lengths, np.float64),
+            words=np.array([len(units(hyp.text)) for hyp in nbest.hyps], np.float64),
         )
-        yield nbest, evidence
+        yield nbest, features
