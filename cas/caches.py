@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -47,16 +47,22 @@ def limit_bytes() -> int:
 
 def entry(kind: str, key: str) -> Path:
     """Its place. Whatever is put there stays for as long as this process lives."""
-    path = cache_folder(kind) / key
+    return reserve(kind, [key])[0]
+
+
+def reserve(kind: str, keys: Sequence[str]) -> list[Path]:
+    """As `entry`, for many. Making room walks the whole cache, so it is done once for all."""
+    folder = cache_folder(kind)
+    paths = [folder / key for key in keys]
     with _gate():
-        lock = _own_lock(cache_folder("users"), os.getpid())
-        with Path(lock.lock_file).with_suffix(".list").open("a") as listed:
-            listed.write(f"{kind}/{key}\n")
-        with suppress(OSError):
-            os.utime(path)
-    if not path.exists():
+        with _own_list().open("a") as listed:
+            listed.writelines(f"{kind}/{key}\n" for key in keys)
+        for path in paths:
+            with suppress(OSError):
+                os.utime(path)
+    if not all(path.exists() for path in paths):
         trim(limit_bytes())
-    return path
+    return paths
 
 
 def cached_folder(
@@ -97,6 +103,10 @@ def trim(most_bytes: int, kinds: tuple[str, ...] = tuple(KINDS)) -> list[Entry]:
 
 def _gate() -> FileLock:
     return FileLock(cache_folder("") / "gate.lock", poll_interval=0.005)
+
+
+def _own_list() -> Path:
+    return Path(_own_lock(cache_folder("users"), os.getpid()).lock_file).with_suffix(".list")
 
 
 @cache

@@ -4,7 +4,6 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option, Typer
 
 from cas.cli import options
-from cas.cli.files import destination, input_path, input_patterns, shard_sinks
+from cas.cli.files import STDIN, destination, input_path, input_patterns
 from cas.cli.output import errors, print_json, results
 from cas.errors import InputError
 
@@ -76,74 +75,39 @@ def filter_rows(
     as_json: Figures = False,
 ) -> None:
     """Keep the lines or rows with the lowest perplexity, unchanged and in their order."""
-    import numpy as np
-
-    from cas.data.reading.formats import read_rows
     from cas.data.reading.source import Reading
     from cas.data.records import noted
-    from cas.data.shards import check_copyable, copy_rows, find_shards
-    from cas.inference.filtering import Ranker, RemoteRanker, parse_cut, select
-    from cas.inference.opening import find_model
-    from cas.inference.scoring import round_on
+    from cas.inference.filtering import parse_cut
     from cas.records import Hardware
+    from cas.run.filtering import FilterJob, filter_files
 
-    cut = parse_cut(keep, threshold)
-    if ray_address and "-" in (file or ["-"]):
+    cut, reads_stdin = parse_cut(keep, threshold), "-" in (file or ["-"])
+    if ray_address and reads_stdin:
         raise InputError("A cluster cannot read standard input: name files that every node sees.")
-    reading = noted(
-        Reading(field=field, encoding=encoding, header=header, read_as=read_as, skip_bad=skip_bad)
+    reading = Reading(
+        field=field, encoding=encoding, header=header, read_as=read_as, skip_bad=skip_bad
     )
     with input_patterns(file, field is not None) as patterns:
-        shards = find_shards(patterns, reading)
-        sinks = shard_sinks(shards, patterns, out, rejects, as_json)
-        for shard in shards:
-            check_copyable(shard, reading, score_field)
-        here = "cpu" if ray_address else device  # A GPU is left to the cluster's workers.
-        models, openers = zip(
-            *(
-                find_model(name, here, storage, keep_whitespace)
-                for name in (model, against)
-                if name
-            ),
-            strict=True,
-        )
-        for each in models:
-            round_on(
-                each, precision, (row.text or "" for row in read_rows(shards[0].source, reading))
-            )
-        ranker = Ranker(
-            model=models[0],
-            against=models[1] if against else None,
+        job = FilterJob(
+            patterns=patterns,
+            reading=noted(reading),
+            models=[model, against] if against else [model],
+            cut=cut,
             by=by,
             keep_degenerate=keep_degenerate,
+            keep_whitespace=keep_whitespace,
+            precision=precision,
+            score_field=score_field,
+            out=out or (None if as_json else sys.stdout.buffer),
+            rejects=rejects,
+            other_inputs=[STDIN] if reads_stdin else [],
+            hardware=Hardware(device=device, ray_address=ray_address),
+            storage=storage,
         )
-        files = [(each.source, ranker.shard_file(each.source, reading)) for each in shards]
-        unscored = [(replace(s, path=s.path.absolute()), f) for s, f in files if not f.exists()]
         with _progress(out is None and not as_json) as observer:
-            if ray_address and unscored:
-                from cas_workers.executors.spreading import spread
-
-                quiet = replace(reading, note=Reading().note)
-                remote = RemoteRanker(openers, precision, device, quiet, by, keep_degenerate)
-                done = spread(remote, unscored, Hardware(device=device, ray_address=ray_address))
-                deque(observer.counting(done, f"of {len(unscored)} files"), maxlen=0)
-            costs, known = zip(
-                *(ranker.shard_costs(source, reading, file, observer) for source, file in files),
-                strict=True,
-            )
-        selection, start = select(np.concatenate(costs), cut), 0
-        for shard, own, opens in zip(shards, costs, sinks, strict=True):
-            for is_kept, open_sink in opens.items():
-                with open_sink() as sink:
-                    copy_rows(
-                        shard.source, reading, selection.copying(start, is_kept, score_field), sink
-                    )
-            start += len(own)
-        for _, saved in files:
-            saved.unlink(missing_ok=True)
-    resumed = min(sum(known), len(shards) - len(unscored))
-    figures = selection.report() | {"files": len(shards), "files_resumed": resumed}
-    _show(figures, _kept_line(figures), out, as_json)
+            counts = filter_files(job, observer)
+    sys.stdout.flush()
+    _show(counts, _kept_line(counts), out, as_json)
 
 
 def _kept_line(figures: dict[str, Any]) -> str:
@@ -201,7 +165,7 @@ def rescore(
         read_lists, encoding=encoding, beam_size=beam_size, acoustic_scale=acoustic_scale
     )
     with (
-        destination(out, as_json, source, tune_on, refs, tune_refs) as sink,
+        destination(out, as_json, source or STDIN, tune_on, refs, tune_refs) as sink,
         rereadable(source, False) as path,
     ):
         tuning = weights or list(read(tune_on or (), for_tuning=True, refs=tune_refs))

@@ -3,21 +3,32 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from cas.data.reading.finding import find
+from cas.data.reading.finding import absolute_pattern, find
 from cas.data.reading.formats import check_has_fields, format_of
 from cas.data.reading.rows import Column, Copying
-from cas.data.reading.source import PACKERS, Reading, Source
+from cas.data.reading.source import PACKERS, Reading, Source, stamp
 from cas.errors import InputError
-from cas.files import atomic_file
+from cas.outputs import Output, output_file
 
 
 class Shard(NamedTuple):
     source: Source
     name: Path
     """Below the folder that all of them share. An archive's name stands for a folder."""
+    version: tuple[int, ...]
+    """The file's stamp when it was found."""
+
+    def check_unchanged(self) -> None:
+        """Scores belong to rows by position, so they hold for one version of a file only."""
+        if stamp(self.source.path) != self.version:
+            raise InputError(
+                f"{self.source.path} changed while it was being filtered. Run the command again: "
+                "the scores of the other files are kept."
+            )
 
 
 def find_shards(patterns: Sequence[str], reading: Reading) -> list[Shard]:
@@ -29,18 +40,17 @@ def find_shards(patterns: Sequence[str], reading: Reading) -> list[Shard]:
     folders = [Path(each).absolute() for each in patterns if Path(each).is_dir()]
     paths = [Path(os.path.abspath(each.path)) for each in sources]  # noqa: PTH100  Links stay.
     root = os.path.commonpath([*map(os.path.abspath, folders), *(path.parent for path in paths)])
-    names = (path.relative_to(root) for path in paths)
     return [
-        Shard(
-            source,
-            name.with_suffix("").joinpath(*_safe_parts(source.member)) if source.member else name,
-        )
-        for source, name in zip(sources, names, strict=True)
+        Shard(source, _name(path.relative_to(root), source.member), stamp(path))
+        for source, path in zip(sources, paths, strict=True)
     ]
 
 
-def _safe_parts(member: str) -> list[str]:
-    return [part for part in member.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+def _name(file: Path, member: str | None) -> Path:
+    if not member:
+        return file
+    parts = member.replace("\\", "/").split("/")
+    return file.with_suffix("").joinpath(*(part for part in parts if part not in ("", ".", "..")))
 
 
 def check_copyable(shard: Shard, reading: Reading, score_field: str | None) -> None:
@@ -55,30 +65,54 @@ def copy_rows(source: Source, reading: Reading, copying: Copying, out: IO[bytes]
     format_of(source, reading).copy(source, reading, copying, out)
 
 
-def folder_files(folder: Path, shards: Sequence[Shard], patterns: Sequence[str]) -> list[Path]:
-    """Where each is written, in a folder that can be made and that holds no input."""
-    inputs = {shard.source.path.resolve() for shard in shards}
-    files = [folder / shard.name for shard in shards]
-    is_within = any(folder.resolve().is_relative_to(Path(each).resolve()) for each in patterns)
-    if is_within or any(file.resolve() in inputs for file in files):
-        raise InputError(
-            f"{folder} is among the input, which would be lost or read twice. Name another."
-        )
-    parent = next(each for each in (folder.resolve(), *folder.resolve().parents) if each.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"Cannot write files in {folder}. For several files, name a folder.")
-    if len(set(files)) < len(files):
-        raise InputError("Two of the files would be written under one name. Rename one.")
-    return files
+def outputs_in(folder: Path, shards: Sequence[Shard]) -> list[Output]:
+    return [
+        Output(folder / shard.name, Source(shard.source.path.resolve(), shard.source.member).label)
+        for shard in shards
+    ]
+
+
+def check_never_read(outputs: Sequence[Output], patterns: Sequence[str]) -> None:
+    """Refuse an output that the same folders and globs would find the next time."""
+    given = {each: Path(each).expanduser() for each in patterns}
+    folders = {path.resolve() for path in given.values() if path.is_dir()}
+    globs = [Path(absolute_pattern(g)).resolve() for g, path in given.items() if not path.exists()]
+    for output in outputs:
+        path = output.path.resolve()
+        if folders.intersection(path.parents) or any(_finds(g.parts, path.parts) for g in globs):
+            raise InputError(
+                f"{output.path} would be among the input, and be read the next time. "
+                "Name a place outside the folders and globs that are filtered."
+            )
+
+
+def _finds(pattern: Sequence[str], path: Sequence[str]) -> bool:
+    """Whether a glob's parts match the path, or a folder that holds it."""
+    if not pattern or not path:
+        return not pattern
+    if pattern[0] == "**":
+        return any(_finds(pattern[1:], path[skipped:]) for skipped in range(len(path)))
+    return fnmatchcase(path[0], pattern[0]) and _finds(pattern[1:], path[1:])
+
+
+def check_packable(path: Path) -> None:
+    if path.suffix.lower() == ".zip":
+        raise InputError("The output cannot be an archive: end its name in .gz, .bz2, .xz or .zst.")
+
+
+@contextmanager
+def packing(path: Path, suffix: str) -> Iterator[IO[bytes]]:
+    """The file, opened for writing and compressed as `suffix` says."""
+    with path.open("wb") as file:
+        if packer := PACKERS.get(suffix.lower()):
+            with closing(packer(file, "wb")) as packed:
+                yield packed
+        else:
+            yield file
 
 
 @contextmanager
 def packed_file(path: Path) -> Iterator[IO[bytes]]:
     """Compressed as its name says, and in place only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_file(path.resolve()) as scratch, scratch.open("wb") as file:
-        if not (packer := PACKERS.get(path.suffix.lower())):
-            yield file
-            return
-        with closing(packer(file, "wb")) as packing:
-            yield packing
+    with output_file(Output(path)) as scratch, packing(scratch, path.suffix) as file:
+        yield file

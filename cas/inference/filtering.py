@@ -13,11 +13,12 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from cas.caches import entry
+from cas.caches import reserve
 from cas.data.lexicon import UNKNOWN_WORD
 from cas.data.reading.formats import read_rows
 from cas.data.reading.rows import Column, Copying
-from cas.data.reading.source import Reading, Source, stamp
+from cas.data.reading.source import Reading, Source
+from cas.data.shards import Shard
 from cas.data.text import UNSPACED
 from cas.errors import InputError
 from cas.files import atomic_file, short_hash
@@ -117,12 +118,14 @@ class Ranker:
             return _BAD if text is None else _BLANK
         return _DEGENERATE if not self.keep_degenerate and is_degenerate(text) else None
 
-    def shard_file(self, source: Source, reading: Reading) -> Path:
-        """Where its costs wait until the whole run is done. Any change gives another name."""
+    def score_files(self, shards: Sequence[Shard], reading: Reading) -> list[Path]:
+        """Where their costs wait until the whole run is done. Any change gives another name."""
         models = [_fingerprint(each) for each in (self.model, self.against) if each]
-        options = self.by, self.keep_degenerate, {**asdict(reading), "note": None}
-        key = short_hash(models, options, source.path.resolve(), source.member, stamp(source.path))
-        return entry("scores", f"{key}.npy")
+        run = short_hash(models, self.by, self.keep_degenerate, {**asdict(reading), "note": None})
+        keys = (
+            short_hash(run, s.source.path.resolve(), s.source.member, s.version) for s in shards
+        )
+        return reserve("scores", [f"{key}.npy" for key in keys])
 
     def shard_costs(
         self, source: Source, reading: Reading, file: Path, observer: Observer

@@ -72,7 +72,7 @@ def request_of(study: Study) -> dict[str, Any]:
     settings, limits = study.settings, study.settings.limits
     is_wall, seconds = study.budget_kind == "wall", study.total_seconds
     asked = {
-        **{key: value for key, value in asdict(settings.data).items() if key != "paths"},
+        **{k: v for k, v in asdict(settings.data).items() if k not in ("paths", "edition")},
         "study": study.name,
         "base": AUTO if settings.choice else ",".join(dict.fromkeys(settings.bases)),
         "budget": format_seconds(seconds) if is_wall else f"{seconds / 3600:.4f}gpu-hours",
