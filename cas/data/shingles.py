@@ -1,0 +1,163 @@
+"""Rows of text as arrays of word hashes, and the runs of words (shingles) that compare them.
+
+Case, punctuation, spacing and numbers are left out. Stored splits and `seen.safetensors` depend on
+every value computed here, so a change needs a new edition of `DataSpec` and a new format there.
+"""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+Hashes = NDArray[np.uint64]
+Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+_BATCH_CHARACTERS = 1 << 18
+"""The arrays of a batch stay in the processor's cache."""
+_BASE = 0x9E3779B97F4A7C15
+"""Of the polynomial hashes, which are modulo 2**64. It is odd, and so has an inverse."""
+_MARK, _SPACE, _UNSPACED, _OPENING, _LETTER, _DIGIT = range(6)
+_UNSPACED_SCRIPTS = (
+    (0x0E00, 0x10A0, 4),  # Thai, Lao, Tibetan, Burmese
+    (0x1780, 0x1800, 4),  # Khmer
+    (0x3040, 0x3100, 3),  # kana
+    (0x3400, 0xA000, 2),  # Han
+    (0x20000, 0x40000, 2),
+)
+"""Ranges of code points, and about how many letters make a word. In these scripts every so
+manyth letter of the alphabet opens a word, which cuts equal passages alike wherever they stand."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Consecutive lines or documents."""
+
+    words: Hashes
+    has_digit: Mask
+    """For each word."""
+    lengths: Indices
+    """How many of the words are in each row."""
+    keys: Hashes
+    """For each row. Exact copies share one: it counts numbers too. That of a blank row is 0."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def row_of(self) -> Indices:
+        """For each word."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def shingles(self, size: int, across_rows: bool = False) -> tuple[Hashes, Indices]:
+        """The hash of each run of `size` words, and the position of its middle word."""
+        count = max(len(self.words) - size + 1, 0)
+        hashes = self.words[:count].copy()
+        for offset in range(1, size):
+            hashes *= np.uint64(_BASE)
+            hashes += self.words[offset : offset + count]
+        if across_rows:
+            return mixed(hashes), np.arange(count) + size // 2
+        starts = np.flatnonzero(self.row_of[:count] == self.row_of[size - 1 :])
+        return mixed(hashes[starts]), starts + size // 2
+
+    def count(self, positions: Indices) -> Indices:
+        """How many of these words each row has."""
+        return np.bincount(self.row_of[positions], minlength=len(self))
+
+    def select(self, rows: Mask) -> "Rows":
+        words = rows[self.row_of]
+        return Rows(self.words[words], self.has_digit[words], self.lengths[rows], self.keys[rows])
+
+    def without(self, words: Mask) -> "Rows":
+        kept = np.flatnonzero(~words)
+        return Rows(self.words[kept], self.has_digit[kept], self.count(kept), self.keys)
+
+    @property
+    def arrays(self) -> tuple[Hashes, Mask, Indices, Hashes]:
+        return self.words, self.has_digit, self.lengths, self.keys
+
+    @staticmethod
+    def joined(parts: Iterable["Rows"]) -> "Rows":
+        columns = zip(*(part.arrays for part in (hash_rows([]), *parts)), strict=True)
+        return Rows(*map(np.concatenate, columns))
+
+
+def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        size += len(text) + 1
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def hash_rows(texts: Sequence[str]) -> Rows:
+    folded = [text.casefold() for text in texts]
+    row_ends = np.cumsum([len(text) + 1 for text in folded], dtype=np.intp)
+    codes = np.frombuffer(" ".join(["", *folded]).encode("utf-32-le", "replace"), "<u4")
+    kinds = _kinds().take(codes)
+
+    unmarked = np.flatnonzero(kinds != _MARK)
+    kinds = kinds[unmarked]
+    is_spaced = kinds >= _LETTER
+    opens = kinds == _OPENING
+    opens[1:] |= is_spaced[1:] & ~is_spaced[:-1]
+    letters = np.flatnonzero(kinds != _SPACE)
+    places, kinds, opens = unmarked[letters], kinds[letters], opens[letters]
+    opens[1:] |= np.diff(kinds >= _LETTER)  # Between spaced and unspaced scripts.
+    row_borders = np.concatenate([[0], np.searchsorted(places, row_ends)])
+    opens[row_borders[row_borders < len(opens)]] = True
+    word_borders = np.append(np.flatnonzero(opens), len(opens))
+
+    words, keys = span_hashes(codes[places], word_borders, row_borders)
+    digits = np.diff(np.searchsorted(np.flatnonzero(kinds == _DIGIT), word_borders))
+    for row in np.flatnonzero(np.diff(row_borders) == 0):  # Blank, or marks alone.
+        marks = np.frombuffer("".join(folded[row].split()).encode(errors="replace"), np.uint8)
+        keys[row] = span_hashes(marks, np.array([0, len(marks)]))[0][0] if len(marks) else 0
+    rows = Rows(words, digits > 0, np.diff(np.searchsorted(word_borders, row_borders)), keys)
+    return rows.without(digits == np.diff(word_borders))
+
+
+def span_hashes(values: NDArray[np.unsignedinteger], *borders: Indices) -> list[Hashes]:
+    """For each list of borders, a hash of the values between each border and the next."""
+    powers, inverses = _powers(len(values).bit_length())
+    sums = np.zeros(len(values) + 1, np.uint64)
+    np.cumsum(values * powers[: len(values)], out=sums[1:])
+    return [mixed(np.diff(sums[each]) * inverses[each[:-1]]) for each in borders]
+
+
+def mixed(hashes: Hashes) -> Hashes:
+    """With every bit depending on every other: the finaliser of SplitMix64."""
+    hashes = (hashes ^ (hashes >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    hashes = (hashes ^ (hashes >> 27)) * np.uint64(0x94D049BB133111EB)
+    return hashes ^ (hashes >> 31)
+
+
+@lru_cache(maxsize=4)
+def _powers(bits: int) -> tuple[Hashes, Hashes]:
+    """The first 2**bits powers of the base, and of its inverse."""
+    up, down = (np.full(1 << bits, base, np.uint64) for base in (_BASE, pow(_BASE, -1, 1 << 64)))
+    return np.cumprod(up), np.cumprod(down)
+
+
+@cache
+def _kinds() -> NDArray[np.uint8]:
+    """Of each code point. Those past the first plane are letters, emoji among them."""
+    by_category = {"L": _LETTER, "M": _LETTER, "N": _DIGIT}
+    kinds = np.full(0x110000, _LETTER, np.uint8)
+    kinds[:0x10000] = [
+        _SPACE if each.isspace() else by_category.get(unicodedata.category(each)[0], _MARK)
+        for each in map(chr, range(0x10000))
+    ]
+    for start, stop, letters in _UNSPACED_SCRIPTS:
+        script = kinds[start:stop]
+        own = np.where(np.arange(stop - start) % letters, _UNSPACED, _OPENING)
+        script[script == _LETTER] = own[script == _LETTER]
+    return kinds
