@@ -11,7 +11,7 @@ from torch import Tensor
 from cas.data.lexicon import Lexicon
 from cas.data.tokens import Tokens
 from cas.errors import InputError
-from cas.export.tokenizer import standalone_tokenizer
+from cas.export.tokenizer import transformers_tokenizer
 from cas.model.backbones.generic import model_class
 from cas.model.evaluation import Sample
 from cas.model.heads import Shortlist, row_slices
@@ -58,9 +58,9 @@ def plain_model(model: LanguageModel, text: Tokens | None, precision: Precision)
     if not (tied := model.backbone.tied and inputs.equal(outputs)):
         tensors["vocabulary.output"] = outputs
     config = model.spec.config | {"tie_word_embeddings": tied, "vocab_size": len(every)}
-    rounded = {name: each.to(getattr(torch, precision)).float() for name, each in tensors.items()}
+    cast = {name: each.to(getattr(torch, precision)).float() for name, each in tensors.items()}
     architecture = replace(model.spec.architecture, precision=precision)
-    return LanguageModel(replace(model.spec, config=config, architecture=architecture), rounded)
+    return LanguageModel(replace(model.spec, config=config, architecture=architecture), cast)
 
 
 def _folded(model: LanguageModel, head: Shortlist, text: Tokens) -> Tensor:
@@ -91,11 +91,8 @@ def save_stock(folder: Path, plain: Loaded) -> None:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    spec, conventions, tokenizer = (
-        plain.model.spec,
-        plain.lexicon.conventions,
-        standalone_tokenizer(plain.lexicon, opens=False),
-    )
+    spec, conventions = plain.model.spec, plain.lexicon.conventions
+    tokenizer = transformers_tokenizer(plain.lexicon)
     first = conventions.first_id
     own = {key: value for key, value in spec.config.items() if "_implementation" not in key}
     own = {key: own[key] for key in own.keys() - {"auto_map", "_name_or_path", "torch_dtype"}}
@@ -132,7 +129,7 @@ def tokenizer_warnings(folder: Path, lexicon: Lexicon) -> tuple[str, ...]:
 
     if (
         AutoTokenizer.from_pretrained(folder)("a").input_ids
-        == standalone_tokenizer(lexicon, opens=False).encode("a").ids
+        == transformers_tokenizer(lexicon).encode("a").ids
     ):
         return ()
     return (

@@ -1,15 +1,15 @@
-"""What a name given as MODEL means, and opening that model."""
+"""Opening the model that a command names."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from cas.controller.costs import check_room
 from cas.controller.recipe import usual_window
 from cas.errors import InputError
 from cas.export.folder import load_export
+from cas.export.names import resolve_model
 from cas.machine import set_up_for_scoring
 from cas.model.devices import choose_device, memory_bytes
 from cas.model.model import Loaded
@@ -17,6 +17,7 @@ from cas.model.precision import set_precision
 from cas.pretrained.base import pin_published
 from cas.pretrained.hub import SCRATCH, is_export, locate
 from cas.pretrained.weights import base_traits, load_untuned, traits_of
+from cas.records import Study
 from cas_spaces.coordinates.precision import Precision, check_precision
 
 Opener = Callable[[str], Loaded]
@@ -52,15 +53,18 @@ def find_model(
 def _adjusted(name: str, whitespace: bool, precision: Precision | None, loaded: Loaded) -> Loaded:
     if precision:
         set_precision(loaded.model, precision)
-    return Loaded(loaded.model, loaded.lexicon.keeping_whitespace(name)) if whitespace else loaded
+    return (
+        replace(loaded, lexicon=loaded.lexicon.keeping_whitespace(name)) if whitespace else loaded
+    )
 
 
 def _find(name: str, device: str, storage: str | None) -> tuple[Loaded, Opener]:
-    if is_export(folder := Path(name).expanduser()):
-        return load_export(folder, device), partial(load_export, folder.resolve())
-    if not (folder / "config.json").is_file() and (best := _of_study(name, storage, device)):
-        return best
-    if name in SCRATCH:
+    found = resolve_model(name, partial(_find_study, storage))
+    if isinstance(found, Study):
+        return _open_study(name, storage, device)
+    if found and is_export(found):
+        return load_export(found, device), partial(load_export, found)
+    if not found and name in SCRATCH:
         raise InputError(f"{name} has no weights until it is trained: use `cas train`.")
 
     def check(config: dict[str, Any]) -> None:
@@ -68,18 +72,25 @@ def _find(name: str, device: str, storage: str | None) -> tuple[Loaded, Opener]:
         check_room(replace(traits, weight_bytes=4), memory_bytes(device))
 
     try:
-        base = pin_published(name, locate(name, check), check)
+        base = pin_published(name, locate(str(found or name), check), check)
     except InputError as error:
+        if found:
+            raise
         raise InputError(f"{name!r} is neither a study nor an exported model. {error}") from None
     opener = partial(load_untuned, base, *usual_window(base_traits(base)))
     return opener(device), opener
 
 
-def _of_study(name: str, storage: str | None, device: str) -> tuple[Loaded, Opener] | None:
-    from cas.export.study import load_best, load_study  # SQLAlchemy is slow to import.
+def _find_study(storage: str | None, name: str) -> Study | None:
+    from cas.store.studies import open_studies  # SQLAlchemy is slow to import.
+
+    with open_studies(storage) as studies:
+        return studies.find(name)
+
+
+def _open_study(name: str, storage: str | None, device: str) -> tuple[Loaded, Opener]:
+    from cas.export.study import load_best, load_study
     from cas.store.studies import open_studies
 
     with open_studies(storage) as studies:
-        if not studies.find(name):
-            return None
         return load_study(studies, name, device), partial(load_best, studies.get(name))

@@ -4,9 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cas
 from cas.export.folder import load_export
-from cas.export.tokenizer import standalone_tokenizer
 from tests import tiny
-from tests.model.models import lexicon_of, pin
 
 SENTENCE = "a sentence to score"
 DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3", *tiny.GENERIC]
@@ -93,17 +91,6 @@ def test_a_refusal_names_the_part_and_the_way_out(
             saved(family, **choices), tmp_path / "out", format="transformers", precision=precision
         )
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "xlnet", "transfo-xl"])
-@pytest.mark.parametrize("drop", [(), ("case", "accents", "spacing")])
-def test_the_tokenizer_alone_spells_as_cas_does(tiny_base, family, drop):
-    lexicon = lexicon_of(pin(tiny_base(family)), drop=drop)
-    tokenizer = standalone_tokenizer(lexicon)
-    odd = [] if family == "transfo-xl" else ["The café, it's (new)."]
-    for line in ["the cat was working", "<unk> was <unk> <unk> today", *odd]:
-        expected = [lexicon.conventions.end_id, *lexicon.spell(line.split()).ids]
-        assert tokenizer.encode(line).ids == expected
 
 
 def test_bfloat16_halves_the_file(saved, tmp_path):

@@ -15,14 +15,14 @@ from onnxscript import opset20 as op
 from torch import Tensor, nn
 
 from cas.errors import CasError, InputError
+from cas.export.names import ONNX_FILE
 from cas.export.onnx.parts import Output, Window, traceable
-from cas.export.tokenizer import standalone_tokenizer
+from cas.export.tokenizer import onnx_tokenizer
 from cas.model.cursor import Cursor
 from cas.model.latency import median_seconds, timed_text
 from cas.model.model import LanguageModel, Loaded
 from cas.model.precision import made_up_ids
 
-FILE = "model.onnx"
 _OPSET, _IR_VERSION = 20, 10
 _MOST_INLINE_BYTES = 2_000_000_000
 _TOLERANCE_NATS = {"float32": 2e-3, "bfloat16": 0.05, "int8": 0.1}
@@ -209,12 +209,14 @@ def save_onnx(folder: Path, loaded: Loaded) -> float:
             "Use --format transformers or cas."
         ) from error
     is_large = sum(len(each.raw_data) for each in graph.graph.initializer) > _MOST_INLINE_BYTES
-    onnx.save(graph, folder / FILE, save_as_external_data=is_large, location=f"{FILE}.data")
+    onnx.save(
+        graph, folder / ONNX_FILE, save_as_external_data=is_large, location=f"{ONNX_FILE}.data"
+    )
     del graph
-    standalone_tokenizer(loaded.lexicon).save(str(folder / "tokenizer.json"), pretty=False)
+    onnx_tokenizer(loaded.lexicon).save(str(folder / "tokenizer.json"), pretty=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(folder / FILE, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(folder / ONNX_FILE, options, ["CPUExecutionProvider"])
     for shape in ((1, 1), (2, 5), (1, model.spec.window + 3)):
         _check(session, model, made_up_ids(model, *shape))
     text = {"input_ids": timed_text(model)[None, :-1].astype("int64")}
