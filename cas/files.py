@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from safetensors import SafetensorError, safe_open
 
-from cas.errors import DamagedFileError, InputError
+from cas.errors import DamagedFileError
 
 PARTIAL = ".partial"
 UNSEALED = "00000000"
@@ -147,15 +147,3 @@ def _crc(file: BinaryIO, already_read: bytes = b"") -> str:
     while block := file.read(1 << 20):
         crc = zlib.crc32(block, crc)
     return f"{crc:08x}"
-
-
-def check_new_folder(out: Path) -> None:
-    """Never replace anything, and find out now if the folder cannot be made."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        kind = "a model" if (out / "config.json").is_file() else "something"
-        raise InputError(f"{out} holds {kind} already. Name a new or empty folder.")
-    if out.resolve() == Path.cwd():
-        raise InputError("A model cannot take the place of the current folder. Name a new one.")
-    parent = next(folder for folder in out.resolve().parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"Cannot make a folder in {parent}. Name another place.")

@@ -1,27 +1,51 @@
 """A study's model as one archive."""
 
-import subprocess
-import sys
+import multiprocessing
 import zipfile
-from collections.abc import Mapping
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-from cas.errors import CasError, InputError
+from cas.errors import CasError
+from cas.schemas import ExportRequest
+from cas.store.studies import Studies
 
 
-def export_archive(
-    flags: list[str], name: str, folder: Path, environment: Mapping[str, str]
-) -> Path:
-    """In a process of its own: tracing a model would hold up every other request."""
-    command = [sys.executable, "-P", "-m", "cas", "export", *flags, "--json", "--", name, "model"]
-    done = subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, encoding="utf-8"
-    )
-    if done.returncode:
-        cause = done.stderr.rpartition("Error: ")[2].strip() or "The export's process was ended."
-        raise (InputError if done.returncode == 2 else CasError)(cause)
-    with zipfile.ZipFile(archive := folder / "model.zip", "w", strict_timestamps=False) as packed:
-        for file in sorted((folder / "model").iterdir()):
-            packed.write(file, f"model/{file.name}")
+def export_archive(request: ExportRequest, studies: Studies) -> Path:
+    """A zip file beside `request.out`, whose files are moved into it."""
+    _export_in_child(request, studies.database.url.render_as_string(hide_password=False))
+    archive = request.out.with_suffix(".zip")
+    with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
+        for file in sorted(request.out.iterdir()):
+            packed.write(file, f"{request.out.name}/{file.name}")
             file.unlink()
     return archive
+
+
+def _export_in_child(request: ExportRequest, storage: str) -> None:
+    """Tracing a model would hold up every other request, and its memory would stay taken."""
+    context = multiprocessing.get_context("spawn")  # Forking a server's threads is unsafe.
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_export, args=(request, storage, sender), daemon=True)
+    with sender:
+        child.start()
+    try:
+        with receiver:
+            error = receiver.recv()
+    except EOFError:
+        error = CasError("The export's process ended early. The server's log has any cause.")
+    child.join()
+    if error:
+        raise error
+
+
+def _export(request: ExportRequest, storage: str, outcome: Connection) -> None:
+    from cas.export.writing import export_model
+
+    try:
+        export_model(request, storage, is_study=True)
+    except CasError as error:
+        outcome.send(error)
+    except OSError as error:
+        outcome.send(CasError(f"Cannot write the export: {error.strerror or error}."))
+    else:
+        outcome.send(None)

@@ -121,14 +121,24 @@ def get_request(name: StudyName, service: Serving) -> dict[str, Any]:
 
 @studies.get("/{name}/export", response_class=ZipResponse, responses=documented(404, 429))
 def download_model(
-    name: StudyName, service: Serving, format: Format = "cas", precision: Precision | None = None
+    name: StudyName,
+    service: Serving,
+    format: Format = "cas",
+    precision: Precision | None = None,
+    blend: Literal["auto", "none"] = "auto",
 ) -> ZipResponse:
     """Its best model so far, as `cas export` writes it."""
-    flags = [f"--format={format}", *([f"--precision={precision}"] if precision else [])]
-    study, environment = service.studies.get(name), service.launcher.environment()
+    study = service.studies.get(name)
     with service.alone(), ExitStack() as until_sent:
         folder = until_sent.enter_context(TemporaryDirectory(dir=cache_folder("exports")))
-        archive = export_archive(flags, study.name, Path(folder), environment)
+        request = schemas.ExportRequest(
+            model=study.name,
+            out=Path(folder) / "model",
+            format=format,
+            precision=precision,
+            blend=blend,
+        )
+        archive = export_archive(request, service.studies)
         file = until_sent.enter_context(archive.open("rb"))
         cleanup = until_sent.pop_all()
 

@@ -77,10 +77,14 @@ def evaluate(
 
 @app.command()
 def export(
-    study: Annotated[str, Argument(metavar="MODEL", help="A study, or an exported folder.")],
+    study: Annotated[str, Argument(metavar="MODEL", help="An exported folder, or a study.")],
     out: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
     format: Annotated[Format | None, Option(help="By default, its --target.")] = None,
     precision: options.Precision = None,
+    blend: Annotated[
+        Literal["auto", "none"],
+        Option(help="none leaves out the blend, and so the phrases of the training text in it."),
+    ] = "auto",
     trial: Annotated[int | None, Option(help="One on the front, in place of the best.")] = None,
     data: Annotated[
         list[str] | None,

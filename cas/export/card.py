@@ -1,16 +1,19 @@
 """The README.md of an exported model."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cas.export.folder import parameter_count
+from cas.export.paths import text_without_paths
+from cas.model.blend.blend import Blend
 from cas.model.model import Loaded
 from cas.pretrained.base import Base
 from cas.records import Best, Change, Metrics, Study
-from cas_spaces.architecture import in_words, train_flags
+from cas_spaces.architecture import Architecture, in_words, train_flags
 from cas_spaces.coordinates.target import Format
 
+CARD_FILE = "README.md"
 _CARD = """\
 ---
 library_name: {library}
@@ -31,11 +34,11 @@ To train the same architecture on your own text:
 
     cas train {flags} --data FILE --budget 10min --out DIR
 
-## Figures
+## Perplexity
 
 | Split | Scored | Perplexity per {unit} | Per token | Bits per byte |
 |---|---|---|---|---|
-{figures}
+{scores}
 
 Measured with window {window}, stride {stride} and memory {memory}. Counts include one end mark for
 each line or row. The validation text steered training, and the test text did not.
@@ -51,8 +54,8 @@ _USE = {
 import cas
 
 model = cas.load("THIS_FOLDER")
-model.score(["a sentence to score"])
 model.predict("the next")
+print(model.score(["a sentence to score"])[0]["logprob"])
 ```
 
 After `import cas.hf`, transformers' `AutoModelForCausalLM` and `AutoTokenizer` load it too.
@@ -64,14 +67,14 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 model = AutoModelForCausalLM.from_pretrained("THIS_FOLDER")
 tokenizer = PreTrainedTokenizerFast.from_pretrained("THIS_FOLDER")
-text = tokenizer("a sentence to score", add_special_tokens=False).input_ids
+text = tokenizer.encode("a sentence to score", add_special_tokens=False, split_special_tokens=True)
 ids = torch.tensor([[tokenizer.bos_token_id, *text, tokenizer.eos_token_id]])
 logprob = -model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
 print(logprob)
 ```
 
-Open each text with `bos_token`, as here. The model was trained on at most {window} tokens at a
-time.{spacing}
+Open each text with `bos_token`, as here. Without `split_special_tokens`, a special token's name in
+a text is that token. The model was trained on at most {window} tokens at a time.{spacing}
 """,
     "onnx": """\
 ```python
@@ -93,121 +96,157 @@ each input. Pad a batch on the right, with any id. {end} is the end mark.{spacin
 }
 _SPACING = " Give it single spaces between words."
 _CHANGED = "In this export"
-_HOLDS_TEXT = (
-    "This model holds phrases of its training text: anyone can read them from the n-gram tables of "
-    "its blend. If that text is private, so is the model. `--blend none` leaves them out."
+_HOLDS = "This model holds"
+HOLDS_EVERY_PHRASE = (
+    f"{_HOLDS} phrases of its training text, even those that occur once: anyone can rebuild whole "
+    "lines from the n-gram tables of its blend. If that text is private, so is the model. "
+    "`cas export --blend none` leaves the tables out."
 )
+_HOLDS_SHARED_PHRASES = (
+    f"{_HOLDS} phrases that recur in its training text, in the n-gram tables of its blend, but no "
+    "phrase that only one document or line contains. `cas export --blend none` leaves the tables "
+    "out. The network itself can still memorise text."
+)
+_ALONE = ", network alone"
+_DATA, _BASE, _TOKENS, _BLEND = "Data", "Base", "Tokens trained on", "Blend"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Facts:
-    """What is known of an export, besides the model itself."""
+class History:
+    """What a card says that the model's files do not. The text is Markdown."""
 
-    format: Format
-    base: Base | None
-    study: Study | None
-    best: Best | None
-    warnings: tuple[str, ...]
-    change: Change | None = None
-    changes: tuple[str, ...] = ()
-    """What `change` is the effect of."""
-    earlier_card: str = ""
-    """That of the export which this is made from. Without a study, nothing else has its figures."""
+    architecture: Architecture
+    """As it was trained. The files have any adapters merged in."""
+    origin: dict[str, str] = field(default_factory=dict)
+    """The data, the base and the tokens trained on, by their titles."""
+    scores: dict[str, str] = field(default_factory=dict)
+    """The rest of each row of the perplexity table, by its first cell."""
+    notices: tuple[str, ...] = ()
 
+    def without_scores(self) -> "History":
+        notices = tuple(each for each in self.notices if not each.startswith(_CHANGED))
+        return replace(self, scores={}, notices=notices)
 
-def model_card(loaded: Loaded, facts: Facts, latency_seconds: float) -> str:
-    spec, conventions, blend = loaded.model.spec, loaded.lexicon.conventions, loaded.model.blend
-    keeps = conventions.verbatim and conventions.unit != "byte"
-    notices = [_one_line(warning) for warning in facts.warnings]
-    outdated = (_HOLDS_TEXT, _CHANGED) if facts.change else _HOLDS_TEXT
-    earlier = re.findall(r"^\*\*(.+)\*\*$", facts.earlier_card, re.M)
-    notices += [each for each in earlier if not each.startswith(outdated)]
-    notices += [_HOLDS_TEXT] * (blend is not None and "ngrams" in blend.parts)
-    if facts.change:
-        notices.append(
-            f"{_CHANGED} {', and '.join(facts.changes)}. Its figures are its own, on "
-            f"{facts.change.text}."
+    def without_blend(self) -> "History":
+        """Only the network's own scores stay true."""
+        alone = {k.removesuffix(_ALONE): row for k, row in self.scores.items() if _ALONE in k}
+        return replace(self.without_scores(), scores=alone)
+
+    def after(self, changes: list[str], change: Change, unit: str) -> "History":
+        notice = (
+            f"{_CHANGED} {', and '.join(changes)}. On {change.text}, that takes the perplexity per "
+            f"{unit} from {change.before.word_perplexity:.2f} to "
+            f"{change.after.word_perplexity:.2f}."
         )
-    rows = _facts(loaded, facts)
-    rows.append(("Latency", f"{1e3 * latency_seconds:.3g} ms for 32 tokens, on one CPU thread"))
-    architecture = facts.best.architecture if facts.best else spec.architecture
+        scores = self.scores or {f"On {change.text}": _score_row(change.after, unit)}
+        return replace(self, scores=scores, notices=(*self.notices, notice))
+
+
+def study_history(study: Study, best: Best, base: Base | None, loaded: Loaded) -> History:
+    origin = {_DATA: _literal(study.settings.corpus)}
+    name = _literal(loaded.model.spec.architecture.base)
+    if base and not base.manifest.pretrained:
+        origin[_BASE] = f"{name}, from random weights"
+    elif base and base.manifest.revision:
+        origin[_BASE] = f"{name} at revision {_literal(base.manifest.revision)}"
+    if best.tokens_trained:
+        origin[_TOKENS] = f"{best.tokens_trained:,}"
+    return History(
+        architecture=best.architecture,
+        origin=origin,
+        scores=scores_of(best, loaded.lexicon.conventions.unit),
+        notices=study.warnings or (),
+    )
+
+
+def scores_of(best: Best, unit: str) -> dict[str, str]:
+    splits = {"Validation": best.valid, "Test": best.test}
+    if best.blend:
+        splits |= {f"Validation{_ALONE}": best.network.valid, f"Test{_ALONE}": best.network.test}
+    if old := best.old_text:
+        splits |= {"Old text, before": old.before, "Old text, now": old.after}
+    return {split: _score_row(metrics, unit) for split, metrics in splits.items() if metrics}
+
+
+def card_history(folder: Path, loaded: Loaded) -> History:
+    """From an export's own card, which nothing else in the folder repeats.
+
+    Its scores are not those of the folder if the blend has since been taken out by hand.
+    """
+    file = folder / CARD_FILE
+    card = file.read_text("utf-8", "replace") if file.is_file() else ""
+    rows = dict(re.findall(r"^\| (.+?) \| (.+) \|$", card, re.M))
+    scores = re.findall(r"^\| ([^|\n]+) \| (\d[^|\n]*(?:\|[^|\n]+){3}) \|$", card, re.M)
+    notices = re.findall(r"^\*\*(.+)\*\*$", card, re.M)
+    rank = rows.get("Adapter", "").strip("`")
+    history = History(
+        architecture=replace(
+            loaded.model.spec.architecture, adapter=int(rank) if rank.isdecimal() else 0
+        ),
+        origin={title: rows[title] for title in (_DATA, _BASE, _TOKENS) if title in rows},
+        scores={split: row for split, row in scores if split != "The model that it was made from"},
+        notices=tuple(each for each in notices if not each.startswith(_HOLDS)),
+    )
+    lost_blend = rows.get(_BLEND, "none") != "none" and loaded.model.blend is None
+    return history.without_blend() if lost_blend else history
+
+
+def blend_notice(blend: Blend | None) -> str | None:
+    """What can be read from the blend. A cache holds no training text."""
+    if blend is None or blend.ngrams is None:
+        return None
+    return HOLDS_EVERY_PHRASE
+
+
+def model_card(loaded: Loaded, form: Format, history: History, latency_seconds: float) -> str:
+    spec, conventions = loaded.model.spec, loaded.lexicon.conventions
+    own = spec.architecture
+    architecture = replace(history.architecture, base=own.base, precision=own.precision)
+    notices = filter(None, [blend_notice(loaded.model.blend), *history.notices])
+    keeps = conventions.verbatim and conventions.unit != "byte"
     spacing = "" if conventions.verbatim else _SPACING
     return _CARD.format(
-        library=facts.format,
-        facts="\n".join(f"| {name} | {value} |" for name, value in rows),
-        notices="".join(f"\n**{notice}**\n" for notice in notices),
+        library=form,
+        notices="".join(f"\n**{text_without_paths(_one_line(each))}**\n" for each in notices),
+        facts=_table(_facts(loaded, architecture, history.origin, latency_seconds)),
         flags=_one_line(train_flags(architecture)) + " --keep-whitespace" * keeps,
         unit=conventions.unit,
-        figures=_figure_rows(facts, conventions.unit),
+        scores=_table(history.scores or {"Validation": "not scored | | |"}),
         window=spec.window,
         stride=spec.stride,
         memory=spec.architecture.memory,
-        use=_USE[facts.format].format(window=spec.window, end=conventions.end_id, spacing=spacing),
+        use=_USE[form].format(window=spec.window, end=conventions.end_id, spacing=spacing),
     )
 
 
-def _figure_rows(facts: Facts, unit: str) -> str:
-    earlier = re.search(r"^(?:\|---){5}\|\n(.+?)\n\n", facts.earlier_card, re.M | re.S)
-    if earlier and not facts.change:
-        return earlier[1]
-    return "\n".join(_figures(*each, unit) for each in _splits(facts).items())
+def _facts(
+    loaded: Loaded, architecture: Architecture, origin: dict[str, str], latency_seconds: float
+) -> dict[str, str]:
+    model, lexicon = loaded.model, loaded.lexicon
+    return {
+        _BASE: _literal(architecture.base),
+        **origin,
+        "Family": f"{model.spec.config['model_type']}, {architecture.depth} blocks",
+        **{title: f"`{value}`" for title, value in in_words(architecture).items()},
+        "Parameters": f"{parameter_count(model):,}",
+        _BLEND: " and ".join(model.blend.parts) if model.blend else "none",
+        "White space": "modelled" if lexicon.conventions.verbatim else "counts as one space",
+        "The tokenizer loses": ", ".join(lexicon.losses) or "nothing",
+        "Latency": f"{1e3 * latency_seconds:.3g} ms for 32 tokens, on one CPU thread",
+    }
 
 
-def _splits(facts: Facts) -> dict[str, Metrics | None]:
-    if change := facts.change:
-        return {"This export": change.after, "The model that it was made from": change.before}
-    if not (best := facts.best):
-        return {"Validation": None}
-    splits = {"Validation": best.valid, "Test": best.test}
-    if best.blend:
-        network = best.blend.network
-        splits |= {"Validation, network alone": network.valid, "Test, network alone": network.test}
-    if old := best.old_text:
-        splits |= {"Old text, before": old.before, "Old text, now": old.after}
-    return splits
+def _table(rows: dict[str, str]) -> str:
+    return "\n".join(f"| {title} | {rest} |" for title, rest in rows.items())
 
 
-def _facts(loaded: Loaded, facts: Facts) -> list[tuple[str, str]]:
-    model, best, origin = loaded.model, facts.best, ""
-    architecture = best.architecture if best else model.spec.architecture
-    architecture = replace(architecture, precision=model.spec.architecture.precision)
-    name = (
-        Path(architecture.base).name if Path(architecture.base).is_absolute() else architecture.base
-    )
-    if facts.base and not facts.base.manifest.pretrained:
-        origin = ", from random weights"
-    elif facts.base and (revision := facts.base.manifest.revision):
-        origin = f" at revision {_literal(revision)}"
-    return [
-        *([("Data", _literal(facts.study.settings.corpus))] if facts.study else []),
-        *re.findall(r"^\| (Data) \| (.+) \|$", facts.earlier_card, re.M),
-        ("Base", _literal(name) + origin),
-        ("Family", f"{model.spec.config['model_type']}, {architecture.depth} blocks"),
-        *((title, f"`{value}`") for title, value in in_words(architecture).items()),
-        ("Parameters", f"{parameter_count(model):,}"),
-        *(
-            [("Tokens trained on", f"{best.tokens_trained:,}")]
-            if best and best.tokens_trained
-            else []
-        ),
-        ("Blend", " and ".join(model.blend.parts) if model.blend else "none"),
-        (
-            "White space",
-            "modelled" if loaded.lexicon.conventions.verbatim else "counts as one space",
-        ),
-        ("The tokenizer loses", ", ".join(loaded.lexicon.losses) or "nothing"),
-    ]
-
-
-def _figures(split: str, metrics: Metrics | None, unit: str) -> str:
-    if metrics is None:
-        return f"| {split} | not scored | | | |"
-    part = " (the whole split)" if metrics.complete else " (a part of the split)"
+def _score_row(metrics: Metrics, unit: str) -> str:
+    part = "the whole split" if metrics.complete else "a part of the split"
     bounds = metrics.word_perplexity_interval
     interval = " (95%: {:.1f} to {:.1f})".format(*bounds) if bounds else ""
     return (
-        f"| {split} | {metrics.words:,} {unit}s{part} | {metrics.word_perplexity:.2f}{interval} "
-        f"| {metrics.token_perplexity:.2f} | {metrics.bits_per_byte:.3f} |"
+        f"{metrics.words:,} {unit}s ({part}) | {metrics.word_perplexity:.2f}{interval} "
+        f"| {metrics.token_perplexity:.2f} | {metrics.bits_per_byte:.3f}"
     )
 
 

@@ -17,7 +17,7 @@ from cas.model.model import LanguageModel, Loaded
 from cas.records import Metrics, Study
 
 _WORK = 1e12
-"""Multiply-adds to spend on one figure."""
+"""Multiply-adds to spend on one measurement."""
 _WORDS = 2000, 100_000
 _SAMPLED_TEXTS, _SAMPLED_TOKENS = 64, 64
 
@@ -29,8 +29,10 @@ class Texts:
     valid: Tokens
     is_own: bool = False
     """Whether these are the study's own splits."""
+    is_held_out: bool = True
+    """Not so if the model wrote them: its perplexity on those says little about real text."""
 
-    def figures(self, model: LanguageModel) -> Metrics:
+    def metrics(self, model: LanguageModel) -> Metrics:
         """For the same sample at any precision."""
         work = model.spec.architecture.depth * 12 * model.backbone.width**2
         return evaluate(
@@ -54,7 +56,8 @@ def texts_for(loaded: Loaded, study: Study | None, paths: tuple[str, ...]) -> Te
             return replace(_texts("the validation text", corpus, loaded), is_own=True)
     except (CasError, OSError) as error:
         logging.getLogger("cas").debug("Cannot read the study's text: %s", error)
-    return _texts("text sampled from the model, for want of --data", _sampled(loaded), loaded)
+    sampled = _texts("text sampled from the model, for want of --data", _sampled(loaded), loaded)
+    return replace(sampled, is_held_out=False)
 
 
 def _texts(name: str, corpus: Corpus, loaded: Loaded) -> Texts:

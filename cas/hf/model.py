@@ -12,6 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cas.errors import InputError
 from cas.export.folder import export_config, load_export, save_export
+from cas.export.paths import spec_without_paths
 from cas.hf.cache import CursorCache
 from cas.hf.tokenizer import Folder, made_folder
 from cas.model.devices import choose_device
@@ -34,7 +35,7 @@ class CasForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     _is_stateful = True  # RNN state cannot be wound back, as assisted decoding needs.
 
     def __init__(self, loaded: Loaded) -> None:
-        spec = loaded.model.spec
+        spec = loaded.model.spec = spec_without_paths(loaded.model.spec)
         marks = {f"{kind}_token_id": spec.conventions.end_id for kind in ("bos", "eos", "pad")}
         # With the export's own keys, so that saving the configuration by itself does no harm.
         config = CasConfig(vocab_size=spec.vocabulary_size, **marks, **export_config(loaded))

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+from copy import deepcopy
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -12,12 +13,16 @@ import cas as library
 from cas import export as cas_export
 from cas.errors import InputError
 from cas.export import study as leader
-from cas.export.card import Facts, model_card
+from cas.export.card import model_card, study_history
+from cas.export.folder import save_export
+from cas.export.names import resolve_base, resolve_model
+from cas.inference.model import Model
 from cas.model.checkpoint import read_checkpoint, write_checkpoint
 from cas.records import Best, Metrics
 from cas.store.folder import folder_of
 from cas.store.studies import open_studies
 from cas.values import to_json
+from tests.model.blends import with_random_blend
 from tests.without_ray import in_this_process
 
 
@@ -53,6 +58,17 @@ def test_an_export_stands_alone_and_scores_what_the_study_says(
     assert again["nats"] == pytest.approx(best.test.nats, rel=1e-6)
     assert library.load(moved).score(["my card was lost"]) == by_name
     assert f"{best.test.word_perplexity:.2f}" in (moved / "README.md").read_text()
+
+
+def test_the_command_leaves_out_the_blend(cas, learned, tmp_path):
+    loaded = learned()
+    (tmp_path / "blended").mkdir()
+    save_export(
+        tmp_path / "blended", replace(loaded, model=with_random_blend(deepcopy(loaded.model)))
+    )
+    said = cas("export", tmp_path / "blended", tmp_path / "plain", "--blend", "none").stdout
+    assert "Change" in said and not (tmp_path / "plain" / "blend.safetensors").exists()
+    assert library.load(tmp_path / "plain").score("my card") == Model(loaded).score("my card")
 
 
 def test_nothing_is_replaced(studies, tmp_path):
@@ -128,8 +144,9 @@ def test_a_files_name_stays_text_in_the_card(learned, pinned):
     loaded, figures = learned(), Metrics(nats=9, words=3, tokens=3, bytes=9, complete=False)
     best = Best(trial=0, architecture=loaded.model.spec.architecture, valid=figures)
     study = SimpleNamespace(settings=SimpleNamespace(corpus="`<script>|{x}\n# y"))
-    facts = Facts(format="cas", base=pinned("bert"), study=study, best=best, warnings=())
-    card = model_card(loaded, facts, 0.01)
+    study.warnings = ("It ended early: /home/ann/data/a.txt is gone, and/or https://a.org/b/c.",)
+    card = model_card(loaded, "cas", study_history(study, best, pinned("bert"), loaded), 0.01)
+    assert "**It ended early: a.txt is gone, and/or https://a.org/b/c.**" in card
     assert r"| Data | `` `<script>\|{x} # y `` |" in card
     assert "3 words (a part of the split) | 20.09" in card
 
@@ -166,3 +183,55 @@ def overwrite(path, fill):
     with path.open("rb+") as file:
         file.seek(path.stat().st_size // 2 // 4 * 4)
         file.write(fill)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def scores(model):
+    return library.load(model).score("my card was lost")
+
+
+def test_a_models_folder_comes_before_a_study_in_every_command(studies, exported, here):
+    of_study = scores("done")
+    (here / "done").mkdir()
+    (here / "done" / "train.txt").write_text("Data hides nothing.")
+    assert resolve_base("done", studies.find) == studies.get("done")
+    assert cas_export("done", "first")["study"] == "done" and scores("done") == of_study
+    shutil.copytree(exported("gpt2"), here / "done", dirs_exist_ok=True)
+    assert resolve_base("done", studies.find) == here / "done"
+    cas_export("done", "second")
+    assert scores("second") == scores("done") == scores(exported("gpt2")) != of_study
+    assert cas_export("done", "third", trial=studies.get("done").best.trial)["study"] == "done"
+
+
+def test_a_folder_comes_before_an_alias_except_as_a_base(tiny_base, here):
+    shutil.copytree(tiny_base("gpt2"), here / "gpt2")
+    assert scores("gpt2") == scores(tiny_base("gpt2"))
+    study = object()
+    for name in ("gpt2", "bert-tiny", "owner/name"):
+        assert resolve_base(name, lambda _: study) is None
+    assert resolve_model("bert-tiny", lambda _: study) is study
+
+
+def test_a_folder_of_another_format_is_named_as_that(
+    studies, tiny_base, corpus_folder, without_ray, here
+):
+    given = {"data": corpus_folder, "steps": 1, "target": "transformers", "study": "my study"}
+    library.train(tiny_base("gpt2"), "10min", "stock", **given)
+    with pytest.raises(InputError, match=r"transformers format.*cas export 'my study' DIR"):
+        cas_export("stock", "out")
+    shutil.copytree("stock", "done")
+    with pytest.raises(InputError, match=r"transformers format.*hides the study"):
+        cas_export("done", "out")
+    (here / "graph").mkdir()
+    (here / "graph" / "model.onnx").touch()
+    for use in (library.load, lambda name: cas_export(name, "out")):
+        with pytest.raises(InputError, match="onnx format"):
+            use("graph")
+    with pytest.raises(InputError, match="untuned base"):
+        cas_export("gpt2", "out")
+    assert not (here / "out").exists()

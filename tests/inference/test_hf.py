@@ -91,6 +91,8 @@ def test_what_transformers_saves_is_an_export(exported, tmp_path):
         part.save_pretrained(save_directory=tmp_path)
         if part is not model:
             assert cas.load(tmp_path).score([LONG]) == cas.load(exported()).score([LONG])
+        if part is model or part is model.config:
+            assert str(tmp_path.parent) not in (tmp_path / "config.json").read_text()
 
 
 def test_options_that_cannot_be_honoured_are_refused(exported):
