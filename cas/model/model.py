@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cas.data.lexicon import Conventions, Lexicon
+from cas.data.seen import SeenText
 from cas.errors import InputError
 from cas.model.adapter import DOWN, UP, Adapted, add_adapters, merge_adapters
 from cas.model.backbones import outline
@@ -211,3 +212,5 @@ def _under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
 class Loaded:
     model: LanguageModel
     lexicon: Lexicon
+    seen: SeenText | None = None
+    """What it and its ancestors were trained on. None if untuned, or saved with no such record."""
