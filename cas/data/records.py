@@ -33,7 +33,7 @@ _LINE_OVERHEAD = 64
 
 
 def noted(reading: Reading) -> Reading:
-    """As these commands read. The cache keeps like files from each giving the same note."""
+    """`reading` for these commands: it keeps indentation, and logs each distinct note once."""
     return replace(reading, keep_whitespace=True, note=cache(_log.warning))
 
 

@@ -24,7 +24,7 @@ YOUTUBE = "WEBVTT\n\n" + subtitles(
     " \nwe<00:00:00.300><c> fix</c>",
     "we fix\n ",
     "we fix\na<00:00:02.300><c> red</c><00:00:02.600><c> bike</c>",
-    "a red bike\n ",
+    "a red\xa0bike\n ",
 )
 PREFERENCE = {"messages": turns("where is it"), "chosen": "in the post", "rejected": "no idea"}
 # The file's name, then its content, today's texts, and edition 1's.
@@ -94,6 +94,7 @@ def test_each_edition_gives_its_own_text(tmp_path, name):
         ("a.csv", 'n|text\n1|"a|b ""c"""\n2|"d\ne"\n', ['a|b "c"', "d\ne"]),
         ("a.csv", 'n,text\n1,"I paid\n2,000 for it"\n', ["I paid\n2,000 for it"]),
         ("a.txt", "a [SEP]\nb <|endoftext|> c\n<s> d\n", ["a [SEP]", "b <|endoftext|> c", "<s> d"]),
+        ("a.csv", '"n"|"text"\n"1"|"a\nb|c"\n', ["a\nb|c"]),
         ("a.txt", "<s> a </s>\n", ["a"]),
         (
             "a.jsonl",
@@ -115,6 +116,11 @@ def test_a_quotation_that_spans_numbered_rows_is_refused(tmp_path, separator):
     with pytest.raises(InputError, match=r"line 3: .* look like rows"):
         texts(path, 2)
     assert texts(path, 1) == ["Hello", f"Come in\nc-10{separator}sit down."]
+
+
+def test_the_ids_of_such_rows_may_come_last(tmp_path):
+    with pytest.raises(InputError, match="look like rows"):
+        texts(saved(tmp_path / "a.csv", 'text,id\n"Come in,9\nsit down.",10\n'), 2)
 
 
 def test_a_saved_dataset_gives_its_rows_and_splits(tmp_path):

@@ -37,14 +37,14 @@ class TextFile:
 
     source: Source
     codec: str
-    mark: str
-    """The byte-order mark, or nothing."""
+    bom: str
+    """The byte-order mark, or an empty string."""
 
     @contextmanager
     def open(self, newline: str | None = "") -> Iterator[io.TextIOWrapper]:
-        """The text after the mark; `newline` is as for `open`."""
+        """The text after the BOM; `newline` is as for `open`."""
         with self.source.open() as stream:
-            stream.read(len(self.mark.encode(self.codec)))
+            stream.read(len(self.bom.encode(self.codec)))
             with io.TextIOWrapper(stream, self.codec, newline=newline) as text:
                 yield text
 
@@ -63,8 +63,8 @@ def as_text(source: Source, reading: Reading) -> TextFile:
     file = TextFile(source, "utf-8", "")
     with source.open() as stream:
         for index, (codec, text) in enumerate(_decoded(stream, source.label, source.name, reading)):
-            mark = "\ufeff" if index == 0 and text.startswith("\ufeff") else file.mark
-            file = TextFile(source, codec, mark)
+            bom = "\ufeff" if index == 0 and text.startswith("\ufeff") else file.bom
+            file = TextFile(source, codec, bom)
     return file
 
 

@@ -22,7 +22,7 @@ def _sheets(source: Source) -> dict[str, list[tuple[Any, ...]]]:
     with source.open() as stream, tempfile.TemporaryDirectory() as folder:
         (copy := Path(folder, "book.xlsx")).write_bytes(stream.read())
         try:
-            zip_members(copy)  # Refuses one that would swell too far.
+            zip_members(copy)  # Refuses a decompression bomb.
             with warnings.catch_warnings(action="ignore"):
                 book = openpyxl.load_workbook(
                     io.BytesIO(copy.read_bytes()), read_only=True, data_only=True

@@ -53,7 +53,7 @@ def _of_lines(
 
     def copy(source: Source, reading: Reading, copying: Copying, out: IO[bytes]) -> None:
         file, seen = as_text(source, reading), 0
-        out.write(file.mark.encode(file.codec))
+        out.write(file.bom.encode(file.codec))
         for row in parse(file, reading):
             # All that stands above the first record stays.
             if seen == 0 if row.text is None else copying.keep(seen):

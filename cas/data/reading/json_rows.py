@@ -90,7 +90,7 @@ def line_values(lines: Lines, label: str, skip_bad: bool = False) -> Values:
                 yield number, _loaded(line), line
             except (ValueError, RecursionError) as error:
                 if not skip_bad:
-                    raise _refusal(error, label, number) from error
+                    raise _json_error(error, label, number) from error
                 yield number, BROKEN, line
 
 
@@ -125,8 +125,8 @@ def _pandas_table(whole: dict[str, Any]) -> _Table | None:
     names, values = list(whole), list(whole.values())
     if (
         whole.keys() - {"index"} == {"columns", "data"}
-        and _are(list, values)
-        and _are(list, whole["data"])
+        and _all_of_type(list, values)
+        and _all_of_type(list, whole["data"])
     ):
 
         def split(kept: dict[int, Any]) -> object:
@@ -142,15 +142,19 @@ def _pandas_table(whole: dict[str, Any]) -> _Table | None:
             [dict(zip(map(str, whole["columns"]), row, strict=False)) for row in whole["data"]],
             split,
         )
-    if _are(dict, values) and all(map(str.isdigit, names)):
+    if _all_of_type(dict, values) and all(map(str.isdigit, names)):
         return _Table(values, lambda kept: {names[n]: row for n, row in kept.items()})
-    if _are(dict, values) and values[0] and all(each.keys() == values[0].keys() for each in values):
+    if (
+        _all_of_type(dict, values)
+        and values[0]
+        and all(each.keys() == values[0].keys() for each in values)
+    ):
         labels = list(values[0])
         if any(plain_name(label) == USUAL_FIELD for label in labels):  # Rows, by their ids.
             return _Table(values, lambda kept: {names[n]: row for n, row in kept.items()})
     elif (
         names[1:]
-        and _are(list, values)
+        and _all_of_type(list, values)
         and len(set(map(len, values))) == 1
         and values[0]
         and not any(isinstance(each[0], dict) for each in values)
@@ -166,14 +170,14 @@ def _pandas_table(whole: dict[str, Any]) -> _Table | None:
         }
         return (
             found
-            if _are(dict, values)
+            if _all_of_type(dict, values)
             else {name: list(each.values()) for name, each in found.items()}
         )
 
     return _Table([{name: whole[name][label] for name in names} for label in labels], columns)
 
 
-def _are(kind: type, values: list[Any]) -> bool:
+def _all_of_type(kind: type, values: list[Any]) -> bool:
     return all(isinstance(each, kind) for each in values)
 
 
@@ -219,7 +223,7 @@ def streamed(file: TextFile) -> Values:
         fault = error
     check_record(held, label, line, "Save the rows as JSON Lines.")
     if fault:
-        raise _refusal(fault, label, line) from fault
+        raise _json_error(fault, label, line) from fault
 
 
 def _next_piece(text: IO[str]) -> str:
@@ -262,13 +266,13 @@ def _loaded(text: str) -> object:
 
 
 def _value_of(text: str) -> object:
-    """None if it has none. Reading the file in earnest will say what is wrong, and where."""
+    """None if it has none. The full parse will report the error and its line."""
     with suppress(ValueError, RecursionError):
         return _loaded(text)
     return None
 
 
-def _refusal(error: Exception, label: str, line: int) -> InputError:
+def _json_error(error: Exception, label: str, line: int) -> InputError:
     cause = f"the JSON nests deeper than the limit of {DEPTH} levels"
     if not isinstance(error, RecursionError):
         # Neither parser's own position is the file's.

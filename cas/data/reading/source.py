@@ -1,4 +1,4 @@
-"""The bytes of a file or of an archive's member, how to read them, and how much they may ask."""
+"""A file or an archive's member as bytes, the options for reading it, and the size limits."""
 
 import bz2
 import codecs
@@ -47,7 +47,14 @@ _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstandard,
 }
 # zipfile raises RuntimeError for a password or an unknown method, and ValueError for an offset.
-_DAMAGE = (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_CORRUPTION_ERRORS = (
+    EOFError,
+    RuntimeError,
+    ValueError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+)
 # Python lists these among its text encodings, but no file is saved in them.
 _ESCAPES = ("idna", "punycode", "raw-unicode-escape", "unicode-escape")
 
@@ -69,7 +76,7 @@ class Reading:
     edition: int = 2
     """1 reads files as earlier releases did, so that their studies find the same text."""
     note: Callable[[str], None] = lambda _: None
-    """Is told each choice that the reader makes."""
+    """Called with a message for each guess that the reader makes."""
 
     def __post_init__(self) -> None:
         if self.read_as not in (None, *get_args(ReadAs)):
@@ -83,7 +90,7 @@ class Reading:
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """One run of bytes that can be read again and again."""
+    """A file, or a member of a zip archive."""
 
     path: Path
     member: str | None = None
@@ -104,7 +111,7 @@ class Source:
     def open(self) -> Iterator[io.BufferedReader]:
         """The unpacked bytes. Reading raises `InputError` for damage, or past the size limit."""
         with ExitStack() as stack:
-            with _explained(self.label):
+            with _as_input_errors(self.label):
                 stream = self._unpacked(stack)
             yield stream
 
@@ -119,7 +126,7 @@ class Source:
         return file
 
     def _checked(self, unpacking: IO[bytes]) -> Iterator[bytes]:
-        with _explained(self.label):
+        with _as_input_errors(self.label):
             packed_bytes, unpacked_bytes = self.path.stat().st_size, 0
             while chunk := unpacking.read(1 << 20):
                 unpacked_bytes += len(chunk)
@@ -128,7 +135,7 @@ class Source:
 
 
 def library(name: str, source: Source) -> Any:
-    """One that only this kind of file needs."""
+    """Import a library of the `formats` extra."""
     try:
         return import_module(name)
     except ImportError:
@@ -145,19 +152,19 @@ def format_suffix(name: str) -> str:
 
 def stamp(path: Path) -> tuple[int, ...]:
     """Changes whenever the file is written."""
-    with _explained(str(path)):
+    with _as_input_errors(str(path)):
         status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def sha256(path: Path) -> str:
-    with _explained(str(path)), path.open("rb") as file:
+    with _as_input_errors(str(path)), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def zip_members(path: Path) -> list[Source]:
     """The files in an archive, by name. Nothing is ever extracted."""
-    with _explained(str(path)):
+    with _as_input_errors(str(path)):
         entries = _archive(path, stamp(path)).infolist()
     check_unpacked(sum(entry.file_size for entry in entries), path.stat().st_size, str(path))
     names = {entry.filename for entry in entries}
@@ -181,7 +188,7 @@ def check_record(characters: int, label: str, line: int, remedy: str) -> None:
 
 
 def check_unpacked(unpacked_bytes: int, packed_bytes: int, label: str) -> None:
-    """Refuse a file that swells far more than text does."""
+    """Refuse a decompression bomb."""
     most = min(max(UNPACKED_FLOOR_BYTES, UNPACKED_RATIO * packed_bytes), UNPACKED_CEILING_BYTES)
     if unpacked_bytes > most:
         raise InputError(
@@ -197,12 +204,12 @@ def _archive(path: Path, _stamp: tuple[int, ...]) -> zipfile.ZipFile:
 
 
 @contextmanager
-def _explained(label: str) -> Iterator[None]:
+def _as_input_errors(label: str) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
-    except (OSError, *_DAMAGE) as error:
+    except (OSError, *_CORRUPTION_ERRORS) as error:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"Cannot read {label}: {error.strerror}.") from error
         raise InputError(

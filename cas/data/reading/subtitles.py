@@ -9,7 +9,7 @@ from cas.data.reading.decoding import as_text
 from cas.data.reading.rows import Copying, Row
 from cas.data.reading.source import RECORD_CHARACTERS, Reading, Source, check_record, library
 from cas.data.reading.transcripts import AS_TEXT, id_fields
-from cas.data.text import unescape
+from cas.data.text import clean_row, unescape
 from cas.errors import InputError
 
 _WORD_TIME = re.compile(r"<\d[\d:.]+>")
@@ -67,7 +67,7 @@ def _unrolled(cues: list[Any]) -> list[Any] | None:
 
     In roll-up captions most cues repeat the end of the cue before, and some then add a line.
     """
-    shown = [[line for line in map(str.strip, cue.plaintext.split("\n")) if line] for cue in cues]
+    shown = [list(filter(None, map(clean_row, cue.plaintext.split("\n")))) for cue in cues]
     added = [_new_lines(before, lines) for before, lines in pairwise([[], *shown])]
     repeating = [new for new, lines in zip(added, shown, strict=True) if new != lines]
     if 2 * len(repeating) < sum(map(bool, shown)) or not any(repeating):

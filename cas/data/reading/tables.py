@@ -19,7 +19,7 @@ ROW_LINES = 500_000
 _ONE_COLUMN = "\x1f"
 """A separator that text does not hold, so that a lone column may have bare commas."""
 QUOTE_FIRST = '"'
-"""Leads the joint of a lone cell with bare separators, which a second cell would make ambiguous."""
+"""Starts `Row.joint` if the row's only cell holds separators, and needs quotes before another."""
 _SEPARATORS = "\t,;|"
 _MOST_TITLE_ROWS = 30
 _QUOTING = 'Put text that holds a separator, quote or line break in quotes, and write " as "".'
@@ -59,9 +59,9 @@ def table_rows(file: TextFile, reading: Reading, separator: str = "") -> Iterato
     if not layout.header and not any(_holds_data(row, layout) for row in sample):
         return
     names = _column_names(layout, sample)
-    # Text that spills over would make the wrong column look obvious.
+    # Text with unquoted separators would make the wrong column look obvious.
     for row in () if reading.skip_bad else sample:
-        _check_spill(row, layout, len(names), label)
+        _check_width(row, layout, len(names), label)
     column = _choose_column(names, sample, reading.field, label)
     others = [_choose_column(names, sample, each, label) for each in reading.others]
     _note_layout(name, layout, names[column], reading)
@@ -74,7 +74,7 @@ def table_rows(file: TextFile, reading: Reading, separator: str = "") -> Iterato
     body = layout._replace(header=None) if is_one_column else layout
     for row in chain(sample, rows):
         try:
-            _check_spill(row, layout, len(names), label)
+            _check_width(row, layout, len(names), label)
             if reading.edition > 1:
                 _check_swallowed_ids(row, layout.separator, label)
             text = _cell(row, column, len(names), label) if _holds_data(row, body) else None
@@ -182,6 +182,8 @@ def _is_quoted(file: TextFile, layout: _Layout) -> bool:
 
 def _swallows_rows(row: _Cells, layout: _Layout) -> bool:
     """Whether each of the several lines that a row spans is a whole row by itself."""
+    if re.match(r'"[^"\n]*"\|', row.raw):  # Its writer quotes every cell.
+        return False
     lines = row.raw.rstrip("\r\n").split("\n")
     return len(lines) > 1 and all(
         line.count(layout.separator) == len(row.values) - 1 > 0 for line in lines
@@ -189,20 +191,27 @@ def _swallows_rows(row: _Cells, layout: _Layout) -> bool:
 
 
 def _check_swallowed_ids(row: _Cells, separator: str, label: str) -> None:
-    """Refuse a quoted cell whose lines open with the ids that the next rows would have."""
-    lines = [line for line in row.raw.splitlines() if line.strip()]
-    if len(lines) < 2 or not (first := re.fullmatch(r"(.{0,60}?)(\d{1,18})", row.values[0])):
+    """Refuse a quoted cell whose lines start or end with ids that count up, as rows' do."""
+    lines = list(filter(str.strip, row.raw.splitlines()))
+    if len(lines) < 2 or not all(separator in line for line in lines):
         return
-    prefix, digits = first.groups()
-    ids = (f"{prefix}{int(digits) + n:0{len(digits)}}" for n in range(len(lines)))
     # A line that starts `2,000` starts with an amount.
-    starts = (re.escape(key + separator) + r"(?!\d{3}\b)" for key in ids)
-    if all(map(re.match, starts, lines)):
+    starts = [line.partition(separator)[0] for line in lines if not re.match(r"\d+,\d{3}\b", line)]
+    ends = [line.rpartition(separator)[2] for line in lines]
+    if (len(starts) == len(lines) and _count_up(starts)) or _count_up(ends):
         raise InputError(
             f"{label}, line {row.line}: a quote here makes one cell of {len(lines)} lines, but "
             f"their ids make them look like rows. If they are rows: {_QUOTING} If they are one "
             "cell, save the table as JSON Lines."
         )
+
+
+def _count_up(cells: Sequence[str]) -> bool:
+    """True for `clip-09`, `clip-10` and `clip-11`."""
+    found = (re.fullmatch(r'([^"]{0,60}?)(\d{1,18})', cell) for cell in cells)
+    # Less its position, every id gives the same number.
+    origins = {match and (match[1], int(match[2]) - n) for n, match in enumerate(found)}
+    return len(origins) == 1 and None not in origins
 
 
 def _holds_data(row: _Cells, layout: _Layout) -> bool:
@@ -240,7 +249,7 @@ def _choose_column(names: list[str], sample: list[_Cells], field: str | None, la
     return names.index(chosen)
 
 
-def _check_spill(row: _Cells, layout: _Layout, width: int, label: str) -> None:
+def _check_width(row: _Cells, layout: _Layout, width: int, label: str) -> None:
     is_wider = len(row.values) > (len(layout.header) if layout.header else width)
     if is_wider and any(value.strip() for value in row.values[width:]):
         raise _ragged(row, width, label)
@@ -291,7 +300,7 @@ def _sample_rows(lines: Sequence[str], separator: str, skip: int) -> list[_Cells
     reader = csv.reader(lines[skip:], delimiter=separator, skipinitialspace=True)
     rows: list[_Cells] = []
     above = skip
-    with suppress(csv.Error):  # Reading the table in earnest will say what is wrong, and where.
+    with suppress(csv.Error):  # The full parse will report the error and its line.
         for cells in reader:
             values = [cell.strip() for cell in cells]
             if any(values) and (rows or not re.match(r"# *\w[\w ]*:", values[0])):
