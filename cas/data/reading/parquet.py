@@ -84,7 +84,7 @@ def _opened(source: Source) -> Iterator[_Table]:
             shutil.copyfileobj(packed, stream)
         try:
             yield _arrow(stream) if is_arrow else _parquet(stream, source)
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        except (pa.ArrowException, OSError, UnicodeDecodeError, MemoryError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise  # The system's trouble, such as a full disk, and not the file's.
             raise InputError(
@@ -119,9 +119,10 @@ def _arrow(stream: IO[bytes]) -> _Table:
 
     def batches(rows: int, columns: list[str] | None) -> Iterator[Any]:
         file = reader()
+        wanted = [n for n, name in enumerate(file.schema.names) if not columns or name in columns]
         for batch in map(file.get_batch, range(file.num_record_batches)) if is_feather else file:
             batch.validate(full=True)  # Arrow otherwise trusts the offsets of a damaged file.
-            chosen = batch.select(columns) if columns else batch
+            chosen = batch.select(wanted)
             yield from (chosen.slice(start, rows) for start in range(0, len(batch), rows))
 
     writer = pa.ipc.new_file if is_feather else pa.ipc.new_stream

@@ -151,7 +151,8 @@ def _are_unrelated(pairs: list[tuple[str, str]]) -> bool:
     between one utterance and the next.
     """
     sentences = [pair for pair in pairs[:200] if min(len(text.split()) for text in pair) >= 4]
-    return bool(sentences) and jiwer.mer(*map(list, zip(*sentences, strict=True))) > 0.75
+    firsts, seconds = [pair[0] for pair in sentences], [pair[1] for pair in sentences]
+    return bool(sentences) and jiwer.mer(firsts, seconds) > 0.75
 
 
 def _by_utterance(label: str, keys: Iterable[str]) -> dict[str, list[str]]:
