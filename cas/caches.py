@@ -53,16 +53,16 @@ def entry(kind: str, key: str) -> Path:
 def reserve(kind: str, keys: Sequence[str]) -> list[Path]:
     """As `entry`, for many. Making room walks the whole cache, so it is done once for all."""
     folder = cache_folder(kind)
-    paths = [folder / key for key in keys]
+    places = [folder / key for key in keys]
     with _gate():
         with _own_list().open("a") as listed:
             listed.writelines(f"{kind}/{key}\n" for key in keys)
-        for path in paths:
+        for path in places:
             with suppress(OSError):
                 os.utime(path)
-    if not all(path.exists() for path in paths):
+    if not all(path.exists() for path in places):
         trim(limit_bytes())
-    return paths
+    return places
 
 
 def cached_folder(
@@ -92,13 +92,38 @@ def trim(most_bytes: int, kinds: tuple[str, ...] = tuple(KINDS)) -> list[Entry]:
         size = sum(each.size_bytes for each in every)
         for each in every:
             if not each.in_use and (size > most_bytes or not most_bytes):
-                shutil.rmtree(each.path, ignore_errors=True)
-                for file in (each.path, Path(f"{each.path}.lock")):
-                    with suppress(OSError):
-                        file.unlink()
+                _delete(each.path)
                 size -= each.size_bytes
                 removed.append(each)
     return removed
+
+
+def paths(*kinds: str) -> list[Path]:
+    """Of their entries, those that are being written included."""
+    return [p for kind in kinds for p in cache_folder(kind).iterdir() if p.suffix != ".lock"]
+
+
+def remove(unwanted: Sequence[Path], despite_own_use: bool = False) -> list[Path]:
+    """Returns those that stay, because a living process has used them."""
+    with _gate():
+        used = set(_in_use(_own_list() if despite_own_use else None))
+        for path in unwanted:
+            if _name(path) not in used:
+                _delete(path)
+    return [path for path in unwanted if _name(path) in used]
+
+
+def _delete(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    for file in (path, Path(f"{path}.lock")):
+        with suppress(OSError):
+            file.unlink()
+
+
+def _name(path: Path) -> str:
+    """As processes list it. A scratch folder goes by the entry that it will become."""
+    key = path.name[1:].rsplit(".", 2)[0] if path.suffix == PARTIAL else path.name
+    return f"{path.parent.name}/{key}"
 
 
 def _gate() -> FileLock:
@@ -117,24 +142,22 @@ def _own_lock(users: Path, _process: int) -> FileLock:
     return lock
 
 
-def _in_use() -> Iterator[str]:
+def _in_use(ignored_list: Path | None = None) -> Iterator[str]:
     for listed in cache_folder("users").glob("*.list"):
         try:
             with FileLock(listed.with_suffix(".lock"), blocking=False):
                 listed.unlink()
             listed.with_suffix(".lock").unlink(missing_ok=True)
         except Timeout:
-            yield from listed.read_text().splitlines()
+            if listed != ignored_list:
+                yield from listed.read_text().splitlines()
 
 
 def _entries() -> list[Entry]:
     used, found = set(_in_use()), []
-    for kind in KINDS:
-        for path in cache_folder(kind).iterdir():
-            key = path.name[1:].rsplit(".", 2)[0] if path.suffix == PARTIAL else path.name
-            with suppress(FileNotFoundError):  # A writer has just renamed it.
-                if path.suffix != ".lock":
-                    files = (each.stat() for each in (path, *path.rglob("*")) if each.is_file())
-                    size = sum(each.st_size for each in files if each.st_nlink == 1)
-                    found.append(Entry(path, size, path.stat().st_mtime, f"{kind}/{key}" in used))
+    for path in paths(*KINDS):
+        with suppress(FileNotFoundError):  # A writer has just renamed it.
+            files = (each.stat() for each in (path, *path.rglob("*")) if each.is_file())
+            size = sum(each.st_size for each in files if each.st_nlink == 1)
+            found.append(Entry(path, size, path.stat().st_mtime, _name(path) in used))
     return sorted(found, key=lambda each: each.used_at)

@@ -10,6 +10,7 @@ from pathlib import Path
 from cas.errors import InputError
 from cas.files import atomic_folder, home
 from cas.records import Study
+from cas.store.cleanup import data_folder_names
 
 SCHEME = "upload:"
 _NAMED = re.compile(rf"{SCHEME}([0-9a-f]{{16}}/\w[\w.-]*)")
@@ -48,9 +49,8 @@ async def receive(name: str, chunks: AsyncIterator[bytes]) -> str:
 
 
 def remove_unused(studies: Iterable[Study]) -> None:
-    """A day after they came. A study needs its text to be resumed, or to be exported rounded."""
-    specs = (spec for s in studies for spec in (s.settings.data, s.settings.old_data) if spec)
-    used = {Path(path).parent.name for spec in specs for path in spec.paths}
+    """A day after they came. A study needs its text to be resumed, or to be exported quantised."""
+    used = data_folder_names(studies)
     for place in folder().glob("*"):
         if place.name not in used and place.stat().st_mtime < time.time() - _UNUSED_SECONDS:
             shutil.rmtree(place, ignore_errors=True)

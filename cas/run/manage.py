@@ -22,6 +22,7 @@ from cas.export.extras import check_extra
 from cas.outputs import check_folder
 from cas.pretrained.hub import lasting_name
 from cas.records import Hardware, Settings, Start, Study, Training
+from cas.store.cleanup import clean_up_after
 from cas.store.folder import folder_of
 from cas.store.locks import Held
 from cas.store.studies import Studies, being_run, name_taken, starting
@@ -97,15 +98,30 @@ def training_request(
     """`like` lends its best architecture, less the recipe, which suited its own text and budget."""
     lent = {}
     if like is not None:
-        if (best := studies.get(like).best) is None:
+        if (best := (lender := studies.get(like)).best) is None:
             raise InputError(f"The study {like!r} has found nothing yet: no trial has been scored.")
         own = (each for each in COORDINATES.values() if not each.is_recipe)
         lent = {each.keyword: each.format(best.architecture) for each in own}
-        values = values | {"base": values["base"] or best.architecture.base}
+        values = values | {"base": values["base"] or _base_of(studies, lender)}
     if not values["base"]:
         raise InputError("Say what to train: give --base, or --like with a study's name.")
     given = {keyword: value for keyword, value in flags.items() if value is not None}
     return schemas.StudyRequest.among(values | {"flags": lent | given})
+
+
+def _base_of(studies: Studies, study: Study) -> str:
+    """That of its best trial. A model of CAS's that is gone must not be looked for on the Hub."""
+    assert study.best and study.plan
+    name = study.best.architecture.base
+    was_ours = any(each.traits.earlier for each in study.plan.bases if each.start.base == name)
+    is_folder = Path(name).is_absolute()
+    is_gone = not Path(name).is_dir() if is_folder else was_ours and not studies.find(name)
+    if is_gone:
+        raise InputError(
+            f"{study.name!r} went on from the {'folder' if is_folder else 'study'} {name!r}, which "
+            f"is gone. Give --base another model, such as {study.name!r} itself."
+        )
+    return name
 
 
 def new_key() -> str:
@@ -121,10 +137,21 @@ def create(
         if old := studies.find(name):
             if old.plan or old.active:
                 raise name_taken(old)
-            delete(studies, name)
+            discard(studies, name)
+        _check_out_is_free(studies, settings)
         start = Start(after="stopped", hardware=settings.hardware, data=settings.data)
         columns = {"budget_kind": budget.kind, "total_seconds": budget.seconds}
         return studies.create(name, key, start, settings=settings, **columns)
+
+
+def _check_out_is_free(studies: Studies, settings: Settings) -> None:
+    """The folder of a running `cas train` is still empty, but it is spoken for."""
+    for other in studies.all() if settings.training else ():
+        own, theirs = settings.training, other.settings.training
+        if own and theirs and other.active and own.out == theirs.out:
+            raise InputError(
+                f"The study {other.name!r} is training into {own.out}. Name another folder."
+            )
 
 
 def for_each_seed(studies: Studies, request: schemas.StudyRequest) -> list[schemas.StudyRequest]:
@@ -221,9 +248,15 @@ def stop(studies: Studies, name: str) -> Study:
 
 
 def delete(studies: Studies, name: str) -> None:
-    """Remove the study's records and checkpoints. An active study is refused."""
+    """Remove the study, and the cached text and weights that no other study uses."""
+    clean_up_after(discard(studies, name), studies.all())
+
+
+def discard(studies: Studies, name: str) -> Study:
+    """Remove only its records and checkpoints. An active study is refused."""
     with holding(studies, name) as (study, _):
         remove(studies, study)
+    return study
 
 
 def remove(studies: Studies, study: Study) -> None:
