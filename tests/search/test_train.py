@@ -3,16 +3,22 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 import sqlalchemy as sa
 
 import cas as library
+from cas.controller.budget import parse_budget
 from cas.errors import CasError, InputError
 from cas.export import writing
-from cas.schemas import Plan
+from cas.files import stamp
+from cas.run import manage
+from cas.schemas import Plan, StudyRequest
+from cas.store.folder import is_exported
 from cas.store.studies import Studies, open_studies
 from tests.search.test_resume import fail_in_final_training, stop_final_training_at
 
@@ -72,14 +78,55 @@ def test_stopped_it_exports_and_resumed_it_ends_as_in_one_go(
     assert best["valid"]["nats"] == nats(tmp_path / "model", corpus_folder)
 
 
-def test_a_resume_replaces_only_its_own_export(train, monkeypatch, tmp_path):
+def test_a_resume_replaces_only_its_own_unchanged_files(train, monkeypatch, tmp_path):
     with monkeypatch.context() as patched:
         stop_final_training_at(patched, 1)
         train(study="s")
-    (tmp_path / "model" / "notes.txt").write_text("mine")
-    with pytest.raises(CasError, match="cas export s DIR"):
+    notes, card = (tmp_path / "model" / name for name in ("notes.txt", "README.md"))
+    for file in (notes, card):
+        file.write_text("mine")
+    with pytest.raises(CasError, match=r"README\.md has been added or changed.*cas export s DIR"):
         library.resume("s")
-    assert (tmp_path / "model" / "notes.txt").exists()
+    assert card.read_text() == "mine"
+    card.unlink()
+    assert library.resume("s")["state"] == "finished"
+    assert notes.read_text() == "mine"
+
+
+def test_its_name_works_for_as_long_as_the_models_own_files_are_the_same(train, tmp_path):
+    (folder := tmp_path / "model").mkdir(mode=0o700)
+    train(study="s")
+    assert folder.stat().st_mode & 0o777 == 0o700
+    expected = library.load("s").score("the cat")
+    shutil.copytree(folder.rename(tmp_path / "backup"), folder, copy_function=shutil.copy)
+    for name in (".DS_Store", "README.md"):
+        (folder / name).write_text("mine")
+    assert library.load("s").score("the cat") == expected
+    train("other", seed=1)
+    shutil.copy(tmp_path / "other" / "model.safetensors", folder)
+    with pytest.raises(InputError, match="moved or changed"):
+        library.load("s")
+
+
+def test_a_study_that_holds_the_older_stamp_of_its_folder_works_too(train, tmp_path):
+    train(study="s")
+    (tmp_path / "model" / "seen.safetensors").unlink(missing_ok=True)
+    with open_studies() as studies:
+        settings = (study := studies.get("s")).settings
+        older = replace(settings.training, exported=stamp(*sorted((tmp_path / "model").glob("*"))))
+        studies.update(study, settings=replace(settings, training=older))
+        (tmp_path / "model" / ".DS_Store").write_text("mine")
+        assert is_exported(studies.get("s"))
+        os.utime(tmp_path / "model" / "model.safetensors", (0, 0))
+        assert not is_exported(studies.get("s"))
+
+
+def test_two_trainings_cannot_aim_at_one_folder(train, tiny_base, tmp_path):
+    request = StudyRequest.of(base=str(tiny_base()), budget="1min", out=tmp_path / "model")
+    with open_studies() as studies, studies.driving("key"):
+        manage.create(studies, "first", parse_budget("1min"), manage.settings_for(request), "key")
+        with pytest.raises(InputError, match="'first' is training into"):
+            train()
 
 
 def test_a_run_whose_export_fails_is_kept(train, monkeypatch, tmp_path, corpus_folder):
