@@ -91,6 +91,7 @@ def output_file(output: Output) -> Iterator[Path]:
     with _scratch_folder(place, path) as folder:
         (scratch := folder / path.name).touch()
         yield scratch
+        _flush([scratch])
         _move(scratch, path)
     with suppress(OSError):  # Without its receipt, the file is only better protected.
         (receipts := _receipts_file(path.parent)).parent.mkdir(parents=True, exist_ok=True)
@@ -110,6 +111,7 @@ def output_folder(out: Path, replacing: Collection[Path] = ()) -> Iterator[Path]
     real.parent.mkdir(parents=True, exist_ok=True)
     with _scratch_folder(real if real.exists() else real.parent, real) as scratch:
         yield scratch
+        _flush(scratch.iterdir())
         check_folder(out, replacing)
         if real.exists():
             _fill(real, scratch, {each.name for each in replacing})
@@ -129,9 +131,14 @@ def _fill(folder: Path, scratch: Path, replaced: set[str]) -> None:
         _move(scratch / name, folder / name)
 
 
+def _flush(files: Iterable[Path]) -> None:
+    """Before anything is replaced, since a full disk may show only now."""
+    for file in files:
+        with file.open("rb+") as written:
+            os.fsync(written.fileno())
+
+
 def _move(scratch: Path, path: Path) -> None:
-    with scratch.open("rb+") as written:
-        os.fsync(written.fileno())
     _keep_mode(path, scratch)
     try:
         scratch.replace(path)
@@ -154,7 +161,7 @@ def _keep_mode(old: Path, new: Path) -> None:
 @contextmanager
 def _scratch_folder(place: Path, output: Path) -> Iterator[Path]:
     """Hidden, and closed to other users. What a killed run left for this output goes first."""
-    folder = place / f".cas-{short_hash(output)}{PARTIAL}"
+    folder = place / f".cas-{short_hash(os.path.relpath(output, place))}{PARTIAL}"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700)
     # A second writer of this output makes the first one fail, and never mixes their files.
