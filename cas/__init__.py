@@ -82,7 +82,7 @@ def search(
         return Plan.of(run.dry_run(request, storage, Observer())).plain()
     with open_studies(storage) as studies:
         if request.seeds:
-            return run.start_seeds(request, studies, Observer()).plain()
+            return studies.compare(list(run.start_seeds(request, studies, Observer()))).plain()
         return studies.view(run.start(request, studies, Observer()).name).plain()
 
 

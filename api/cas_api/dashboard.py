@@ -12,7 +12,8 @@ from pathlib import Path
 from string import Template
 
 from cas.errors import InputError
-from cas.files import atomic_file, home
+from cas.files import home
+from cas.outputs import Output, check_files, output_file
 from cas.records import Study
 from cas.store.studies import Studies
 
@@ -40,6 +41,7 @@ def plotly_file() -> Path:
 
 
 def write_report(studies: Studies, name: str, out: Path) -> None:
+    check_files([Output(out)])
     if out.is_file() and out.stat().st_size and not _is_report(out):
         raise InputError(f"{out} exists, and is not a report. Give --out another name.")
     study = studies.view(name)
@@ -47,12 +49,8 @@ def write_report(studies: Studies, name: str, out: Path) -> None:
     whole = study.model_copy(update={"trials": trials, "waiting": []})
     data = _without_paths(whole.model_dump_json(), studies.get(name))
     html = _html(json.loads(data) | {"reported_at": time.time()})
-    try:
-        with atomic_file(out.resolve()) as scratch:
-            scratch.write_text(html, encoding="utf-8")
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise InputError(f"Cannot write {out}: {cause}. Give --out a file in a folder.") from None
+    with output_file(Output(out)) as scratch:
+        scratch.write_text(html, encoding="utf-8")
 
 
 def _is_report(file: Path) -> bool:

@@ -114,6 +114,6 @@ class Launcher:
             while self._studies.is_driven(study):
                 time.sleep(_PAUSE_SECONDS)
             if not study.plan:
-                manage.delete(self._studies, study.name)
+                manage.discard(self._studies, study.name)
             raise (InputError if status == 2 else CasError)(study.error)
         return study

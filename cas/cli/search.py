@@ -15,7 +15,8 @@ from cas_spaces.coordinates import COORDINATES
 from cas_spaces.coordinates.target import Format
 
 if TYPE_CHECKING:
-    from cas.schemas import Study, StudySummary
+    from cas.schemas import Study, StudyRequest, StudySummary
+    from cas.store.studies import Studies
 
 app = Typer()
 
@@ -68,7 +69,7 @@ def search(
     """Search for the best language model that a base, a text and a budget allow."""
     given = locals() | {"data": options.data_paths(context, data)}
     given["seeds"] = None if seeds is None else seeds.split(",")
-    from cas.cli.drawing import comparison_lines, plan_table
+    from cas.cli.drawing import plan_table
     from cas.cli.progress import Display
     from cas.run import study as run
     from cas.schemas import Plan, StudyRequest
@@ -82,14 +83,29 @@ def search(
         return
     with open_studies(storage) as studies:
         if request.seeds:
-            with Display() as display:
-                compared = run.start_seeds(request, studies, display, options.seconds_since_start())
-            show(compared, as_json, *comparison_lines(compared))
-            _explain_end(compared.groups[-1].studies[-1])
+            _search_seeds(request, studies, as_json)
             return
         with Display() as display:
             name = run.start(request, studies, display, options.seconds_since_start()).name
         _conclude(studies.view(name), as_json)
+
+
+def _search_seeds(request: "StudyRequest", studies: "Studies", as_json: bool) -> None:
+    """The seeds that have run are shown even if a later one is refused."""
+    from cas.cli.drawing import comparison_lines
+    from cas.cli.progress import Display
+    from cas.run.study import start_seeds
+
+    names: list[str] = []
+    try:
+        with Display() as display:
+            for name in start_seeds(request, studies, display, options.seconds_since_start()):
+                names.append(name)
+    finally:
+        if names:
+            compared = studies.compare(names)
+            show(compared, as_json, *comparison_lines(compared))
+    _explain_end(compared.groups[-1].studies[-1])
 
 
 def _with_coordinates(command: Callable[..., None]) -> Callable[..., None]:

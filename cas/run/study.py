@@ -28,7 +28,7 @@ from cas.run.preparation import prepare
 from cas.run.shaping import needs_shaping, shape_bases
 from cas.run.supervision import StoppedError, Supervisor
 from cas.run.trial_log import TrialLog
-from cas.store.folder import StudyFolder, folder_of, is_exported
+from cas.store.folder import StudyFolder, exported_files, folder_of, is_exported
 from cas.store.locks import Held
 from cas.store.studies import Studies, open_studies, this_process
 from cas_workers.executors.interface import Executor
@@ -57,15 +57,14 @@ def start(
 
 def start_seeds(
     request: schemas.StudyRequest, studies: Studies, observer: Observer, spent_seconds: float = 0
-) -> schemas.Comparison:
-    """One study after another, until one does not finish."""
-    names: list[str] = []
+) -> Iterator[str]:
+    """One study after another, until one does not finish. Yields each one's name as it ends."""
     for each in manage.for_each_seed(studies, request):
-        study = start(each, studies, observer, 0 if names else spent_seconds)
-        names.append(study.name)
+        study = start(each, studies, observer, spent_seconds)
+        yield study.name
         if study.state != "finished":
             break
-    return studies.compare(names)
+        spent_seconds = 0
 
 
 def resume(
@@ -306,7 +305,8 @@ class _Run:
             self._studies.update(study, settings=replace(study.settings, training=training))
         except (OSError, CasError, sa.exc.OperationalError) as error:
             # An export that the study has no record of would stand in the way of the next.
-            for file in training.out.iterdir() if training else ():
+            written = replace(study, settings=replace(study.settings, training=training))
+            for file in exported_files(written):
                 file.unlink()
             self._ending, name = ("stopped", None), shlex.quote(study.name)
             cause = self._studies.database.hide_password(str(getattr(error, "orig", error)))

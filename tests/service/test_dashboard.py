@@ -382,10 +382,12 @@ def test_a_report_is_dated_has_no_paths_and_replaces_only_a_report(studies, page
     (out := tmp_path / "notes.html").write_text("Mine.")
     with pytest.raises(cas_package.InputError, match="not a report"):
         write_report(studies, "study", out)
-    out.unlink()
+    out.write_text("")
+    out.chmod(0o600)
     with studies.driving(study.key):
         for _ in range(2):
             write_report(studies, "study", out)
+    assert out.stat().st_mode & 0o777 == 0o600
     assert str(tmp_path) not in out.read_text()
     page.goto(out.as_uri())
     expect(page.get_by_text("when the search was still running")).to_be_visible()
