@@ -5,6 +5,7 @@ anything else is computed, so no more than those bits can be learned from the re
 and however often the word occurs. docs/splits.md says what that does and does not reveal.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from safetensors.numpy import load_file, save
 from cas.data.shingles import Hashes, Indices, Mask, Rows, hash_rows, in_batches, mixed, span_hashes
 from cas.data.text import Corpus, Split
 from cas.errors import DamagedFileError
-from cas.files import UNSEALED, atomic_file, read_note, seal
+from cas.files import UNSEALED, atomic_file, read_note, seal, short_hash
 from cas.values import check_format
 
 FORMAT = 1
@@ -72,6 +73,10 @@ class SeenText:
         """As it was before its own model was trained."""
         return replace(self, generations=self.generations[:-1])
 
+    @property
+    def digest(self) -> str:
+        return short_hash([hashlib.sha256(each.bits.data).digest() for each in self.generations])
+
     def overlaps(self, texts: Sequence[str]) -> Mask:
         """For each text, whether it was trained on: as a row, or most of it in passages."""
         rows = hash_rows(texts)
@@ -96,6 +101,11 @@ class SeenText:
                 hits = rows.count(places[kept][each.has(shingles[kept])])
                 found |= (hits > 1) & (2 * hits >= rows.count(places[kept]))
         return found
+
+    def has_held_out(self, corpus: Corpus) -> bool:
+        """Whether all of its validation and test rows were held out before."""
+        held_out = replace(corpus, splits={s: corpus.splits[s] for s in get_args(Split)[1:]})
+        return not any(keys.size for keys, _ in self._entries(held_out))
 
     def adding(self, corpus: Corpus) -> "SeenText":
         """With a generation for a model that is trained on `corpus`."""

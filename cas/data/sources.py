@@ -1,11 +1,13 @@
 """From what `--data` says to a corpus: the user's files, or a named one exactly as published."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
 
+from cas.data import first_edition
 from cas.data.catalogue import NAMED, SPLITS, NamedCorpus, Progress, corpus_files, is_published
 from cas.data.prepared import Dealt, Draft, cached_corpus, encode
 from cas.data.reading import finding
@@ -14,6 +16,7 @@ from cas.data.reading.formats import TEXT, check_has_fields, format_of, has_fiel
 from cas.data.reading.parquet import parquet_rows
 from cas.data.reading.source import ReadAs, Reading, Source, zip_members
 from cas.data.reading.transcripts import find_peel
+from cas.data.seen import SeenText
 from cas.data.splitting import split_up
 from cas.data.text import Corpus, Segment, Split, Unit, cleaned
 from cas.errors import InputError
@@ -38,6 +41,8 @@ class DataSpec:
     header: bool | None = None
     read_as: ReadAs | None = None
     """For both, None goes by what a file holds."""
+    edition: int = 2
+    """Of the rules that read and split the files. A stored study keeps its own."""
 
     def __post_init__(self) -> None:
         if not self.paths:
@@ -52,7 +57,7 @@ class DataSpec:
         self.reading()  # Refuses what is unknown.
 
     def reading(self, note: Callable[[str], None] = lambda _: None) -> Reading:
-        shared = ("field", "encoding", "keep_whitespace", "header", "read_as")
+        shared = ("field", "encoding", "keep_whitespace", "header", "read_as", "edition")
         return Reading(**{name: getattr(self, name) for name in shared}, note=note)
 
     @property
@@ -75,7 +80,10 @@ class DataSpec:
 
     def has_own_splits(self) -> bool:
         """Whether it is a named corpus, or its files are named train, and valid or test."""
-        return bool(_named(self) or finding.own_splits(finding.find(self.paths, []), []))
+        if _named(self):
+            return True
+        found = finding.find(self.paths, [], self.edition)
+        return bool(finding.own_splits(found, [], self.edition))
 
 
 def fetch(spec: DataSpec, progress: Progress | None = None) -> None:
@@ -89,12 +97,29 @@ def open_whole(spec: DataSpec) -> Corpus:
     return open_corpus(spec, whole=True)
 
 
-def open_corpus(spec: DataSpec, *, whole: bool = False) -> Corpus:
-    """The text in train, valid and test. It is read once, and then comes from the cache."""
+def open_as_trained(spec: DataSpec, seen: SeenText | None) -> Corpus:
+    """Split for scoring a trained model, whose record is `seen`. One of edition 1 has none.
+
+    The model's own text is split as its study split it. Where CAS splits any other text, it holds
+    out nothing that the model was trained on.
+    """
+    if seen is None:
+        return open_corpus(replace(spec, edition=1))
+    with suppress(InputError):
+        if seen.has_held_out(corpus := open_corpus(spec, seen=seen.ancestors)):
+            return corpus
+    return open_corpus(spec, seen=None if spec.has_own_splits() else seen)
+
+
+def open_corpus(spec: DataSpec, *, whole: bool = False, seen: SeenText | None = None) -> Corpus:
+    """The text in train, valid and test. It is read once, and then comes from the cache.
+
+    Of the user's files, nothing is held out that `seen` says was trained on.
+    """
     if corpus := _named(spec):
         return _open_named(corpus, spec.unit, whole=whole)
     try:
-        return _open_files(spec, whole=whole)
+        return _open_files(spec, seen or SeenText(), whole=whole)
     except finding.NoSuchPathError as error:
         raise InputError(f"{error} The named corpora are {', '.join(NAMED)}.") from error
 
@@ -103,13 +128,13 @@ def _named(spec: DataSpec) -> NamedCorpus | None:
     return NAMED.get(spec.paths[0])
 
 
-def _open_files(spec: DataSpec, *, whole: bool) -> Corpus:
+def _open_files(spec: DataSpec, seen: SeenText, *, whole: bool) -> Corpus:
     notes: list[str] = []
-    found = finding.find(spec.paths, notes)
+    found = finding.find(spec.paths, notes, spec.edition)
     sources = [each.source for each in found]
     given: Mapping[Split, Sequence[Source]] = {"test": sources}
     if not whole:
-        given = finding.own_splits(found, notes) or {"train": sources}
+        given = finding.own_splits(found, notes, spec.edition) or {"train": sources}
     sources = [source for each in given.values() for source in each]
     check_has_fields(sources, spec.reading())
     kinds = {has_fields(source, spec.reading()) for source in sources}
@@ -127,17 +152,21 @@ def _open_files(spec: DataSpec, *, whole: bool) -> Corpus:
         texts = {split: _read(spec, draft, each) for split, each in given.items()}
         if whole or (len(given) == len(SPLITS) and all(map(is_published, sources))):
             return ((split, encode(each)) for split in texts for each in texts[split])
-        return split_up(draft, texts, folder)
+        if spec.edition == 1:
+            return first_edition.split_up(draft, texts, folder)
+        return split_up(draft, texts, folder, seen)
 
     settings = (
         spec.field,
         spec.encoding,
         spec.header,
         spec.read_as,
+        spec.keep_whitespace,
+        spec.edition,
         {split: len(each) for split, each in given.items()},
+        seen.digest,
     )
-    key = (*settings, "whitespace") if spec.keep_whitespace else settings
-    corpus = cached_corpus(draft, sources, key, deal)
+    corpus = cached_corpus(draft, sources, settings, deal)
     return replace(corpus, notes=(*notes, *corpus.notes))
 
 

@@ -1,216 +1,150 @@
-"""Holding text out for validation and test, the same way every time, and without duplicates.
+"""Dealing a user's text into train, valid and test, so that no held-out text is trained on."""
 
-Only the keys of held-out lines are kept in memory.
-"""
-
-import hashlib
-from bisect import bisect
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import get_args
 
-from cas.data.prepared import Dealt, Draft, decode, encode
-from cas.data.text import Segment, Split, cut
+import numpy as np
+
+from cas.data.holding_out import (
+    BLANK,
+    DROPPED,
+    FEWEST_ROWS,
+    Places,
+    different_rows,
+    hold_out,
+    trained_on,
+    usable_rules,
+)
+from cas.data.overlap import Matcher, Rule
+from cas.data.prepared import Dealt, Draft
+from cas.data.seen import SeenText
+from cas.data.shingles import Mask, Rows
+from cas.data.spool import Spool, Tape
+from cas.data.text import Segment, Split
 from cas.errors import InputError
-from cas.files import short_hash
 
-_HELD_OUT: tuple[Split, ...] = ("valid", "test")
-FEWEST_LINES = 10
-_USUAL_SHARE, _LARGEST_SHARE = 0.05, 0.15
-_ENOUGH_BYTES, _MOST_BYTES = 20_000, 1_000_000
-_BLOCK_BYTES, _MOST_BLOCKS = 2_000, 32
-_KEY_BYTES = 16
-_BLANK = b"-" * _KEY_BYTES
-
-_Place = Callable[[bytes], Split | None]
-"""From a line's key to its split, or to None if it is dropped."""
+_SPLITS: tuple[Split, ...] = get_args(Split)
+_INDEXED_WORDS = 2_000_000
+"""Of a user's held-out split at a time. A larger one takes further passes over train."""
 
 
-def split_up(draft: Draft, given: Mapping[Split, Iterable[Segment]], folder: Path) -> Dealt:
+def split_up(
+    draft: Draft, given: Mapping[Split, Iterable[Segment]], folder: Path, seen: SeenText
+) -> Dealt:
     """Every line with its split. A held-out split that is not given comes out of train."""
     with TemporaryDirectory(dir=folder) as scratch:
-        spools = {split: _spool(text, Path(scratch, split)) for split, text in given.items()}
-        if draft.layout == "stream" and not all(split in given for split in _HELD_OUT):
-            spools["train"] = _in_short_lines(spools["train"])
+        spools = {split: Spool(text, Path(scratch, split)) for split, text in given.items()}
         # Only the first notes are shown, and those on the splits matter more than those on files.
         on_files, draft.notes = draft.notes, []
-        yield from _deal(draft, spools)
+        yield from _Dealer(draft, spools, seen, draft.layout == "stream").deal()
         draft.notes += on_files
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Spool:
-    """Text waiting to be split, each line behind a key that its duplicates share."""
+@dataclass(frozen=True, slots=True)
+class _Dealer:
+    draft: Draft
+    given: Mapping[Split, Spool]
+    seen: SeenText
+    is_stream: bool
 
-    path: Path
-    lines: int
-    """Those that are not blank."""
-    size_bytes: int
-    longest_bytes: int
+    def deal(self) -> Dealt:
+        train, missing = self.given["train"], list[Split]()
+        if self.is_stream and len(self.given) < len(_SPLITS):
+            train = train.in_short_lines()
+        rules = usable_rules(train, self.is_stream)
+        self.draft.notes += filter(None, [rules[0].value] * (len(self.given) > 1))
+        for split in _SPLITS[1:]:
+            if split in self.given and (places := self._checked(split, rules[0])):
+                yield from self._placed(self.given[split], places, split)
+                continue
+            missing.append(split)
+            if len(self.given) > 1:
+                self.draft.notes.append(f"The {split} split was taken from the training text.")
+        if missing:
+            yield from self._placed(train, self._carved(train, missing, rules), "train")
+        else:
+            yield from (("train", line) for line in train.lines())
 
-    def __iter__(self) -> Iterator[tuple[bytes, bytes]]:
-        """Each key, which is hexadecimal or `_BLANK`, with its encoded segment."""
-        with self.path.open("rb") as file:
-            for line in file:
-                yield line[:_KEY_BYTES], line[_KEY_BYTES:]
+    def _checked(self, split: Split, rule: Rule) -> list[Places] | None:
+        """The places of a user's own held-out rows. None if the test rows are all in valid."""
+        places, words, trained_words, trained_rows = [], 0, 0, 0
+        for rows in _in_parts(self.given[split]):
+            matcher = Matcher(rows, rule, self.is_stream)
+            is_trained = _repeated(matcher, self.given["train"])
+            is_dropped = is_trained = is_trained | trained_on(rows, rule, self.seen, self.is_stream)
+            if split == "test" and "valid" in self.given:
+                is_dropped = is_trained | _repeated(matcher, self.given["valid"])
+            is_written = rows.keys > 0
+            own = np.where(is_dropped, DROPPED, _SPLITS.index(split))
+            places.append(np.where(is_written, own, BLANK).astype(np.int8))
+            words += (rows.lengths + 1)[is_written].sum()
+            trained_words += (rows.lengths + 1)[is_written & is_trained].sum()
+            trained_rows += np.count_nonzero(is_written & is_trained)
+        trained_text = "text that is trained on" + " now or was before" * bool(
+            self.seen.generations
+        )
+        if 2 * trained_words > words:
+            raise InputError(
+                f"{trained_words / words:.0%} of the {split} split of {self.draft.name} repeats "
+                f"{trained_text}, exactly or nearly, so its perplexity would be far too good. Give "
+                f"other {split} text, or leave its files out to have some held out of train."
+            )
+        if not any(_SPLITS.index(split) in each for each in places):
+            self.draft.overlap_removed += sum(np.count_nonzero(each == DROPPED) for each in places)
+            self.draft.notes.append(f"The {split} files hold no text that is not in another split.")
+            return None
+        if trained_rows:
+            self.draft.notes.append(
+                f"Lines or rows of {split} that repeat {trained_text} were dropped "
+                f"({trained_rows:,}, or {trained_words / words:.1%} of its words)."
+            )
+        return places
 
-
-def _spool(segments: Iterable[Segment], path: Path) -> _Spool:
-    lines = size_bytes = longest_bytes = 0
-    with path.open("wb") as file:
-        for segment in segments:
-            key, line = _key(segment.text), encode(segment)
-            file.write(key + line)
-            lines += key != _BLANK
-            size_bytes += len(line)
-            longest_bytes = max(longest_bytes, len(line))
-    return _Spool(path=path, lines=lines, size_bytes=size_bytes, longest_bytes=longest_bytes)
-
-
-def _key(text: str) -> bytes:
-    """Case and spacing do not tell texts apart, because many tokenizers drop both."""
-    plain = " ".join(text.casefold().split()).encode()
-    if not plain:
-        return _BLANK
-    return hashlib.blake2b(plain, digest_size=_KEY_BYTES // 2).hexdigest().encode()
-
-
-def _in_short_lines(text: _Spool) -> _Spool:
-    """Cut finer where a few long lines make up the text, since a split takes whole segments."""
-    if text.longest_bytes <= max(text.size_bytes // 20, 1000):
-        return text
-    most = max(text.size_bytes // 200, 100)
-    parts = (part for _, line in text for part in cut(decode(line), most))
-    return _spool(parts, text.path.with_suffix(".short"))
-
-
-def _deal(draft: Draft, given: Mapping[Split, _Spool]) -> Dealt:
-    missing: list[Split] = []
-    elsewhere = _shared_keys(given)
-    for split in _HELD_OUT:
-        if split in given and any(k not in elsewhere[split] for k in _keys(given[split])):
-            yield from _placed(given[split], _unless_in(draft, elsewhere[split], split), split)
-            continue
-        missing.append(split)
-        if split in given:
-            draft.overlap_removed += given[split].lines
-            draft.notes.append(f"The {split} files hold no text that is not in another split.")
-        if len(given) > 1:
-            draft.notes.append(f"The {split} split was taken from the training text.")
-    yield from _placed(given["train"], _carve(draft, given["train"], missing), "train")
-
-
-def _unless_in(draft: Draft, elsewhere: set[bytes], split: Split) -> _Place:
-    def place(key: bytes) -> Split | None:
-        draft.overlap_removed += key in elsewhere
-        return None if key in elsewhere else split
-
-    return place
-
-
-def _carve(draft: Draft, text: _Spool, wanted: Sequence[Split]) -> _Place:
-    if not wanted:
-        return lambda _: "train"
-    if draft.layout == "stream" and text.lines >= FEWEST_LINES:
-        if place := _by_blocks(draft, text, wanted):
-            return place
-        draft.notes.append("The text repeats itself so much that it was split line by line.")
-    return _by_keys(draft, text, wanted)
-
-
-def _by_blocks(draft: Draft, text: _Spool, wanted: Sequence[Split]) -> _Place | None:
-    """Hold out runs of lines, less those that stand anywhere else. None if few are left."""
-    block_of = _blocks(text, wanted)
-    held = [(split, key) for at, key in enumerate(_keys(text)) if (split := block_of(at))]
-    candidates = {key for _, key in held}
-    copies = Counter(key for key in _keys(text) if key in candidates)
-    chosen = {key: split for split, key in held if copies[key] == 1}
-    left, aimed = Counter(chosen.values()), Counter(split for split, _ in held)
-    if any(3 * left[split] <= aimed[split] for split in wanted):
-        return None
-    draft.overlap_removed += len(held) - len(chosen)
-    return lambda key: chosen.get(key, "train")
-
-
-def _by_keys(draft: Draft, text: _Spool, wanted: Sequence[Split]) -> _Place:
-    """Hold out one copy of each text with a low key, wherever it stands in the file."""
-    keys = _lowest_share(draft, text, len(wanted))
-    chosen: dict[bytes, Split | None] = {k: wanted[n % len(wanted)] for n, k in enumerate(keys)}
-
-    def place(key: bytes) -> Split | None:
-        if key not in chosen:
-            return "train"
-        split, chosen[key] = chosen[key], None
-        draft.overlap_removed += split is None
-        return split
-
-    return place
-
-
-def _lowest_share(draft: Draft, text: _Spool, splits: int) -> list[bytes]:
-    share = _share(text)
-    most = max(round(share * text.lines) * splits, 2000)
-    keys = _lowest(_keys(text), most)
-    if len(keys) < FEWEST_LINES:
+    def _carved(self, text: Spool, wanted: Sequence[Split], rules: Sequence[Rule]) -> Tape:
+        if (count := different_rows(text, FEWEST_ROWS)) == FEWEST_ROWS:
+            places = [_SPLITS.index(split) for split in wanted]
+            for rule in rules:
+                if found := hold_out(text, places, rule, self.seen, self.is_stream):
+                    self.draft.notes += filter(None, [rule.value])
+                    return found
+        if count == FEWEST_ROWS and self.seen.generations:
+            raise InputError(
+                f"The base was trained on nearly all of {self.draft.name}, or on text that differs "
+                f"only in its numbers, so none can be held out. Add {FEWEST_ROWS} or more new "
+                "lines or rows, or the base's own valid and test files."
+            )
         raise InputError(
-            f"{draft.name} has too little text to set some aside for validation and test: "
-            f"{FEWEST_LINES} different lines or rows are needed, and it has {len(keys)}. "
+            f"{self.draft.name} has too little text to set some aside for validation and test: "
+            f"{FEWEST_ROWS} different lines or rows are needed, and it has {count}. "
             "Give more text, or a folder with train, valid and test files."
         )
-    if len(keys) < most:  # These are all the different texts that there are.
-        return keys[: max(round(share * len(keys)), 1) * splits]
-    return keys[: max(bisect(keys, b"%016x" % int(share * splits * 2**64)), splits)]
+
+    def _placed(self, text: Spool, places: Iterable[Places], top: Split) -> Dealt:
+        """A blank line goes where the line above it went; with none above, to `top`."""
+        place = _SPLITS.index(top)
+        each = chain.from_iterable(batch.tolist() for batch in places)
+        for own, line in zip(each, text.lines(), strict=True):
+            place = place if own == BLANK else own
+            if place != DROPPED:
+                yield _SPLITS[place], line
+            elif own == DROPPED:
+                self.draft.overlap_removed += 1
 
 
-def _share(text: _Spool) -> float:
-    """How much of the text each held-out split gets."""
-    size_bytes = max(text.size_bytes, 1)
-    share = min(max(_ENOUGH_BYTES / size_bytes, _USUAL_SHARE), _LARGEST_SHARE)
-    return min(share, _MOST_BYTES / size_bytes)
+def _repeated(held: Matcher, text: Spool) -> Mask:
+    return held.overlapping(text.batches()) | held.quoted(text.batches())
 
 
-def _blocks(text: _Spool, wanted: Sequence[Split]) -> Callable[[int], Split | None]:
-    """One block for each split from every stretch of the text, so that sorting does no harm."""
-    per_stretch = min(round(1 / _share(text)), text.lines)
-    aim = text.size_bytes // per_stretch // _BLOCK_BYTES
-    stretches = min(max(aim, 3), _MOST_BLOCKS, text.lines // per_stretch)
-    held: dict[int, Split] = {}
-    for stretch in range(stretches):
-        blocks = range(stretch * per_stretch, (stretch + 1) * per_stretch)
-        held.update(zip(sorted(blocks, key=short_hash), wanted, strict=False))
-    return lambda position: held.get(position * stretches * per_stretch // text.lines)
-
-
-def _shared_keys(given: Mapping[Split, _Spool]) -> dict[Split, set[bytes]]:
-    """For valid, its keys that are in train; for test, those in train or valid."""
-    valid, test = (set(_keys(given[split])) if split in given else set() for split in _HELD_OUT)
-    in_train = (valid | test).intersection(_keys(given["train"])) if valid or test else set()
-    return {"valid": in_train, "test": in_train | valid}
-
-
-def _lowest(keys: Iterable[bytes], most: int) -> list[bytes]:
-    lowest: set[bytes] = set()
-    ceiling = b"g"
-    for key in keys:
-        if key < ceiling:
-            lowest.add(key)
-            if len(lowest) > 2 * most:
-                *kept, ceiling = sorted(lowest)[: most + 1]
-                lowest = set(kept)
-    return sorted(lowest)[:most]
-
-
-def _keys(text: _Spool) -> Iterator[bytes]:
-    return (key for key, _ in text if key != _BLANK)
-
-
-def _placed(text: _Spool, place: _Place, top: Split) -> Dealt:
-    """A blank line goes where the line above it went; with none above, to `top`."""
-    split: Split | None = top
-    for key, line in text:
-        if key != _BLANK:
-            split = place(key)
-        if split:
-            yield split, line
+def _in_parts(text: Spool) -> Iterator[Rows]:
+    part = list[Rows]()
+    for rows in text.batches():
+        part.append(rows)
+        if sum(len(each.words) for each in part) >= _INDEXED_WORDS:
+            yield Rows.joined(part)
+            part = []
+    if part:
+        yield Rows.joined(part)

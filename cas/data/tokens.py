@@ -69,7 +69,7 @@ def tokenise(corpus: Corpus, lexicon: Lexicon) -> Path:
     def write(folder: Path) -> None:
         for split, segments in corpus.splits.items():
             _write_split(folder, split, segments(), lexicon)
-        write_manifest(folder, format=FORMAT, layout=corpus.layout)
+        write_manifest(folder, format=FORMAT, layout=corpus.layout, fingerprint=corpus.fingerprint)
 
     return cached_folder("tokens", key, write, read_manifest)
 
