@@ -83,6 +83,7 @@ def pin_published(name: str, source: Source, check: Check = len) -> Base:
 
         from cas.model.backbones import outline
         from cas.model.tensor_files import read_torch_data, write_tensors
+        from cas.pretrained.lora import write_merged
 
         config = read_config(source.folder)
         config = outline(config).config_type.corrected(config)
@@ -92,7 +93,9 @@ def pin_published(name: str, source: Source, check: Check = len) -> Base:
                 f"{source.folder} has no model.safetensors or pytorch_model.bin, or lacks one of "
                 "their shards. Give a whole model folder."
             )
-        tokenizer = load_tokenizer(source.folder, config)
+        tokenizer = load_tokenizer(source.tokenizer_folder, config)
+        if source.adapter:
+            config, weights = write_merged(source.folder, source.adapter, config, folder), []
         for index, file in enumerate(weights):
             target = folder / f"weights-{index}.safetensors"
             if file.suffix == ".bin":
@@ -102,13 +105,12 @@ def pin_published(name: str, source: Source, check: Check = len) -> Base:
                 # The Hub's cache never changes a file, but a user may save over their own.
                 (link_or_copy if source.revision else shutil.copyfile)(file, target)
         if config.get("eos_token_id") is None:
-            config["eos_token_id"] = named_end_id(tokenizer, source.folder)
+            config["eos_token_id"] = named_end_id(tokenizer, source.tokenizer_folder)
         if _has_two_tables(folder):
             config["tie_word_embeddings"] = False
         _describe(folder, config, tokenizer, source.revision, pretrained=True)
 
-    files = sorted(file for file in source.folder.iterdir() if file.is_file())
-    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in source.files]
     return Base(name, cached_folder("bases", short_hash(FORMAT, stamps), write, is_whole))
 
 
