@@ -26,9 +26,9 @@ from cas.values import check_format
 FORMAT = 1
 SEEN_FILE = "seen.safetensors"
 INCOMPLETE = (
-    "The base, or a model that it went on from, has no record of its training text. If any of that "
-    "text is in --data, it may be held out now, and the perplexities are then too good. Give that "
-    "text to --old-data."
+    "The base, or a model that it went on from, has no record of its training text. Any of that "
+    "text in --data may be held out now, which makes the perplexities too good. To prevent that, "
+    "give the text to --old-data when that model is the base."
 )
 _WORD_BITS, _DIGIT_WORD_BITS = 5, 2
 _SHINGLE_WORDS = 6

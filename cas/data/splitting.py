@@ -94,7 +94,7 @@ class _Dealer:
                 f"other {split} text, or leave its files out to have some held out of train."
             )
         if not any(_SPLITS.index(split) in each for each in places):
-            self.draft.overlap_removed += sum(np.count_nonzero(each == DROPPED) for each in places)
+            self.draft.overlap_removed += sum(each.tolist().count(DROPPED) for each in places)
             self.draft.notes.append(f"The {split} files hold no text that is not in another split.")
             return None
         if trained_rows:

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cas.caches import cached_folder
+from cas.export.names import resolve_base
 from cas.files import short_hash, stamp
 from cas.pretrained.base import FORMAT, Base, is_whole, write_manifest
-from cas.pretrained.hub import ALIASES, SCRATCH, is_export
+from cas.pretrained.hub import is_export
+from cas.records import Study
 from cas.store.studies import Studies
 
 if TYPE_CHECKING:
@@ -19,24 +21,31 @@ if TYPE_CHECKING:
 Database = Callable[[], AbstractContextManager[Studies]]
 
 
+def find_model(name: str, database: Database) -> Path | Study | None:
+    """The export or the study that a base's name stands for, if it is either."""
+
+    def find_study(name: str) -> Study | None:
+        with database() as studies:
+            return studies.find(name)
+
+    found = resolve_base(name, find_study)
+    if isinstance(found, Path):
+        return found if is_export(found) else None
+    return found if found and found.plan else None
+
+
 def pin_model(name: str, database: Database) -> Base | None:
-    """None if `name` is no export or study. An alias, a folder or a Hub id comes before a study."""
-    folder = Path(name).expanduser()
-    if name in ALIASES or name in SCRATCH:
+    """None if `name` is no export or study."""
+    if (found := find_model(name, database)) is None:
         return None
-    if is_export(folder):
-        from cas.export.folder import load_export
+    from cas.export.folder import load_export
+    from cas.export.study import load_study
 
-        return _pin(name, (folder, stamp(*sorted(folder.iterdir()))), lambda: load_export(folder))
-    if folder.is_dir() or name.count("/") == 1:
-        return None
+    if isinstance(found, Path):
+        return _pin(name, (found, stamp(*sorted(found.iterdir()))), lambda: load_export(found))
     with database() as studies:
-        if not ((study := studies.find(name)) and study.plan):
-            return None
-        from cas.export.study import load_study
-
         return _pin(
-            name, (study.key, study.best), lambda: load_study(studies, name, "cpu", "float32")
+            name, (found.key, found.best), lambda: load_study(studies, name, "cpu", "float32")
         )
 
 
@@ -46,7 +55,7 @@ def _pin(name: str, version: object, load: Callable[[], "Loaded"]) -> Base:
         from cas.model.precision import set_precision
 
         set_precision((loaded := load()).model, "float32")
-        save_export(folder, loaded)
+        save_export(folder, replace(loaded, seen=None))
         spec = loaded.model.spec
         write_manifest(
             folder,

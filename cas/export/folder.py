@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cas.data.lexicon import Lexicon
+from cas.data.seen import SEEN_FILE, SeenText, read_seen, write_seen
 from cas.errors import InputError
 from cas.files import check_sums, checksum
 from cas.model.blend.blend import read_blend, write_blend
@@ -21,7 +22,8 @@ from cas.pretrained.hub import MODEL_TYPE, read_json
 from cas.pretrained.weights import blank_tensors
 from cas.values import check_format, from_json, to_json
 
-FORMAT = 3
+FORMAT = 4
+"""Format 4 adds the record of the training text. Earlier ones open with `Loaded.seen` as None."""
 BLEND_FILE = "blend.safetensors"
 _CARD_BYTES, _ENTRY_BYTES, _GRAPH_BYTES = 4000, 80, 100_000
 
@@ -31,15 +33,21 @@ def export_config(loaded: Loaded) -> dict[str, Any]:
     config["checksums"] = {"tokenizer.json": checksum(loaded.lexicon.file)}
     if loaded.model.blend is not None:
         config["blend"] = list(loaded.model.blend.parts)
+    if loaded.seen:
+        config["seen"] = True
     return config
 
 
 def save_export(folder: Path, loaded: Loaded) -> None:
-    """Write the configuration, every tensor, the tokenizer and any blend into `folder`."""
+    """Write the configuration, the tensors, the tokenizer, and any blend and record of the text."""
     if loaded.model.blend is not None:
         write_blend(folder / BLEND_FILE, loaded.model.blend)
     else:  # An earlier model's would still give away its training text.
         (folder / BLEND_FILE).unlink(missing_ok=True)
+    if loaded.seen:
+        write_seen(folder, loaded.seen)
+    else:
+        (folder / SEEN_FILE).unlink(missing_ok=True)
     (folder / "config.json").write_text(json.dumps(export_config(loaded), indent=2) + "\n")
     write_tensors(folder / "model.safetensors", _stored(loaded.model))
     copy_tokenizer(loaded.lexicon, folder)
@@ -65,6 +73,7 @@ def export_bytes(loaded: Loaded) -> int:
     tensors = _stored(model) | (dict(model.blend.named_buffers()) if model.blend else {})
     total = _CARD_BYTES + len(json.dumps(to_json(model.spec), indent=4))
     total += loaded.lexicon.file.stat().st_size
+    total += len(loaded.seen.to_bytes()) if loaded.seen else 0
     for name, tensor in tensors.items():
         is_narrow = name.endswith((".values", ".log_counts")) or not tensor.is_floating_point()
         total += tensor.numel() * (tensor.itemsize if is_narrow else 4) + len(name) + _ENTRY_BYTES
@@ -80,6 +89,13 @@ def copy_tokenizer(lexicon: Lexicon, folder: Path) -> None:
 
 def export_lexicon(folder: Path) -> Lexicon:
     return Lexicon(folder / "tokenizer.json", _export_spec(folder).conventions)
+
+
+def export_seen(folder: Path) -> SeenText | None:
+    """The model needs no record to run, so a user may have removed it. It is then incomplete."""
+    if not read_json(folder / "config.json").get("seen"):
+        return None
+    return read_seen(folder) or SeenText(is_complete=False)
 
 
 def load_export(folder: Path, device: str = "cpu") -> Loaded:
@@ -106,7 +122,7 @@ def load_export(folder: Path, device: str = "cpu") -> Loaded:
             spec.vocabulary_size, model.backbone.feature_width
         ):
             raise _mismatch(folder / BLEND_FILE)
-    return Loaded(model, export_lexicon(folder))
+    return Loaded(model, export_lexicon(folder), export_seen(folder))
 
 
 def _export_spec(folder: Path) -> ModelSpec:

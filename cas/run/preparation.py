@@ -11,7 +11,8 @@ from cas.controller.bases import AUTO
 from cas.controller.budget import Meter
 from cas.controller.costs import check_room
 from cas.data.lexicon import Conventions, Lexicon, Loss
-from cas.data.sources import DataSpec, fetch, open_corpus
+from cas.data.seen import INCOMPLETE, SeenText, read_seen, write_seen
+from cas.data.sources import DataSpec, fetch, open_as_trained, open_corpus
 from cas.data.summary import Summary, in_capitals, summarise
 from cas.data.text import Corpus
 from cas.data.tokens import tokenise
@@ -22,6 +23,7 @@ from cas.pretrained.base import Base, pin_published, pin_scratch
 from cas.pretrained.hub import SCRATCH, locate
 from cas.progress import Observer
 from cas.records import Machine, Settings
+from cas.run.ancestry import check_held_out, seen_by
 from cas.store.folder import StudyFolder
 from cas.store.studies import open_studies
 from cas_workers.jobs import JobInputs
@@ -52,28 +54,38 @@ def prepare(
             f"The study's files are not in {folder.path}. Set CAS_HOME to the folder that it "
             "was run with."
         )
+    parents = {}
+    if is_new:
+        with about("base"):
+            named = (name for name in settings.bases if name != AUTO)
+            parents = {name: base for name in named if (base := pin_model(name, database))}
+        settings = _going_on(settings, list(parents.values()))
     data = _own_texts(settings.data, folder) if folder else settings.data
     with meter.paused():
-        fetch(data, observer.downloading)
+        for spec in filter(None, (data, settings.old_data)):
+            fetch(spec, observer.downloading)
     observer.doing("Reading the text")
     with about("data"):
-        corpus, old = open_corpus(data), _old_corpus(settings, meter, observer)
+        if folder and not is_new:
+            seen = read_seen(folder.path)
+            settings, corpus = _as_first_read(settings, data, seen and seen.ancestors)
+        else:
+            corpus, seen = _first_read(data, list(parents), settings.old_data, database)
+        old = settings.old_data and _validation_of(open_as_trained(settings.old_data, seen))
     if folder and not is_new:
-        settings, corpus = _as_first_read(settings, data, corpus)
         bases = [Base(name, folder.base(index)) for index, name in enumerate(settings.bases)]
     else:
         if choose and settings.bases == (AUTO,):
             settings = choose(settings, corpus)
         observer.doing("Fetching the base")
         with about("base"):
-            bases = [_pin(n, settings, corpus, database, machine, meter) for n in settings.bases]
-        if old and not all(base.manifest.earlier for base in bases):
-            raise InputError("--old-data needs a --base that CAS has made: an export or a study.")
-        kept = (base.manifest.conventions for base in bases)
-        if any(own.verbatim and own.unit != "byte" for own in kept) and not data.keep_whitespace:
-            settings = _keeping_whitespace(settings)
-            return prepare(settings, folder, meter, observer, database, machine, shape=shape)
+            bases = [
+                parents.get(n) or _pin(n, settings, corpus, machine, meter) for n in settings.bases
+            ]
         conventions = tuple(shared_conventions(bases, corpus, data.keep_whitespace, _log.warning))
+        if folder and seen:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            write_seen(folder.path, seen)
         if folder and not shape:
             bases = [Base(b.name, folder.adopt_base(i, b.folder)) for i, b in enumerate(bases)]
         settings = replace(
@@ -113,11 +125,27 @@ def _tokenised(
     return inputs
 
 
-def _keeping_whitespace(settings: Settings) -> Settings:
-    """As the earlier model does, which changes how the text is read."""
-    data, old = (d and replace(d, keep_whitespace=True) for d in (settings.data, settings.old_data))
-    assert data
-    return replace(settings, data=data, old_data=old)
+def _going_on(settings: Settings, parents: Sequence[Base]) -> Settings:
+    """The text is read with its white space if an earlier model's was."""
+    if settings.old_data and len(parents) < len(settings.bases):
+        raise InputError("--old-data needs a --base that CAS has made: an export or a study.")
+    conventions = (each.manifest.conventions for each in parents)
+    if not any(own.verbatim and own.unit != "byte" for own in conventions):
+        return settings
+    old = settings.old_data and replace(settings.old_data, keep_whitespace=True)
+    return replace(settings, data=replace(settings.data, keep_whitespace=True), old_data=old)
+
+
+def _first_read(
+    data: DataSpec, parents: Sequence[str], old_data: DataSpec | None, database: Database
+) -> tuple[Corpus, SeenText]:
+    """The text, split around what the parents were trained on, and the new model's record."""
+    inherited = SeenText.union([seen_by(name, old_data, database) for name in parents])
+    if not inherited.is_complete:
+        _log.warning(INCOMPLETE)
+    corpus = open_corpus(data, seen=inherited)
+    check_held_out(corpus, inherited)
+    return corpus, inherited.adding(corpus)
 
 
 def _own_texts(data: DataSpec, folder: StudyFolder) -> DataSpec:
@@ -131,12 +159,14 @@ def _own_texts(data: DataSpec, folder: StudyFolder) -> DataSpec:
     return data if path.exists() else replace(data, paths=(str(folder.texts),))
 
 
-def _as_first_read(settings: Settings, data: DataSpec, corpus: Corpus) -> tuple[Settings, Corpus]:
+def _as_first_read(
+    settings: Settings, data: DataSpec, inherited: SeenText | None
+) -> tuple[Settings, Corpus]:
     """A study of format 1 took ids and times for text, and may have taken a row for a header."""
-    if corpus.fingerprint == settings.fingerprint:
+    if (corpus := open_corpus(data, seen=inherited)).fingerprint == settings.fingerprint:
         return settings, corpus
     olden: list[dict[str, Any]] = [{"read_as": "text"}, {"header": True}]
-    for how in olden:
+    for how in olden if data.edition == 1 else ():
         with suppress(InputError):
             if (corpus := open_corpus(replace(data, **how))).fingerprint == settings.fingerprint:
                 return replace(settings, data=replace(settings.data, **how)), corpus
@@ -150,7 +180,6 @@ def _pin(
     name: str,
     settings: Settings,
     corpus: Corpus,
-    database: Database,
     machine: Callable[[], Machine] | None,
     meter: Meter,
 ) -> Base:
@@ -163,20 +192,12 @@ def _pin(
 
     if name in SCRATCH:
         return pin_scratch(name, corpus, settings.seed)
-    if base := pin_model(name, database):
-        return base
     with meter.paused():
         source = locate(name, check)
     return pin_published(name, source, check)
 
 
-def _old_corpus(settings: Settings, meter: Meter, observer: Observer) -> Corpus | None:
-    """Its validation split alone."""
-    if not settings.old_data:
-        return None
-    with meter.paused():
-        fetch(settings.old_data, observer.downloading)
-    corpus = open_corpus(settings.old_data)
+def _validation_of(corpus: Corpus) -> Corpus:
     return replace(corpus, splits={"valid": corpus.splits["valid"]})
 
 

@@ -11,12 +11,12 @@ from cas.data.sources import DataSpec, open_whole
 from cas.data.text import SEGMENT_CHARACTERS
 from cas.errors import CasError, InputError
 from cas.files import cache_folder
+from tests.data.prose import prose
 from tests.data.reading import (
     as_lines,
     corpus_of,
     joined,
     saved,
-    sentences,
     spec,
     split_texts,
     whole,
@@ -24,7 +24,7 @@ from tests.data.reading import (
 
 
 def test_text_is_held_out_in_blocks_from_all_over_and_nothing_is_lost(tmp_path):
-    lines = sentences(12_000)
+    lines = prose(12_000)
     splits = split_texts(corpus_of(saved(tmp_path / "a.txt", as_lines(lines))))
     place = {line: number for number, line in enumerate(lines)}
     assert sorted(place[line] for split in splits.values() for line in split) == list(range(12_000))
@@ -37,26 +37,34 @@ def test_text_is_held_out_in_blocks_from_all_over_and_nothing_is_lost(tmp_path):
 
 
 def test_a_sorted_table_has_every_label_in_every_split(tmp_path):
-    rows = [f"{text} label{n // 400},x" for n, text in enumerate(sentences(8000))]
+    rows = [f"{text} label{n // 400},x" for n, text in enumerate(prose(8000))]
     corpus = corpus_of(saved(tmp_path / "a.csv", as_lines(["text,other", *rows])))
     for split, texts in split_texts(corpus).items():
         assert len({text.split()[-1] for text in texts}) == 20
         assert split == "train" or len(texts) == pytest.approx(400, rel=0.15)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("a.txt", [3, 4, 10, 11]), ("a.csv", [4, 7, 8])])
-def test_splits_are_pinned(tmp_path, name, expected):
+@pytest.mark.parametrize(
+    ("edition", "name", "expected"),
+    [
+        (1, "a.txt", [3, 4, 10, 11]),
+        (1, "a.csv", [4, 7, 8]),
+        (2, "a.txt", [8, 9, 12]),
+        (2, "a.csv", [6, 10, 11]),
+    ],
+)
+def test_splits_are_pinned(tmp_path, edition, name, expected):
     # A study that is resumed by a later version must meet the same validation text.
     header = ["text"] * name.endswith("csv")
-    lines = [f"this is line {number}" for number in range(20)]
-    valid = split_texts(corpus_of(saved(tmp_path / name, as_lines(header + lines))))["valid"]
+    path = saved(tmp_path / name, as_lines(header + [f"this is line {n}" for n in range(20)]))
+    valid = split_texts(corpus_of(path, edition=edition))["valid"]
     assert [int(line.split()[-1]) for line in valid] == expected
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv"])
 @pytest.mark.parametrize("repeated", [60, 600])
 def test_held_out_text_stands_nowhere_else(tmp_path, name, repeated):
-    lines = sentences(600)
+    lines = prose(600)
     lines += [line.upper().replace(" ", "  ") for line in lines[:: 600 // repeated]]
     corpus = corpus_of(saved(tmp_path / name, as_lines(["text", *lines])))
     splits = {s: [tuple(t.lower().split()) for t in ts] for s, ts in split_texts(corpus).items()}
@@ -70,7 +78,7 @@ def test_held_out_text_stands_nowhere_else(tmp_path, name, repeated):
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 @pytest.mark.parametrize("count", [10, 11, 13, 50])
 def test_small_files_get_usable_splits(tmp_path, name, count):
-    path = saved(tmp_path / name, as_lines(f'"{line}"' for line in sentences(count)))
+    path = saved(tmp_path / name, as_lines(f'"{line}"' for line in prose(count)))
     train, valid, test = map(len, split_texts(corpus_of(path)).values())
     assert train + valid + test == count and count // 10 <= min(valid, test) and train > count / 2
 
@@ -82,14 +90,14 @@ def test_too_little_text(tmp_path, content):
 
 
 def test_held_out_text_is_capped(tmp_path, monkeypatch):
-    monkeypatch.setattr("cas.data.splitting._MOST_BYTES", 5000)
-    corpus = corpus_of(saved(tmp_path / "a.txt", as_lines(sentences(10_000))))
+    monkeypatch.setattr("cas.data.holding_out._MOST_BYTES", 5000)
+    corpus = corpus_of(saved(tmp_path / "a.txt", as_lines(prose(10_000))))
     assert len(joined(corpus, "valid")) == pytest.approx(5000, rel=0.15)
 
 
 @pytest.mark.parametrize("count", [100, 6000])
 def test_one_long_line_is_cut_between_words_and_split(tmp_path, count):
-    text = " ".join(sentences(count))
+    text = " ".join(prose(count))
     path = saved(tmp_path / "a.txt", text)
     splits = split_texts(corpus_of(path))
     assert all(splits.values())
@@ -138,7 +146,7 @@ def test_unit_is_detected_unless_given(tmp_path, line, unit):
     ],
 )
 def test_a_folder_s_own_splits_lose_only_their_overlap(tmp_path, names):
-    train, valid, test = (sentences(20, seed) for seed in range(3))
+    train, valid, test = (prose(20, seed) for seed in range(3))
     for name, lines in zip(names, [train, valid + train[:2], valid[:1] + test], strict=True):
         saved(tmp_path / name, as_lines(lines))
     saved(tmp_path / "README.md", "About the data")
@@ -150,7 +158,7 @@ def test_a_folder_s_own_splits_lose_only_their_overlap(tmp_path, names):
 
 @pytest.mark.parametrize("valid_copies_test", [False, True])
 def test_a_missing_or_copied_split_comes_out_of_train(tmp_path, valid_copies_test):
-    train, given = sentences(200), sentences(20, seed=1)
+    train, given = prose(200), prose(20, seed=1)
     for name, lines in {"train": train, "test": given}.items():
         saved(tmp_path / f"{name}.csv", as_lines(["text", *lines]))
     if valid_copies_test:
@@ -205,7 +213,7 @@ def test_bad_paths(paths, message):
 
 
 def test_fingerprint_follows_the_text_and_not_the_file(tmp_path):
-    text = as_lines(sentences(50))
+    text = as_lines(prose(50))
     first = corpus_of(saved(tmp_path / "a.txt", text)).fingerprint
     moved = saved(tmp_path / "b/c.txt", text.replace("\n", "\r\n"), "utf-16")
     assert corpus_of(moved).fingerprint == first
@@ -219,7 +227,7 @@ def cached(name) -> Path:
 
 @pytest.mark.parametrize("name", ["train", "manifest.json"])
 def test_the_cache_is_reused_until_it_is_truncated(tmp_path, name):
-    path = saved(tmp_path / "a.txt", as_lines(sentences(50)))
+    path = saved(tmp_path / "a.txt", as_lines(prose(50)))
     before, written = split_texts(corpus_of(path)), cached(name).stat().st_mtime_ns
     corpus_of(path)
     assert cached(name).stat().st_mtime_ns == written
@@ -228,14 +236,14 @@ def test_the_cache_is_reused_until_it_is_truncated(tmp_path, name):
 
 
 def test_truncation_after_opening_is_an_error_and_not_less_text(tmp_path):
-    corpus = corpus_of(saved(tmp_path / "a.txt", as_lines(sentences(50))))
+    corpus = corpus_of(saved(tmp_path / "a.txt", as_lines(prose(50))))
     os.truncate(cached("train"), 20)
     with pytest.raises(CasError, match="damaged"):
         split_texts(corpus)
 
 
 def test_opening_at_once_gives_everyone_the_same(tmp_path):
-    path = saved(tmp_path / "a.txt", as_lines(sentences(3000)))
+    path = saved(tmp_path / "a.txt", as_lines(prose(3000)))
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: split_texts(corpus_of(path)), range(4)))
     assert all(each == results[0] for each in results)

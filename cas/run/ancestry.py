@@ -1,0 +1,83 @@
+"""What the models that a study goes on from were trained on."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from cas.data.seen import SeenText, read_seen
+from cas.data.shingles import hash_rows, in_batches
+from cas.data.sources import DataSpec, open_corpus
+from cas.data.text import Corpus
+from cas.errors import CasError, InputError
+from cas.export.as_base import Database, find_model
+from cas.records import Study
+from cas.store.folder import folder_of, is_exported
+
+_MOST_REPEATED = 0.1
+"""Of the words of a published split. Penn Treebank's own test split repeats 2% from train."""
+
+
+def seen_by(
+    name: str, old_data: DataSpec | None, database: Database, before: float = math.inf
+) -> SeenText:
+    """The record of an export or a study that began `before` then.
+
+    Models of export formats 1 to 3 have none. Theirs is made from their study's text, if that is
+    still there, or else from `old_data`.
+    """
+    from cas.export.folder import export_seen  # It imports torch.
+
+    model = find_model(name, database)
+    if isinstance(model, Path) and (seen := export_seen(model)):
+        return seen
+    study = _study_of(model, database) if isinstance(model, Path) else model
+    if study and study.created_at >= before:  # The name has since been given to another model.
+        study = None
+    if study and (seen := read_seen(_model_folder(study))):
+        return seen
+    earlier = SeenText()
+    if study and study.plan and study.plan.bases[0].workload.traits.earlier:
+        settings = study.settings
+        earlier = seen_by(settings.bases[0], settings.old_data, database, study.created_at)
+    if study and (corpus := _text_of(study)):
+        return earlier.adding(corpus)
+    if old_data:
+        return earlier.adding(open_corpus(replace(old_data, edition=1)))
+    return replace(earlier, is_complete=False)
+
+
+def check_held_out(corpus: Corpus, seen: SeenText) -> None:
+    """Published splits are never changed, so one that an ancestor was trained on is refused."""
+    for split in ("valid", "test") if seen.generations else ():
+        words = repeated = 0
+        for rows in map(hash_rows, in_batches(each.text for each in corpus.splits[split]())):
+            words += rows.lengths.sum()
+            repeated += rows.lengths[seen.had(rows, "train")].sum()
+        if repeated > _MOST_REPEATED * words:
+            raise InputError(
+                f"The base was trained on {repeated / words:.0%} of the {split} split of "
+                f"{corpus.name}, so its perplexity would be far too good. Give another base."
+            )
+
+
+def _study_of(export: Path, database: Database) -> Study | None:
+    """The `cas train` that wrote it."""
+    with database() as studies:
+        return next((s for s in studies.all() if _model_folder(s) == export.resolve()), None)
+
+
+def _model_folder(study: Study) -> Path:
+    """A finished `cas train` keeps nothing but its export."""
+    training, own = study.settings.training, folder_of(study).path
+    return training.out if training and not own.exists() and is_exported(study) else own
+
+
+def _text_of(study: Study) -> Corpus | None:
+    """None if it has been moved or changed."""
+    data, copy = study.settings.data, folder_of(study).texts
+    with suppress(CasError, OSError):
+        corpus = open_corpus(replace(data, paths=(str(copy),)) if copy.exists() else data)
+        if corpus.fingerprint == study.settings.fingerprint:
+            return corpus
+    return None
