@@ -1,8 +1,8 @@
 """What the blend and each of its parts are worth, what they cost, and counting at scale.
 
     cas train --base bert-tiny --data ptb --budget 5min --out FOLDER
-    python -m benchmarks.blend parts FOLDER --data ptb
-    python -m benchmarks.blend speed FOLDER --data ptb
+    python -m benchmarks.blend parts FOLDER --data ptb --public-text
+    python -m benchmarks.blend speed FOLDER --data ptb --public-text
     python -m benchmarks.blend count --megabytes 100
 
 `parts` and `speed` fit a new blend, whether or not the export has one, and read only training and
@@ -13,6 +13,7 @@ import argparse
 import json
 import resource
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -52,7 +53,8 @@ def prepare(options):
     model, end_id = loaded.model, loaded.model.spec.conventions.end_id
     folder = tokenise(open_corpus(DataSpec(paths=(options.data,))), loaded.lexicon)
     splits = {name: open_tokens(folder, name) for name in ("train", "valid", "test")}
-    ngrams, counting = timed(count_ngrams, splits["train"].ids, model.spec.vocabulary_size, end_id)
+    count = partial(count_ngrams, public_text=options.public_text, layout=splits["train"].layout)
+    ngrams, counting = timed(count, splits["train"].ids, model.spec.vocabulary_size, end_id)
     held = enough_to_fit(Sample(splits["valid"]).runs(model, None, None, features=True))
     model.blend, fitting = timed(fit_blend, held, ngrams, end_id)
     if model.blend is None:
@@ -124,7 +126,13 @@ def count(options):
 
     ids = made_up(options.megabytes * 1_000_000 // BYTES_PER_TOKEN)
     before, beats = peak_megabytes(), [time.process_time()]
-    ngrams = count_ngrams(ids, VOCABULARY, 0, beat=lambda: beats.append(time.process_time()))
+    ngrams = count_ngrams(
+        ids,
+        VOCABULARY,
+        0,
+        beat=lambda: beats.append(time.process_time()),
+        public_text=options.public_text,
+    )
     show(
         tokens=len(ids) - 1,
         ngrams=ngrams.count,
@@ -144,6 +152,7 @@ def main():
     for command in (parts, speed, count):
         own[command] = commands.add_parser(command.__name__)
         own[command].set_defaults(command=command)
+        own[command].add_argument("--public-text", action="store_true", help="keep every phrase")
     for command in (parts, speed):
         own[command].add_argument("model", type=Path, help="an exported folder")
         own[command].add_argument("--data", default="ptb")

@@ -28,7 +28,7 @@ def with_random_blend(model, parts=PARTS[0], train=None):
         train = (
             np.array([end, *repetitive(model, 500, seed=9)], np.int32) if train is None else train
         )
-        ngrams = count_ngrams(train, spec.vocabulary_size, end)
+        ngrams = count_ngrams(train, spec.vocabulary_size, end, public_text=True)
     if "cache" in parts:
         centre, *axes = torch.randn(3, model.backbone.width)
         cache = Cache.around(0.1 * centre, 8, torch.stack(axes))

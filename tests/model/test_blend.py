@@ -174,7 +174,8 @@ def fitted_to(train, held, network_nats=None):
     ids, places = torch.tensor(held), np.arange(len(held) - 1)
     nats = torch.full((len(places),), np.log(SIZE) if network_nats is None else network_nats)
     run = Scored(places, ids[:-1], torch.tensor(places), ids[1:], table[ids[:-1]], nats)
-    return fitting.fit_blend([run], count_ngrams(np.int32([0, *train]), SIZE, 0), 0)
+    ngrams = count_ngrams(np.int32([0, *train]), SIZE, 0, public_text=True)
+    return fitting.fit_blend([run], ngrams, 0)
 
 
 def test_what_does_not_help_is_left_out():
@@ -240,13 +241,14 @@ def test_finishing_without_a_blend(pinned):
 def test_finishing_with_no_time_counts_and_scores_a_stated_part(pinned, monkeypatch):
     monkeypatch.setattr(finishing, "_PROBE_TOKENS", 1000)
     model, (train, _, _) = untuned(pinned("bert")), splits(pinned("bert"), "stream")
-    limits = {"seconds": 0, "counting_seconds": 0, "least_words": 500}
+    limits = {"seconds": 0, "counting_seconds": 0, "least_words": 500, "public_text": True}
     _, done = finish(model, train, train, train, **limits)
     for part in (done.figures.valid, done.figures.test):
         assert (part.complete, 500 <= part.words < 1000) == (False, True)
         low, high = part.word_perplexity_interval
         assert low < part.word_perplexity < high
-    whole = count_ngrams(train.ids, model.spec.vocabulary_size, model.spec.conventions.end_id)
+    size, end = model.spec.vocabulary_size, model.spec.conventions.end_id
+    whole = count_ngrams(train.ids, size, end, public_text=True)
     assert 0 < done.blend.ngram_count < whole.count
 
 

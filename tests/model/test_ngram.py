@@ -1,18 +1,19 @@
 """The n-gram model, against one written plainly from Chen and Goodman's formulas."""
 
 from collections import Counter, defaultdict
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from cas.model.blend import counting
-from cas.model.blend.counting import count_ngrams
 from cas.model.blend.merging import merge_ngrams
 from cas.model.blend.ngrams import ORDER
 from cas.model.blend.parts import Text
 
 SIZE, END = 300, 7
+count_ngrams = partial(counting.count_ngrams, public_text=True)
 
 
 def made_up(tokens, seed=0):
@@ -133,9 +134,19 @@ def test_the_largest_ids_do_not_overflow():
     assert large.signals(contexts_of(large, size - 1 - held)).allclose(expected)
 
 
-def test_a_model_merged_with_itself_is_the_same():
+def test_rescaling_multiplies_the_odds_of_backing_off_and_leaves_a_distribution():
+    ngrams = count_ngrams(made_up(4000), SIZE, END)
+    rescaled, is_context = ngrams.rescaled(0.25), ngrams.backoffs < 1
+    before, after = (each.backoffs[is_context].logit().exp() for each in (ngrams, rescaled))
+    torch.testing.assert_close(after, before / 4, rtol=1e-4, atol=0)
+    assert_proper(rescaled, made_up(300, seed=1))
+
+
+@pytest.mark.parametrize("scale", [1, 0.25])
+def test_a_model_merged_with_itself_is_the_same(scale):
     ngrams, held = count_ngrams(made_up(4000), SIZE, END), made_up(300, seed=1)
-    torch.testing.assert_close(chances(merge_ngrams(ngrams, ngrams), held), chances(ngrams, held))
+    merged = merge_ngrams(ngrams.rescaled(scale), ngrams)
+    torch.testing.assert_close(chances(merged, held), chances(ngrams, held))
 
 
 @pytest.mark.parametrize("most", [0, 300, 3000, 10**6])

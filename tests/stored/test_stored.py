@@ -136,10 +136,13 @@ def test_a_rounded_export_scores_nearly_as_its_study_did():
     assert found == pytest.approx([each["logprob"] for each in expected], rel=0.01)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_blend_with_a_cache_scores_as_it_did(version):
     file = Path(__file__).parent / "blends" / f"format-{version}.safetensors"
     model = cas.load(Path(__file__).parent / "format-4" / "export")
-    model._loaded.model.blend = read_blend(file)
+    model._loaded.model.blend = blend = read_blend(file)
+    assert (blend.private, blend.ngrams.backoff_scale) == (
+        (True, 0.25) if version > 2 else (False, 1)
+    )
     ((text, logprob),) = json.loads(file.with_suffix(".json").read_text()).items()
     assert model.score([text])[0]["logprob"] == pytest.approx(logprob, abs=1e-3)

@@ -18,7 +18,8 @@ from cas.model.blend.parts import Evidence, Text
 from cas.model.tensor_files import read_tensors, write_tensors
 from cas.values import check_format
 
-FORMAT = 2
+FORMAT = 3
+"""Format 2 gave the cache several views. Format 3 notes `private` and `backoff_scale`."""
 
 
 class Scored(NamedTuple):
@@ -47,6 +48,11 @@ class Blend(nn.Module):
     def parts(self) -> tuple[str, ...]:
         """What is mixed with the network: "ngrams", "cache" or both."""
         return tuple(name for name in ("ngrams", "cache") if getattr(self, name) is not None)
+
+    @property
+    def private(self) -> bool:
+        """Whether it holds no phrase that only one document or line of the training text has."""
+        return self.ngrams is None or self.ngrams.private
 
     @property
     def views(self) -> int:
@@ -138,7 +144,9 @@ def absent_at(positions: Tensor, distributions: int, views: int) -> Tensor:
 
 
 def write_blend(path: Path, blend: Blend) -> None:
-    write_tensors(path, dict(blend.named_buffers()), {"format": FORMAT})
+    scale = blend.ngrams.backoff_scale if blend.ngrams else 1
+    note = {"format": FORMAT, "private": blend.private, "backoff_scale": scale}
+    write_tensors(path, dict(blend.named_buffers()), note)
 
 
 def read_blend(path: Path, device: str | torch.device = "cpu") -> Blend:
@@ -155,9 +163,11 @@ def read_blend(path: Path, device: str | torch.device = "cpu") -> Blend:
     whole = all(g in kinds and groups[g].keys() == kinds[g].__annotations__.keys() for g in groups)
     if not whole or "gate" not in groups or len(groups) < 2:
         raise DamagedFileError(f"{path} does not hold a blend. Restore it from a copy.")
+    # Formats 1 and 2 kept every phrase, in a plain Kneser-Ney model.
+    noted = {"private": note.get("private", False), "backoff_scale": note.get("backoff_scale", 1)}
     return Blend(
         Gate(**groups["gate"]),
-        Ngrams(**groups["ngrams"]) if "ngrams" in groups else None,
+        Ngrams(**noted, **groups["ngrams"]) if "ngrams" in groups else None,
         Cache(**groups["cache"]) if "cache" in groups else None,
     )
 
@@ -179,7 +189,6 @@ def stand_in_blend(vocabulary_size: int, width: int) -> Blend:
         outer=torch.zeros(FOLDS, distributions, hidden),
         outer_bias=torch.zeros(FOLDS, distributions, 1),
     )
-    ngrams = count_ngrams(
-        np.arange(2 * ORDER, dtype=np.int32) % vocabulary_size, vocabulary_size, 0
-    )
+    ids = np.arange(2 * ORDER, dtype=np.int32) % vocabulary_size
+    ngrams = count_ngrams(ids, vocabulary_size, 0, public_text=True)
     return Blend(gate, ngrams, cache)

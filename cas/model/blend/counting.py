@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from cas.data.text import Layout
 from cas.data.tokens import Ids
 from cas.model.blend.ngrams import ORDER, Ngrams
+from cas.model.blend.privacy import Sharing
 
 MOST_NGRAMS = 8_000_000
 NGRAM_BYTES = 18
@@ -36,6 +38,7 @@ class _Level(NamedTuple):
     """Indexes the level below; for bigrams it is the first token."""
     tokens: Array
     occurrences: Array
+    """Zero for one that a private model may not hold, so that any pruning drops it."""
     counts: Array
     """Kneser-Ney's: how many different tokens came before, unless none can be in a context."""
     totals: Array
@@ -49,20 +52,25 @@ def count_ngrams(
     most_tokens: int = MOST_TOKENS,
     most_ngrams: int = MOST_NGRAMS,
     beat: Callable[[], None] = lambda: None,
+    *,
+    public_text: bool = False,
+    layout: Layout = "stream",
 ) -> Ngrams:
     """The model of `ids`, which open with an end mark, or of excerpts of about `most_tokens`.
 
-    To keep to `most_ngrams`, the rarest are dropped, longest first, and their probability goes to
-    the lower orders.
+    Unless the text is public, n-grams that are not shared (see `Sharing`) are dropped.
+    So are the rarest, longest first, to keep to `most_ngrams`. The probability of what is dropped
+    goes to the lower orders.
     """
-    ids = _excerpts(ids, min(most_tokens, MOST_TOKENS), end_id)
+    ids = _excerpts(ids, min(most_tokens, MOST_TOKENS), end_id, whole_lines=not public_text)
+    sharing = None if public_text else Sharing(ids, vocabulary_size, end_id, layout)
     branches: list[list[_Level]] = []
     unigrams = np.zeros(vocabulary_size, np.int64)
     spectra = np.zeros((ORDER - 1, 6), np.int64)
     severity = 0
     for starts in _branch_starts(ids, vocabulary_size):
         branch = []
-        for level in _count_branch(ids, starts, vocabulary_size, end_id):
+        for level in _count_branch(ids, starts, vocabulary_size, end_id, sharing):
             branch.append(level)
             beat()
         unigrams += np.bincount(branch[0].tokens, minlength=vocabulary_size)
@@ -73,16 +81,25 @@ def count_ngrams(
             for index, each in enumerate(branches):
                 branches[index] = _pruned(each, severity)
             beat()
-    return _estimate(unigrams, branches, spectra, beat)
+    tables = _estimate(unigrams, branches, spectra, beat)
+    return Ngrams(private=not public_text, **tables)
 
 
-def _excerpts(ids: Ids, most: int, end_id: int) -> Ids:
-    """Evenly spread, since a corpus is often sorted by subject."""
+def _excerpts(ids: Ids, most: int, end_id: int, whole_lines: bool) -> Ids:
+    """Evenly spread, since a corpus is often sorted by subject.
+
+    A private model needs `whole_lines`, or two parts of one line would pass for two lines.
+    """
     if len(ids) - 1 <= most:
         return ids
     mark, length = np.array([end_id], np.int32), max(1, most // _EXCERPTS - 1)
     starts = np.linspace(1, len(ids) - length, _EXCERPTS).astype(np.int64)
-    return np.concatenate([part for at in starts for part in (mark, ids[at : at + length])])
+    parts = [ids[at : at + length] for at in starts]
+    if not whole_lines:
+        return np.concatenate([piece for part in parts for piece in (mark, part)])
+    ends = [np.flatnonzero(part == end_id) for part in parts]
+    lines = [part[own[0] : own[-1]] for part, own in zip(parts, ends, strict=True) if len(own)]
+    return np.concatenate([*lines, mark, mark])
 
 
 def _branch_starts(ids: Ids, vocabulary_size: int) -> Iterator[Array]:
@@ -96,7 +113,9 @@ def _branch_starts(ids: Ids, vocabulary_size: int) -> Iterator[Array]:
         yield np.flatnonzero((firsts >= low) & (firsts < high))
 
 
-def _count_branch(ids: Ids, starts: Array, size: int, end_id: int) -> Iterator[_Level]:
+def _count_branch(
+    ids: Ids, starts: Array, size: int, end_id: int, sharing: Sharing | None
+) -> Iterator[_Level]:
     """The n-grams that begin at `starts`, from bigrams up."""
     contexts = ids[starts].astype(np.int64)
     for order in range(2, ORDER + 1):
@@ -111,6 +130,8 @@ def _count_branch(ids: Ids, starts: Array, size: int, end_id: int) -> Iterator[_
         if order < ORDER:
             different = np.bincount(nodes[np.diff(keys, prepend=-1) > 0])
             counts = np.where(ids[starts[firsts]] == end_id, occurrences, different)
+        if sharing:
+            occurrences = occurrences * sharing.are_shared(starts, firsts)
         parents, tokens = np.divmod(grams[firsts], size)
         totals = np.bincount(parents, counts)[parents]
         yield _Level(*(x.astype(np.int32) for x in (parents, tokens, occurrences, counts, totals)))
@@ -123,8 +144,6 @@ def _pruned(branch: list[_Level], severity: int) -> list[_Level]:
 
     No context is rarer than what extends it, or has a higher cut-off, so none is orphaned.
     """
-    if not severity:
-        return branch
     levels, renumbered = [], None
     for index, level in enumerate(branch):
         kept = level.occurrences > (severity + index) // (ORDER - 1)
@@ -154,7 +173,7 @@ def _discounted(counts: Array, spectrum: Array) -> Array:
 
 def _estimate(
     unigrams: Array, branches: list[list[_Level]], spectra: Array, beat: Callable[[], None]
-) -> Ngrams:
+) -> dict[str, torch.Tensor]:
     size = len(unigrams)
     lengths = np.array([[len(level.tokens) for level in branch] for branch in branches]).T
     offsets = size + lengths.cumsum().reshape(lengths.shape) - lengths
@@ -174,4 +193,4 @@ def _estimate(
         log_counts[contexts[firsts]] = np.log1p(level.totals[firsts])
         beat()
     tables = {"keys": keys, "shares": shares, "backoffs": backoffs, "log_counts": log_counts}
-    return Ngrams(**{name: torch.from_numpy(table) for name, table in tables.items()})
+    return {name: torch.from_numpy(table) for name, table in tables.items()}

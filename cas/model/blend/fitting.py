@@ -23,6 +23,9 @@ _SHARPNESS_TOKENS = 8192
 _FADING = 0.3
 _TOKENS_AN_AXIS = 500
 """Each gives the gate more weights, which less text would not settle."""
+_BACKOFF_SCALE = 0.25
+"""Kneser-Ney keeps much of its probability for unseen phrases, which the network predicts better.
+Against 1, scales of 0.2 and 0.4 both gain 1% to 7% on the validation text of queries and news."""
 _LINE_TOKENS = 64
 _PAGE_TOKENS = 512
 _MIN_GAIN = 0.002
@@ -74,6 +77,7 @@ def fit_blend(
     everything = ("ngrams",) * (ngrams is not None) + ("cache",) * with_cache
     if tokens < _MIN_TOKENS or not everything:
         return None
+    ngrams = ngrams and ngrams.rescaled(_BACKOFF_SCALE)
     cache = _fit_cache(runs, beat) if with_cache else None
     choices = list(dict.fromkeys([everything, *((part,) for part in everything)]))
     examples = _examples(runs, end_id, ngrams, cache, choices, beat)

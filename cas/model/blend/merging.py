@@ -37,10 +37,20 @@ class _Source:
 
 
 def merge_ngrams(
-    *models: Ngrams, most: int = MOST_NGRAMS, beat: Callable[[], None] = lambda: None
+    earlier: Ngrams,
+    new: Ngrams,
+    *,
+    most: int = MOST_NGRAMS,
+    beat: Callable[[], None] = lambda: None,
 ) -> Ngrams:
-    """Past `most` n-grams, the rarest of the highest orders go, and pass their probability down."""
-    size, sources = models[0].vocabulary_size, [_Source(model) for model in models]
+    """Past `most` n-grams, the rarest of the highest orders go, and pass their probability down.
+
+    The result is private if `new` is. So it takes nothing from an `earlier` model that is not,
+    whose counts do not tell a phrase of several documents from one that a single document repeats.
+    """
+    if new.private and not earlier.private:
+        return new
+    size, sources = new.vocabulary_size, [_Source(each.rescaled(1)) for each in (earlier, new)]
     keys, counts, nodes = [np.arange(-size, 0)], [], size
     for _ in range(ORDER - 1):
         own_keys, own_counts = zip(*(source.next_order() for source in sources), strict=True)
@@ -69,4 +79,4 @@ def merge_ngrams(
         "backoffs": (1 - np.bincount(contexts, shares, len(totals))).astype(np.float32),
         "log_counts": np.log1p(totals).astype(np.float16),
     }
-    return Ngrams(**{name: torch.from_numpy(table) for name, table in tables.items()})
+    return Ngrams(private=new.private, **{n: torch.from_numpy(each) for n, each in tables.items()})

@@ -25,6 +25,13 @@ class Ngrams(Tables):
     log_counts: Tensor
     """As `backoffs`: log(1 + the counts of all that followed this context)."""
 
+    def __init__(self, *, private: bool, backoff_scale: float = 1, **tables: Tensor) -> None:
+        super().__init__(**tables)
+        self.private = private
+        """Whether it holds only phrases that different documents share: see `privacy.py`."""
+        self.backoff_scale = backoff_scale
+        """The odds of backing off, as a multiple of Kneser-Ney's."""
+
     @property
     def vocabulary_size(self) -> int:
         return -int(self.keys[0])  # The context of a unigram is node -1.
@@ -33,6 +40,20 @@ class Ngrams(Tables):
     def count(self) -> int:
         """Of n-grams of two tokens or more."""
         return len(self.keys) - self.vocabulary_size - 1
+
+    def rescaled(self, backoff_scale: float) -> "Ngrams":
+        """The same counts, with another `backoff_scale`. Each order still sums to one."""
+        size, scaled = self.vocabulary_size, self.backoffs * (backoff_scale / self.backoff_scale)
+        totals, shares = 1 - self.backoffs + scaled, self.shares.clone()
+        shares[size:-1] /= totals[self.keys[size:-1] // size]
+        tables = dict(self.named_buffers()) | {"shares": shares, "backoffs": scaled / totals}
+        return Ngrams(private=self.private, backoff_scale=backoff_scale, **tables)
+
+    def holds(self, text: Text, targets: Tensor) -> Tensor:
+        """For each place of one row: whether the longest n-gram that ends in its target is here."""
+        longest = text.positions.clamp(max=ORDER - 2)[:, None]
+        contexts = self.contexts(text, len(targets)).gather(1, longest)[:, 0]
+        return self._find(contexts, targets) < len(self.keys) - 1
 
     def contexts(self, text: Text, count: int) -> Tensor:
         """[batch × count, ORDER - 1]: the nodes of the last 1, 2, … tokens at the last places."""

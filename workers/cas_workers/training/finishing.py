@@ -91,6 +91,7 @@ def finish(
     test: Tokens,
     *,
     earlier: Ngrams | None = None,
+    public_text: bool = False,
     seconds: float = math.inf,
     counting_seconds: float = math.inf,
     blend_bytes: float = math.inf,
@@ -109,7 +110,7 @@ def finish(
     most = int(min(MOST_NGRAMS, room / NGRAM_BYTES - model.spec.vocabulary_size))
     deadline, blend, ngrams = clock.now() + seconds, train is not None and room > 0, None
     if train is not None and most > 0:
-        ngrams = _count_within(model, train, counting_seconds, most, beat)
+        ngrams = _count_within(model, train, counting_seconds, most, beat, public_text)
     if ngrams and earlier:
         ngrams = merge_ngrams(earlier, ngrams, most=most, beat=beat).to(model.device)
     token_seconds = _cache_seconds(model, valid) if blend else 0
@@ -163,21 +164,24 @@ def _count(
     tokens: int,
     most: int = MOST_NGRAMS,
     beat: Beat = lambda: None,
+    public_text: bool = False,
 ) -> Ngrams:
     size, end_id = model.spec.vocabulary_size, model.spec.conventions.end_id
-    return count_ngrams(train.ids, size, end_id, tokens, most, beat)
+    return count_ngrams(
+        train.ids, size, end_id, tokens, most, beat, public_text=public_text, layout=train.layout
+    )
 
 
 def _count_within(
-    model: LanguageModel, train: Tokens, seconds: float, most: int, beat: Beat
+    model: LanguageModel, train: Tokens, seconds: float, most: int, beat: Beat, public_text: bool
 ) -> Ngrams:
     """Of as much of the text as a first small count shows there is time for."""
     began = clock.now()
-    ngrams = _count(model, train, _PROBE_TOKENS, most, beat)
+    ngrams = _count(model, train, _PROBE_TOKENS, most, beat, public_text)
     spent = max(clock.now() - began, 1e-3)
     affordable = min(len(train), _PROBE_TOKENS * (seconds - spent) / spent)
     if affordable > _PROBE_TOKENS:
-        ngrams = _count(model, train, int(affordable), most, beat)
+        ngrams = _count(model, train, int(affordable), most, beat, public_text)
     return ngrams.to(model.device)
 
 

@@ -56,6 +56,7 @@ def score_winner(
         valid,
         test,
         earlier=counted,
+        public_text=job.public_text,
         seconds=began + job.limit_seconds - old_seconds - job.reserve_seconds - clock.now(),
         counting_seconds=job.counting_seconds,
         blend_bytes=most_bytes - export_bytes(loaded),

@@ -1,0 +1,47 @@
+"""Which phrases a private n-gram model may hold: those that different documents share.
+
+A line here is whatever lies between two end marks: a row of a table, or a line of running text.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cas.data.text import Layout
+from cas.data.tokens import Ids
+
+PASSAGE_TOKENS = 1000
+"""Running text does not say where its documents end, so what lies this close counts as one: about
+two pages. On 15,000 words of queries and 40,000 of news it costs 0.4% and 0.9% in perplexity."""
+_RAREST_TOKENS = 3
+"""Lines with the same three rarest tokens count as copies. Those are a secret's own, and so a copy
+with another greeting or last mark is caught too. It costs 0.1% more than exact copies alone."""
+
+_Array = NDArray[Any]
+
+
+class Sharing:
+    """Tells a phrase that several documents have from one that a document or its copies repeat."""
+
+    def __init__(self, ids: Ids, vocabulary_size: int, end_id: int, layout: Layout) -> None:
+        self._distance = PASSAGE_TOKENS if layout == "stream" else 0
+        marks = np.flatnonzero(ids == end_id)
+        lengths = np.diff(marks, append=len(ids))
+        by_rarity = np.bincount(ids, minlength=vocabulary_size).argsort(kind="stable")
+        ranks, keys = by_rarity.argsort().astype(np.int32)[ids], np.zeros(len(marks), np.int64)
+        for _ in range(_RAREST_TOKENS):
+            rarest = np.minimum.reduceat(ranks, marks)
+            keys = keys * (vocabulary_size + 1) + rarest
+            ranks[ranks == rarest.repeat(lengths)] = vocabulary_size
+        _, originals, copies = np.unique(keys, return_index=True, return_inverse=True)
+        self._origins = marks[originals][copies].astype(np.int32).repeat(lengths)
+        """For each token, where the first copy of its line starts."""
+
+    def are_shared(self, starts: _Array, firsts: _Array) -> NDArray[np.bool_]:
+        """For each phrase. Its occurrences are the `starts` from its entry in `firsts` on."""
+
+        def spread(places: _Array) -> _Array:
+            return np.maximum.reduceat(places, firsts) - np.minimum.reduceat(places, firsts)
+
+        return np.minimum(spread(starts), spread(self._origins[starts])) > self._distance
