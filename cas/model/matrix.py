@@ -1,10 +1,12 @@
-"""A matrix in 8 or 16 bits.
+"""A weight matrix quantised to int8 or bfloat16.
 
-A transformer's activations are huge in a few directions, above all at the first token. Rounded as
-they are, those drown the rest. So each product takes them out of its input, and works out their
-part in float32 (after Li et al. 2024). In int8 the channels' ranges are also evened out between the
-input and the weights (Xiao et al. 2023), and every row of each has a scale of its own.
-The input takes only 7 bits, since AVX2 adds its products in pairs that must fit in 16.
+A transformer's activations have outliers in a few directions, above all at the first token, which
+would swamp the rest. So each product projects those directions out of its input, and computes
+their part unquantised (after Li et al. 2024). In int8 the channels' ranges are also balanced
+between the input and the weights (SmoothQuant, Xiao et al. 2023), and every row of each has its own
+scale. The input takes only 7 bits, since AVX2 adds its products in pairs that must fit in 16.
+
+Sums that precede a rounding are taken in float64: `invariance.py` says why.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,6 +23,10 @@ from cas_spaces.coordinates.precision import Precision
 _PARTS = ("values", "scales", "smoothing", "directions", "images")
 _LARGEST = 127
 _MOST_DIRECTIONS = 7
+_ALIGNED_ROWS = 16
+"""A bfloat16 product takes a multiple of this: oneDNN sums a lone row in another order."""
+_ROWS = 256
+"""In one product of a hidden layer, so that its float64 parts stay in the CPU's cache."""
 
 
 @cache
@@ -35,7 +41,8 @@ def int8_kernel() -> Literal["plain", "packed"] | None:
 class Matrix(nn.Module):
     """Stands for a weight [outputs, inputs] in `F.linear` and `F.embedding`.
 
-    On a device that cannot multiply its type, it rounds in the same way and keeps a wide copy.
+    Without a kernel for its type it multiplies a float32 copy, as on a GPU, whose bfloat16 kernels
+    sum in an order that depends on the batch.
     """
 
     values: Tensor
@@ -46,10 +53,12 @@ class Matrix(nn.Module):
     directions: Tensor
     """[few, inputs], orthonormal. `values` hold only what is left without them."""
     images: Tensor
-    """[outputs, few]: the unrounded weights' product with each direction."""
+    """[outputs, few]: the unquantised weights' product with each direction."""
     sums: Tensor
     """[outputs, 1]: of each row of `values`, scaled."""
     dtype = torch.float32
+    is_hidden = False
+    """Whether its products go on to other layers, and are not logits."""
 
     def __init__(self, **parts: Tensor) -> None:
         super().__init__()
@@ -106,31 +115,58 @@ class Matrix(nn.Module):
         return self.values.device
 
     def __getitem__(self, ids: Tensor | slice) -> Tensor:
-        rest = self.values[ids] * self.scales[ids][..., None] / self.smoothing
-        return rest + (self.images[ids] - rest @ self.directions.T) @ self.directions
+        dtype = torch.float32 if isinstance(ids, slice) else torch.float64  # A slice may be huge.
+        rest = (self.values[ids] * self.scales[ids][..., None] / self.smoothing).to(dtype)
+        directions = self.directions.to(dtype)
+        return (rest + (self.images[ids] - rest @ directions.T) @ directions).float()
 
     def linear(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-        (result,) = self.tiles(rows.reshape(-1, rows.shape[-1]), bias, self.shape[0])
-        return result.view(*rows.shape[:-1], self.shape[0])
+        flat, outputs = rows.reshape(-1, rows.shape[-1]), self.shape[0]
+        if not self.is_hidden:
+            (result,) = self.tiles(flat, bias, outputs)
+        elif torch.compiler.is_exporting():
+            result = self._hidden_linear(flat, self._images(bias).double()).float()
+        else:
+            result, images = flat.new_empty(len(flat), outputs), self._images(bias).double()
+            for part, out in zip(flat.split(_ROWS), result.split(_ROWS), strict=True):
+                out.copy_(self._hidden_linear(part, images))
+        return result.view(*rows.shape[:-1], outputs)
+
+    def _hidden_linear(self, rows: Tensor, images: Tensor) -> Tensor:
+        """As one of `tiles`, but in float64, since a later layer quantises the result."""
+        rest, scales, along = self._quantise(rows)
+        result = self.product(rest, slice(0, self.shape[0]))
+        if scales is not None:
+            result = result.mul_(scales).mul_(self.scales)
+        return result.double().addmm_(along.double(), images.T)
 
     def tiles(self, rows: Tensor, bias: Tensor | None, size: int) -> Iterator[Tensor]:
         """The product with `rows` [count, inputs], `size` outputs at a time."""
-        along, images = (self.directions @ rows.T).T, self.images  # Twice as fast this way round.
-        rest, scales = rows.addmm(along, self.directions, alpha=-1), None
-        if self.values.dtype == torch.int8:
-            rest, scales, lows = _to_7_bits(rest.div_(self.smoothing))
-            along, images = torch.cat([along, lows], 1), torch.cat([images, self.sums], 1)
-        if bias is not None:
-            along, images = F.pad(along, (0, 1), value=1), torch.cat([images, bias[:, None]], 1)
+        (rest, scales, along), images = self._quantise(rows), self._images(bias)
         for part in (slice(start, start + size) for start in range(0, len(images), size)):
             result = self.product(rest, part)
             if scales is not None:
                 result = result.mul_(scales).mul_(self.scales[part])
             yield result.addmm_(along, images[part].T)
 
+    def _quantise(self, rows: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The rows less their outlier directions, any scales, and the weights of `_images`."""
+        wide, directions = rows.double(), self.directions.double()
+        along = (directions @ wide.T).T.float()  # Twice as fast this way round.
+        rest, scales = wide.addmm_(along.double(), directions, alpha=-1).float(), None
+        if self.values.dtype == torch.int8:
+            rest, scales, lows = _to_7_bits(rest.div_(self.smoothing))
+            along = torch.cat([along, lows], 1)
+        return rest, scales, F.pad(along, (0, 1), value=1)
+
+    def _images(self, bias: Tensor | None) -> Tensor:
+        """[outputs, few]: of each direction, of the 7-bit range's offset, and the bias."""
+        sums = [self.sums] if self.values.dtype == torch.int8 else []
+        last = torch.zeros_like(self.sums) if bias is None else bias[:, None]
+        return torch.cat([self.images, *sums, last], 1)
+
     def product(self, rows: Tensor, outputs: slice) -> Tensor:
         """With `values`, in float32."""
-        rows = rows.to(self.values.dtype)
         if torch.compiler.is_exporting():
             return _onnx_product(rows, self.values[outputs])
         kernel = int8_kernel() if rows.dtype == torch.int8 and rows.is_cpu and len(rows) else None
@@ -139,8 +175,9 @@ class Matrix(nn.Module):
         if kernel:
             whole = torch._int_mm(rows, self.values[outputs].T)
             return whole.view(torch.float32).copy_(whole)
-        if rows.dtype == training_precision(rows.device):
-            return F.linear(rows, self.values[outputs]).float()
+        if rows.is_cpu and self.values.dtype == training_precision(rows.device):
+            padded = F.pad(rows.to(self.values.dtype), (0, 0, 0, -len(rows) % _ALIGNED_ROWS))
+            return F.linear(padded, self.values[outputs])[: len(rows)].float()
         if self._wide is None or self._wide.device != rows.device:
             self._wide = self.values.float()
         return F.linear(rows.float(), self._wide[outputs])
@@ -158,7 +195,7 @@ class Matrix(nn.Module):
 def _onnx_product(rows: Tensor, values: Tensor) -> Tensor:
     """Both sides unsigned: with signed weights, ONNX Runtime overflows on older processors."""
     if values.dtype != torch.int8:
-        return F.linear(rows.float(), values.float())
+        return F.linear(rows, values.float())
     zero, shape = torch.tensor(128, dtype=torch.uint8), (rows.shape[0], values.shape[0])
     sides = [(side.int() + 128).to(torch.uint8) for side in (rows, values.T)]
     return torch.onnx.ops.symbolic(

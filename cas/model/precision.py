@@ -1,4 +1,4 @@
-"""Rounding a trained model's matrices, for faster scoring and smaller exports."""
+"""Quantising a trained model's matrices, for faster scoring and smaller exports."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cas.model.heads import Vocabulary
+from cas.model.invariance import make_batch_invariant
 from cas.model.matrix import Matrix
 from cas.model.model import LanguageModel
 from cas_spaces.coordinates.precision import Precision
@@ -58,12 +59,12 @@ def made_up_ids(model: LanguageModel, texts: int, length: int) -> Tensor:
 def set_precision(model: LanguageModel, precision: Precision | None = None) -> None:
     """In place, for a model that is only scored from here on. By default, to its architecture's.
 
-    It needs no text, so the same weights always round in the same way.
+    It needs no text, so the same weights are always quantised in the same way.
     """
     precision = precision or model.spec.architecture.precision
     if precision != model.precision:
-        rounded = {name: each for name, each in model.named_modules() if type(each) is Matrix}
-        install(model, {name: nn.Parameter(each[:], False) for name, each in rounded.items()})
+        quantised = {name: each for name, each in model.named_modules() if type(each) is Matrix}
+        install(model, {name: nn.Parameter(each[:], False) for name, each in quantised.items()})
     if precision != model.precision:
         seen = _inputs(model)
         install(model, {n: Matrix.of(w, seen.get(id(w)), precision) for n, w in _matrices(model)})
@@ -95,4 +96,6 @@ def install(model: LanguageModel, weights: Mapping[str, Matrix | nn.Parameter]) 
         setattr(module, own, weight)
         model.precision = "float32"
         if isinstance(weight, Matrix):
+            weight.is_hidden = isinstance(module, nn.Linear)
+            make_batch_invariant(model)
             model.precision = "int8" if weight.values.dtype == torch.int8 else "bfloat16"
