@@ -23,7 +23,7 @@ from cas.values import check_format, from_json, to_json
 from cas_spaces.architecture import parameters
 
 _MOST_COMPARED = 100
-FORMAT = 4
+FORMAT = 5
 """Of the JSON in a study's rows. Earlier formats lack only keys that have defaults."""
 
 
@@ -58,6 +58,9 @@ class Studies:
             rows = [dict(row) for row in connection.execute(query).mappings()]
         for row in rows:
             check_format(row.pop("format"), FORMAT, f"The study {row['name']!r}")
+            for record in filter(None, (row["settings"], row["start"])):
+                for data in filter(None, (record.get("data"), record.get("old_data"))):
+                    data.setdefault("edition", 1)
         return [from_json(Study, row, f"The study {row['name']!r}") for row in rows]
 
     def is_driven(self, study: Study) -> bool:
