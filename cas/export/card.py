@@ -32,7 +32,9 @@ Made with CAS (the `cas-lm` package). The licences of the base and of the data s
 
 To train the same architecture on your own text:
 
-    cas train {flags} --data FILE --budget 10min --out DIR
+```sh
+cas train {flags} --data FILE --budget 10min --out DIR
+```
 
 ## Perplexity
 
@@ -48,7 +50,9 @@ each line or row. The validation text steered training, and the test text did no
 {use}"""
 _USE = {
     "cas": """\
-    cas score THIS_FOLDER lines.txt
+```sh
+cas score THIS_FOLDER lines.txt
+```
 
 ```python
 import cas
