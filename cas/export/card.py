@@ -101,7 +101,7 @@ each input. Pad a batch on the right, with any id. {end} is the end mark.{spacin
 _SPACING = " Give it single spaces between words."
 _CHANGED = "In this export"
 _HOLDS = "This model holds"
-HOLDS_EVERY_PHRASE = (
+_HOLDS_EVERY_PHRASE = (
     f"{_HOLDS} phrases of its training text, even those that occur once: anyone can rebuild whole "
     "lines from the n-gram tables of its blend. If that text is private, so is the model. "
     "`cas export --blend none` leaves the tables out."
@@ -195,18 +195,18 @@ def card_history(folder: Path, loaded: Loaded) -> History:
     return history.without_blend() if lost_blend else history
 
 
-def blend_notice(blend: Blend | None) -> str | None:
+def _blend_notice(blend: Blend | None) -> str | None:
     """What can be read from the blend. A cache holds no training text."""
     if blend is None or blend.ngrams is None:
         return None
-    return HOLDS_EVERY_PHRASE
+    return _HOLDS_SHARED_PHRASES if blend.private else _HOLDS_EVERY_PHRASE
 
 
 def model_card(loaded: Loaded, form: Format, history: History, latency_seconds: float) -> str:
     spec, conventions = loaded.model.spec, loaded.lexicon.conventions
     own = spec.architecture
     architecture = replace(history.architecture, base=own.base, precision=own.precision)
-    notices = filter(None, [blend_notice(loaded.model.blend), *history.notices])
+    notices = filter(None, [_blend_notice(loaded.model.blend), *history.notices])
     keeps = conventions.verbatim and conventions.unit != "byte"
     spacing = "" if conventions.verbatim else _SPACING
     return _CARD.format(

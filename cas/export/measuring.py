@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from cas.data.sources import DataSpec, open_corpus
+from cas.data.sources import DataSpec, open_as_trained, open_corpus
 from cas.data.text import Corpus, Segment, Split
 from cas.data.tokens import Tokens, open_tokens, tokenise
 from cas.errors import CasError
@@ -45,15 +45,13 @@ def texts_for(loaded: Loaded, study: Study | None, paths: tuple[str, ...]) -> Te
     conventions = loaded.lexicon.conventions
     if paths:
         keeps = conventions.verbatim and conventions.unit != "byte"
-        corpus = open_corpus(DataSpec(paths=paths, keep_whitespace=keeps))
+        corpus = open_as_trained(DataSpec(paths=paths, keep_whitespace=keeps), loaded.seen)
         return _texts("the validation part of --data", corpus, loaded)
     try:
-        if (
-            study
-            and (corpus := open_corpus(study.settings.data)).fingerprint
-            == study.settings.fingerprint
-        ):
-            return replace(_texts("the validation text", corpus, loaded), is_own=True)
+        if study:
+            corpus = open_corpus(study.settings.data, seen=loaded.seen and loaded.seen.ancestors)
+            if corpus.fingerprint == study.settings.fingerprint:
+                return replace(_texts("the validation text", corpus, loaded), is_own=True)
     except (CasError, OSError) as error:
         logging.getLogger("cas").debug("Cannot read the study's text: %s", error)
     sampled = _texts("text sampled from the model, for want of --data", _sampled(loaded), loaded)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from cas.data.seen import read_seen
 from cas.errors import DamagedFileError, InputError
 from cas.export.folder import load_export
 from cas.files import stamp
@@ -27,12 +28,12 @@ _PAUSE_SECONDS = 0.1
 
 @dataclass(frozen=True, slots=True)
 class Trained:
-    """Not yet rounded to its architecture's precision."""
+    """Not yet quantised to its architecture's precision."""
 
     loaded: Loaded
     base: Base
     best: Best
-    """With the figures of these very weights."""
+    """With the metrics of these very weights."""
 
 
 def load_study(
@@ -61,7 +62,7 @@ def only_export(study: Study) -> Path | None:
 
 
 def read_trial(studies: Studies, study: Study, number: int, device: str = "cpu") -> Trained:
-    """Without a blend, and with its figure for the validation sample."""
+    """Without a blend, and with its metrics for the validation sample."""
     trials, saved = studies.trials(study), folder_of(study).checkpoints()
     if number not in saved:
         listed = ", ".join(map(str, sorted(saved))) or "none"
@@ -126,4 +127,4 @@ def read_best(study: Study, device: str) -> Trained:
         except DamagedFileError as error:
             advice = "`cas resume --add-budget` makes it again."
             raise _ChangedError(f"The blend of {study.name!r} is gone: {error} {advice}") from error
-    return Trained(loaded, base, best)
+    return Trained(replace(loaded, seen=read_seen(folder.path)), base, best)

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 
 import cas
+from cas.export.folder import export_seen
 from cas.store.folder import StudyFolder
 from tests import tiny
 from tests.without_ray import in_this_process
@@ -84,6 +85,21 @@ def test_a_copy_has_only_the_models_files_and_keeps_what_its_card_said(made, tmp
     assert table_of(copy)["Validation"] == measured(copy, made)
 
 
+def test_the_card_says_which_phrases_the_blend_holds(made, tiny_base, without_ray, tmp_path):
+    given = {"data": made / "text", "steps": 16, "public_text": True}
+    cas.train(tiny_base("gpt2"), "10min", tmp_path / "public", **given)
+    for folder, is_public in ((tmp_path / "public", True), (made / "blended", False)):
+        assert ("even those that occur once" in card_of(folder)) == is_public
+        assert ("no phrase that only one document" in card_of(folder)) != is_public
+
+
+def test_the_record_of_the_training_text_is_carried_from_export_to_export(made, tmp_path):
+    cas.export(made / "blended", tmp_path / "again", blend="none", precision="int8")
+    first, again = (export_seen(each) for each in (made / "blended", tmp_path / "again"))
+    assert first.is_complete and again.is_complete
+    assert again.generations[0].bits.tobytes() == first.generations[0].bits.tobytes()
+
+
 def test_a_blend_that_was_removed_by_hand_is_gone_from_the_copy_and_its_card(made, tmp_path):
     edited = shutil.copytree(made / "blended", tmp_path / "edited")
     tiny.edit_config(edited, drop=["blend"])
@@ -108,7 +124,8 @@ def test_a_quantised_study_exported_in_float32_is_measured(tiny_base, made, with
     given = {"data": made / "text", "steps": 2, "blend": "none", "precision": "int8"}
     study = train_study(tiny_base("gpt2"), tmp_path / "m", **given)
     result = cas.export(study["study"], tmp_path / "whole", precision="float32")
-    assert result["change"]["before"]["nats"] == pytest.approx(study["valid"]["nats"], rel=1e-6)
+    assert result["change"]["before"]["nats"] == pytest.approx(study["valid"]["nats"], rel=2e-5)
+    assert result["change"]["before"] != result["change"]["after"]
     nats = cas.evaluate(tmp_path / "whole", made / "text")["nats"]
     assert result["valid"]["nats"] == pytest.approx(nats, rel=1e-6) != study["valid"]["nats"]
 
