@@ -14,6 +14,9 @@ _RUN_WORDS = 3
 """Two rows share a word if it is in a run of this many that both have."""
 _MARGIN_WORDS = 2
 """Near-copies share this many more words than they differ in."""
+_SENTENCE_WORDS = range(9, 40)
+"""Where so many shared words are needed, half may be outside runs, as between a template's slots.
+Fewer words, or the common words of longer texts, are often shared by chance."""
 _TELLING_RUNS = 2
 """Of their shared runs, so many must be rare in other rows for a user's own row to be dropped."""
 _PASSAGE_WORDS = 8
@@ -67,8 +70,12 @@ class _Table:
         asked, at = self.find(hashes)
         counts = self.counts[at]
         counts = np.where(counts > _MOST_ROWS, _MOST_ROWS * common, counts)
-        firsts = np.repeat(self._starts[at] - (np.cumsum(counts) - counts), counts)
-        return np.repeat(asked, counts), self._rows[firsts + np.arange(len(firsts))]
+        return np.repeat(asked, counts), self._rows[_ranges(self._starts[at], counts)]
+
+
+def _ranges(starts: Indices, counts: Indices) -> Indices:
+    """`range(start, start + count)` for each, end to end."""
+    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
 class Matcher:
@@ -80,6 +87,7 @@ class Matcher:
         self._held = held = self._compared(held)
         written = np.flatnonzero(held.keys)
         self._keys = _Table(held.keys[written], written)
+        self._words = _Table(held.words + held.row_of.astype(np.uint64), held.row_of)
         runs, places = held.shingles(_RUN_WORDS)
         self._runs = _Table(runs, held.row_of[places])
         self._shingles, self._places = held.shingles(_PASSAGE_WORDS, is_stream)
@@ -146,10 +154,22 @@ class Matcher:
         added = np.where(opens, _RUN_WORDS, np.diff(places, prepend=0).clip(max=_RUN_WORDS))
         starts = np.flatnonzero(opens)
         theirs, ours = theirs[starts], ours[starts]
-        lengths = rows.lengths[theirs], self._held.lengths[ours]
-        shared = np.minimum(np.add.reduceat(added, starts), lengths[1])
-        is_copy = shared >= lengths[0] + lengths[1] - 2 * shared + _MARGIN_WORDS
-        return theirs[is_copy], ours[is_copy]
+        shared = np.minimum(np.add.reduceat(added, starts), self._held.lengths[ours])
+        words = rows.lengths[theirs] + self._held.lengths[ours]
+        needed = (words + _MARGIN_WORDS + 2) // 3  # shared >= (words - 2 * shared) + margin
+        is_sentence = (needed >= _SENTENCE_WORDS.start) & (needed < _SENTENCE_WORDS.stop)
+        near = np.flatnonzero(is_sentence & (shared < needed) & (2 * shared >= needed))
+        shared[near] = self._shared_words(rows, theirs[near], ours[near])
+        return theirs[shared >= needed], ours[shared >= needed]
+
+    def _shared_words(self, rows: Rows, theirs: Indices, ours: Indices) -> Indices:
+        """For each pair, how many different words both have, in a run or not."""
+        lengths = rows.lengths[theirs]
+        pair = np.repeat(np.arange(len(theirs)), lengths)
+        words = rows.words[_ranges(rows.starts[theirs], lengths)]
+        asked, at = self._words.find(words + ours[pair].astype(np.uint64))
+        _, firsts = np.unique(at * len(theirs) + pair[asked], return_index=True)
+        return np.bincount(pair[asked[firsts]], minlength=len(theirs))
 
     def _quoting(self, rows: Rows) -> tuple[Indices, Indices]:
         """The pairs in which a third of one's passages are in the other, as after rewrapping."""

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save
 
-from cas.data.shingles import Hashes, Indices, Mask, Rows, hash_rows, in_batches, mixed, span_hashes
+from cas.data.shingles import Hashes, Indices, Mask, Rows, SpanHasher, hash_rows, in_batches, mixed
 from cas.data.text import Corpus, Split
 from cas.errors import DamagedFileError
 from cas.files import UNSEALED, atomic_file, read_note, seal, short_hash
@@ -176,6 +176,6 @@ def _coarse(rows: Rows) -> Rows:
 
 def _keys(rows: Rows, split: Split) -> Hashes:
     """Two for each row, of its words alone: shape (2, rows)."""
-    (keys,) = span_hashes(rows.words, np.concatenate([[0], np.cumsum(rows.lengths)]))
+    keys = SpanHasher(rows.words)(rows.starts, rows.starts + rows.lengths)
     keys = mixed(keys + np.uint64(get_args(Split).index(split)))
     return np.stack([keys, ~keys])

@@ -5,6 +5,7 @@ every value computed here, so a change needs a new edition of `DataSpec` and a n
 """
 
 import unicodedata
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -51,6 +52,11 @@ class Rows:
     def row_of(self) -> Indices:
         """For each word."""
         return np.repeat(np.arange(len(self)), self.lengths)
+
+    @cached_property
+    def starts(self) -> Indices:
+        """The position of each row's first word."""
+        return np.cumsum(self.lengths) - self.lengths
 
     def shingles(self, size: int, across_rows: bool = False) -> tuple[Hashes, Indices]:
         """The hash of each run of `size` words, and the position of its middle word."""
@@ -114,23 +120,32 @@ def hash_rows(texts: Sequence[str]) -> Rows:
     opens[1:] |= np.diff(kinds >= _LETTER)  # Between spaced and unspaced scripts.
     row_borders = np.concatenate([[0], np.searchsorted(places, row_ends)])
     opens[row_borders[row_borders < len(opens)]] = True
-    word_borders = np.append(np.flatnonzero(opens), len(opens))
+    borders = np.append(np.flatnonzero(opens), len(opens))
+    starts, stops = borders[:-1], borders[1:]
+    # A line break can cut an unspaced word. Its first two letters are most often left together.
+    stops = np.where(kinds[starts] == _OPENING, np.minimum(stops, starts + 2), stops)
 
-    words, keys = span_hashes(codes[places], word_borders, row_borders)
-    digits = np.diff(np.searchsorted(np.flatnonzero(kinds == _DIGIT), word_borders))
-    for row in np.flatnonzero(np.diff(row_borders) == 0):  # Blank, or marks alone.
-        marks = np.frombuffer("".join(folded[row].split()).encode(errors="replace"), np.uint8)
-        keys[row] = span_hashes(marks, np.array([0, len(marks)]))[0][0] if len(marks) else 0
-    rows = Rows(words, digits > 0, np.diff(np.searchsorted(word_borders, row_borders)), keys)
-    return rows.without(digits == np.diff(word_borders))
+    spans = SpanHasher(codes[places])
+    keys = spans(row_borders[:-1], row_borders[1:])
+    for row in np.flatnonzero(np.diff(row_borders) == 0):
+        marks = "".join(folded[row].split())
+        keys[row] = zlib.crc32(marks.encode(errors="replace")) * _BASE % (1 << 64)
+    digits = np.diff(np.searchsorted(np.flatnonzero(kinds == _DIGIT), borders))
+    lengths = np.diff(np.searchsorted(borders, row_borders))
+    rows = Rows(spans(starts, stops), digits > 0, lengths, keys)
+    return rows.without((digits == stops - starts) | (kinds[starts] == _UNSPACED))
 
 
-def span_hashes(values: NDArray[np.unsignedinteger], *borders: Indices) -> list[Hashes]:
-    """For each list of borders, a hash of the values between each border and the next."""
-    powers, inverses = _powers(len(values).bit_length())
-    sums = np.zeros(len(values) + 1, np.uint64)
-    np.cumsum(values * powers[: len(values)], out=sums[1:])
-    return [mixed(np.diff(sums[each]) * inverses[each[:-1]]) for each in borders]
+class SpanHasher:
+    """Hashes any span of an array in constant time, from sums of its prefixes."""
+
+    def __init__(self, values: NDArray[np.unsignedinteger]) -> None:
+        powers, self._inverses = _powers(len(values).bit_length())
+        self._sums = np.zeros(len(values) + 1, np.uint64)
+        np.cumsum(values * powers[: len(values)], out=self._sums[1:])
+
+    def __call__(self, starts: Indices, stops: Indices) -> Hashes:
+        return mixed((self._sums[stops] - self._sums[starts]) * self._inverses[starts])
 
 
 def mixed(hashes: Hashes) -> Hashes:
