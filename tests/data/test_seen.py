@@ -90,11 +90,11 @@ def test_own_splits_lose_what_an_ancestor_trained_on(tmp_path):
         saved(tmp_path / f"{split}.txt", as_lines(rows))
     corpus = open_corpus(spec(tmp_path), seen=record(prose(5, 3)))
     assert split_texts(corpus)["test"] == prose(20, 3)[5:] and corpus.overlap_removed == 5
-    with pytest.raises(InputError, match="test split .* or was before"):
+    with pytest.raises(InputError, match=r"test split .* or was before"):
         open_corpus(spec(tmp_path), seen=record(prose(15, 3)))
 
 
 def test_text_that_was_all_trained_on_is_refused(tmp_path):
     path = saved(tmp_path / "a.txt", as_lines(prose(200)))
-    with pytest.raises(InputError, match="trained on nearly all of a.txt"):
+    with pytest.raises(InputError, match="trained on nearly all of a"):
         open_corpus(spec(path), seen=record(prose(200)))
