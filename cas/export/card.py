@@ -101,7 +101,7 @@ each input. Pad a batch on the right, with any id. {end} is the end mark.{spacin
 _SPACING = " Give it single spaces between words."
 _CHANGED = "In this export"
 _HOLDS = "This model holds"
-_HOLDS_EVERY_PHRASE = (
+HOLDS_EVERY_PHRASE = (
     f"{_HOLDS} phrases of its training text, even those that occur once: anyone can rebuild whole "
     "lines from the n-gram tables of its blend. If that text is private, so is the model. "
     "`cas export --blend none` leaves the tables out."
@@ -199,7 +199,7 @@ def _blend_notice(blend: Blend | None) -> str | None:
     """What can be read from the blend. A cache holds no training text."""
     if blend is None or blend.ngrams is None:
         return None
-    return _HOLDS_SHARED_PHRASES if blend.private else _HOLDS_EVERY_PHRASE
+    return _HOLDS_SHARED_PHRASES if blend.private else HOLDS_EVERY_PHRASE
 
 
 def model_card(loaded: Loaded, form: Format, history: History, latency_seconds: float) -> str:

@@ -13,6 +13,7 @@ from cas.export.study import Trained, latest, only_export, read_trial
 from cas.model.model import Loaded
 from cas.pretrained.hub import ALIASES, is_export
 from cas.records import Best, Study
+from cas.store.folder import is_exported
 from cas.store.studies import Studies
 from cas_spaces.coordinates.precision import Precision
 
@@ -29,22 +30,34 @@ class Source:
 
 
 def named_source(studies: Studies, name: str, trial: int | None) -> Source:
-    """Only a study has trials, so with `trial` the name is a study's if it can be."""
-    if trial is not None and studies.find(name):
+    """In the order of `resolve_model`.
+
+    But only a study has trials, and a study's own export in another format does not hide it.
+    """
+    study, folder = studies.find(name), Path(name).expanduser().resolve()
+    maker = next((each for each in studies.all() if _wrote(each, folder)), None)
+    if study and trial is not None:
         return study_source(studies, name, trial)
-    folder = resolve_model(name, studies.find)
-    if folder is None and name in ALIASES:
+    if maker and maker.settings.target != "cas" and maker.name == name:
+        return study_source(studies, name, trial)
+    if maker and maker.settings.target != "cas" and not study:
+        remedy = f"Name the study that made it: cas export {shlex.quote(maker.name)} DIR"
+        raise _other_format(name, maker.settings.target, remedy)
+    found = resolve_model(name, studies.find)
+    if found is None and name in ALIASES:
         raise InputError(f"{name} is an untuned base. Train it with `cas train --base {name}`.")
-    if not isinstance(folder, Path):
+    if not isinstance(found, Path):
         return study_source(studies, name, trial)
-    makers = [each for each in studies.all() if _wrote(each, folder)]
     if not is_export(folder):
-        if makers and makers[0].name == name:  # The folder and the study are the same model.
-            return study_source(studies, name, trial)
-        raise _in_transformers_format(name, makers, studies)
+        remedy = (
+            "It hides the study of the same name: rename it, or run this from another folder."
+            if study
+            else "Name the study that it came from, which `cas status` lists, or train it first."
+        )
+        raise _other_format(name, "transformers", remedy)
     if trial is not None:
         raise InputError(f"{name} is one model: --trial chooses among a study's.")
-    return _folder_source(folder, next((each for each in makers if only_export(each)), None))
+    return _folder_source(folder, maker if maker and only_export(maker) else None)
 
 
 def study_source(studies: Studies, name: str, trial: int | None) -> Source:
@@ -84,16 +97,10 @@ def _folder_source(folder: Path, study: Study | None) -> Source:
 
 def _wrote(study: Study, folder: Path) -> bool:
     training = study.settings.training
-    return training is not None and training.out.resolve() == folder
+    return training is not None and training.out.resolve() == folder and is_exported(study)
 
 
-def _in_transformers_format(name: str, makers: list[Study], studies: Studies) -> InputError:
-    remedy = "Name the study that it came from, which `cas status` lists, or train it first"
-    if makers:
-        remedy = f"Name the study that made it: cas export {shlex.quote(makers[0].name)} DIR"
-    elif studies.find(name):
-        remedy = "It hides the study of the same name: rename it, or run this from another folder"
+def _other_format(name: str, form: str, remedy: str) -> InputError:
     return InputError(
-        f"{name} holds a model in the transformers format, which cannot be exported again. {remedy}"
-        + "." * (not makers)
+        f"{name} holds a model in the {form} format, which cannot be exported again. {remedy}"
     )

@@ -73,7 +73,7 @@ def _layout(lexicon: Lexicon) -> dict[str, Any]:
 def _standalone(lexicon: Lexicon, layout: dict[str, Any], *last_steps: Any) -> Tokenizer:
     """With what the lexicon does to a text, as steps of the normalizer."""
     conventions, tokenizer = lexicon.conventions, Tokenizer.from_str(json.dumps(layout))
-    steps = []
+    steps: list[Any] = []
     if "case" in conventions.drop:
         steps.append(normalizers.Lowercase())
     if "accents" in conventions.drop:

@@ -6,7 +6,7 @@ from pathlib import Path
 from cas import schemas
 from cas.controller.limits import format_serving, limited
 from cas.export import stock
-from cas.export.card import CARD_FILE, model_card
+from cas.export.card import CARD_FILE, HOLDS_EVERY_PHRASE, model_card
 from cas.export.converting import Conversion, convert
 from cas.export.extras import check_extra
 from cas.export.folder import save_export
@@ -61,7 +61,11 @@ def _write(folder: Path, source: Source, request: schemas.ExportRequest) -> sche
         "precision": made.loaded.model.spec.architecture.precision,
         "unit": made.loaded.lexicon.conventions.unit,
         "change": made.change,
-        "warnings": [*_study_warnings(source, serving), *warnings],
+        "warnings": [
+            *_study_warnings(source, serving),
+            *warnings,
+            *_privacy_warnings(source, made),
+        ],
     }
     if source.study and made.best:
         best = replace(made.best, serving=serving)
@@ -96,3 +100,10 @@ def _study_warnings(source: Source, serving: Serving) -> list[str]:
             f"limit was {format_serving(limits)}."
         )
     return warnings
+
+
+def _privacy_warnings(source: Source, made: Conversion) -> list[str]:
+    """A blend from before --public-text keeps rare phrases, though nobody asked for that."""
+    blend, settings = made.loaded.model.blend, source.study.settings if source.study else None
+    is_public = settings and (settings.public_text or settings.data.is_named)
+    return [HOLDS_EVERY_PHRASE] if blend is not None and not (blend.private or is_public) else []

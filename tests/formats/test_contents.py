@@ -163,10 +163,11 @@ def test_no_file_holds_a_path_of_this_machine(made, tmp_path, form):
 @pytest.mark.parametrize("name", ["format-1/export", "format-4/rounded"])
 def test_a_copy_of_an_old_export_loses_its_paths_and_keeps_its_own_perplexity(name, tmp_path):
     old, new = STORED / name, tmp_path / "model"
-    cas.export(old, new)
+    warnings = cas.export(old, new)["warnings"]
     base = json.loads((old / "config.json").read_text())["spec"]["architecture"]["base"]
     assert base.startswith("/") and base not in card_of(new) + (new / "config.json").read_text()
     own = {split: value for split, value in table_of(old).items() if "made from" not in split}
     assert own and table_of(new) == own
-    assert ("even those that occur once" in card_of(new)) == (old / "blend.safetensors").exists()
+    for said in (card_of(new), " ".join(warnings)):
+        assert ("even those that occur once" in said) == (old / "blend.safetensors").exists()
     assert cas.load(new).score("my card was lost") == cas.load(old).score("my card was lost")

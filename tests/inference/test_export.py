@@ -224,6 +224,8 @@ def test_a_folder_of_another_format_is_named_as_that(
     library.train(tiny_base("gpt2"), "10min", "stock", **given)
     with pytest.raises(InputError, match=r"transformers format.*cas export 'my study' DIR"):
         cas_export("stock", "out")
+    library.train(tiny_base("gpt2"), "10min", "both", **given | {"study": "both"})
+    assert cas_export("both", "again")["study"] == "both"
     shutil.copytree("stock", "done")
     with pytest.raises(InputError, match=r"transformers format.*hides the study"):
         cas_export("done", "out")
