@@ -27,7 +27,7 @@ def clean_up_after(deleted: Study, remaining: Sequence[Study]) -> None:
         _json(f) for study in remaining for f in folder_of(study).path.glob("base-*/base.json")
     ]
     named, own_named = data_folder_names(remaining), data_folder_names([deleted])
-    unneeded, own = [], []
+    unneeded, own = list[Path](), list[Path]()
     for entry in caches.paths("text", "tokens"):
         if (text := _json(entry / "manifest.json").get("fingerprint")) not in texts:
             (own if text == deleted.settings.fingerprint else unneeded).append(entry)
