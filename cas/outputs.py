@@ -65,7 +65,9 @@ def check_folder(out: Path, replacing: Collection[Path] = ()) -> None:
     """A model goes in a new or empty folder, or in the place of `replacing`, its earlier files."""
     real = _resolved(out)
     _check_not_ours(out, real)
-    if real.exists() and (not real.is_dir() or (not replacing and any(_contents(real)))):
+    if real.exists() and not real.is_dir():
+        raise InputError(f"{out} is a file. Name a new or empty folder.")
+    if real.exists() and not replacing and os.access(real, os.R_OK) and any(_contents(real)):
         kind = "a model" if _holds_model(real) else "something"
         raise InputError(f"{out} holds {kind} already. Name a new or empty folder.")
     if not _is_writable_folder(nearest := _nearest_existing(real)):
@@ -143,9 +145,9 @@ def _move(scratch: Path, path: Path) -> None:
     try:
         scratch.replace(path)
     except OSError as error:
-        if error.errno not in (errno.EBUSY, errno.EXDEV, errno.EACCES):
+        if error.errno not in (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM):
             raise
-        shutil.copyfile(scratch, path)  # A mounted file can be written, but not renamed over.
+        shutil.copyfile(scratch, path)  # A mounted or shared file can only be overwritten.
 
 
 def _keep_mode(old: Path, new: Path) -> None:
