@@ -47,7 +47,7 @@ def test_only_what_a_remaining_study_uses_stays_in_the_caches(
     train, private, corpus_folder, fresh_home
 ):
     train("other", corpus_folder)
-    others = set(caches.paths("text"))
+    others = set(caches.paths("text", "tokens"))
     train("parent", private)
     train("child", private, base="parent")
     assert len(list(fresh_home.glob("cache/bases/*/model.safetensors"))) == 1
@@ -58,7 +58,7 @@ def test_only_what_a_remaining_study_uses_stays_in_the_caches(
         cas.train(None, "10min", fresh_home.parent / "like", like="child", data=private)
     delete("child")
     assert not holding_the_secret(fresh_home)
-    assert set(caches.paths("text")) == others
+    assert set(caches.paths("text", "tokens")) == others
 
 
 OTHER_PROCESS = """
