@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from cas.model.blend.parts import Tables
 
@@ -93,20 +92,16 @@ def fit_gate(examples: Examples, hidden: int, beat: Callable[[], None], length: 
     steps = min(max(rows // 50, _STEPS[0]), _STEPS[1]) if hidden else _STEPS[0]
     steps = round(length * steps)
     fitted = [tensor.requires_grad_() for tensor in weights.values()]
-    means, squares = ([torch.zeros_like(each) for each in fitted] for _ in range(2))
-    counts = [torch.zeros(()) for _ in fitted]
-    for step in range(steps):
+    optimiser = torch.optim.Adam(fitted, _RATE if hidden else _CONSTANTS_RATE, betas=(0.9, 0.99))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, total_iters=steps)
+    for _ in range(steps):
         batch = torch.randint(rows, (_BATCH_ROWS,), generator=generator)
         shares = (gate.logits(examples.signals[batch]) + barred[batch].T).softmax(1)
         nats = -((shares * chances[batch].T).sum(1)).log()
         decay = _PRIOR_ROWS / rows * (gate.inner.square().sum() + gate.outer.square().sum())
-        gradients = torch.autograd.grad((nats * unserved[:, batch]).mean(1).sum() + decay, fitted)
-        rate = (_RATE if hidden else _CONSTANTS_RATE) * (1 - step / steps)
-        with torch.no_grad():  # The optimiser's class would take seconds to load a compiler.
-            adam(
-                fitted, [each.contiguous() for each in gradients], means, squares, [], counts,
-                fused=True, amsgrad=False, beta1=0.9, beta2=0.99,
-                lr=rate, weight_decay=0, eps=1e-8, maximize=False,
-            )  # fmt: skip
+        optimiser.zero_grad()
+        ((nats * unserved[:, batch]).mean(1).sum() + decay).backward()
+        optimiser.step()
+        schedule.step()
         beat()
     return Gate(**{name: tensor.detach() for name, tensor in gate.named_buffers()})
