@@ -1,6 +1,7 @@
 """tokens → embeddings → blocks, with RNNs between → readout → head."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from cas.model.backbones.interface import Frame, Reading, State
 from cas.model.backbones.layers import Dropout
 from cas.model.blend.blend import Blend
 from cas.model.heads import Linear, Mixture, Shortlist, Side, Vocabulary
+from cas.model.invariance import batch_invariant
 from cas.model.rnn import Recurrence
 from cas.records import Protocol
 from cas_spaces.architecture import Architecture
@@ -168,6 +170,13 @@ class LanguageModel(nn.Module):
         """The head in use."""
         return self.vocabulary if self.head is None else self.head
 
+    def without_blend(self) -> "LanguageModel":
+        """A view of the network alone, which shares its weights."""
+        view = copy(self)
+        view._modules = dict(self._modules)
+        view.blend = None
+        return view
+
     def reading(self, **changes: Any) -> Reading:
         """How this architecture reads a window."""
         architecture = self.spec.architecture
@@ -195,7 +204,8 @@ class LanguageModel(nn.Module):
                 return rnn.over_outputs(rows, before, after)
             return rnn.between_blocks(rows, frame, before, after)
 
-        return self.dropout(self.backbone(vectors, reading, before, after, between)), after
+        with batch_invariant(self.precision):
+            return self.dropout(self.backbone(vectors, reading, before, after, between)), after
 
     def _rnn_at(self, position: int) -> Recurrence | None:
         for rnn in self.spec.architecture.rnns:
