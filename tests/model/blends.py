@@ -19,6 +19,15 @@ def repetitive(model, *shape, seed=0):
     return np.random.default_rng(seed).choice(few, shape)
 
 
+def phrases_of(ngrams):
+    """All that the tables hold of two tokens or more, by walking them."""
+    size = ngrams.vocabulary_size
+    found = [(token,) for token in range(size)]
+    for key in ngrams.keys[size:-1].tolist():
+        found.append((*found[key // size], key % size))
+    return set(found[size:])
+
+
 def with_random_blend(model, parts=PARTS[0], train=None):
     """A gate that heeds every signal, so that no fault in a part can hide behind a small weight."""
     torch.manual_seed(0)

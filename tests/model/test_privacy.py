@@ -11,21 +11,13 @@ from cas.model.blend.blend import read_blend, write_blend
 from cas.model.blend.counting import count_ngrams
 from cas.model.blend.merging import merge_ngrams
 from cas.model.blend.ngrams import ORDER
-from tests.model.blends import with_random_blend
+from tests.model.blends import phrases_of, with_random_blend
 from tests.model.models import untuned
 from tests.model.test_ngram import END, SIZE, assert_proper, made_up
 
 SECRET = [290, 291, 292, 293]
 """Of tokens that `made_up` never uses."""
 LINKS = {(290, 291), (291, 292), (292, 293)}
-
-
-def phrases(ngrams):
-    """All that the tables hold, of two tokens or more."""
-    found = [(token,) for token in range(SIZE)]
-    for key in ngrams.keys[SIZE:-1].tolist():
-        found.append((*found[key // SIZE], key % SIZE))
-    return set(found[SIZE:])
 
 
 def joined(*parts):
@@ -49,7 +41,7 @@ def test_it_holds_exactly_the_phrases_of_two_different_lines(monkeypatch, branch
             for at in range(len(line) - order + 1):
                 holders[tuple(line[at : at + order])].add(rarest)
     ngrams = private(ids)
-    assert phrases(ngrams) == {phrase for phrase, lines in holders.items() if len(lines) > 1}
+    assert phrases_of(ngrams) == {phrase for phrase, lines in holders.items() if len(lines) > 1}
     assert 100 < ngrams.count < len(holders) / 2
     assert_proper(ngrams, made_up(300, seed=9))
 
@@ -70,28 +62,28 @@ PLANTED = {
 @pytest.mark.parametrize("lines", PLANTED.values(), ids=PLANTED)
 def test_no_two_tokens_of_a_secret_are_linked(layout, lines):
     ids = joined(*(joined(made_up(2000, seed), line) for seed, line in enumerate(lines)))
-    assert phrases(private(ids, layout, public_text=True)) >= LINKS
-    assert not any(set(SECRET) & set(phrase) for phrase in phrases(private(ids, layout)))
+    assert phrases_of(private(ids, layout, public_text=True)) >= LINKS
+    assert not any(set(SECRET) & set(phrase) for phrase in phrases_of(private(ids, layout)))
 
 
 def test_in_running_text_a_passage_counts_as_one_document():
     one, other = [280, 281, 282, *SECRET, END], [283, 284, 285, *SECRET, END]
     near, far = made_up(100), made_up(privacy.PASSAGE_TOKENS)
     letter = joined([END], one, near, other)
-    assert not LINKS & phrases(private(joined(far, letter), "stream"))
-    assert not LINKS & phrases(private(joined(letter, far, letter), "stream"))
-    assert phrases(private(joined([END], one, far, other), "stream")) >= LINKS
-    assert phrases(private(letter, "documents")) >= LINKS
+    assert not LINKS & phrases_of(private(joined(far, letter), "stream"))
+    assert not LINKS & phrases_of(private(joined(letter, far, letter), "stream"))
+    assert phrases_of(private(joined([END], one, far, other), "stream")) >= LINKS
+    assert phrases_of(private(letter, "documents")) >= LINKS
 
 
 def test_excerpts_of_one_document_do_not_count_as_several():
     rng = np.random.default_rng(0)
     long = joined(*([*SECRET, *rng.integers(20, 280, 12)] for _ in range(500)))
     ids = joined(made_up(8000), long, [END])
-    assert phrases(private(ids, most_tokens=4000, public_text=True)) >= LINKS
+    assert phrases_of(private(ids, most_tokens=4000, public_text=True)) >= LINKS
     ngrams = private(ids, most_tokens=4000)
     assert ngrams.count > 100
-    assert not LINKS & phrases(ngrams)
+    assert not LINKS & phrases_of(ngrams)
     assert private(joined([END], long), most_tokens=4000).count == 0
 
 
@@ -112,8 +104,8 @@ def test_merging_keeps_old_secrets_only_if_both_texts_are_public(was_public, is_
     own = private(made_up(2000, 1) if is_public else new, public_text=is_public)
     merged = merge_ngrams(earlier, own)
     assert merged.private == (not is_public)
-    assert bool(LINKS & phrases(merged)) == (was_public and is_public)
-    assert (phrases(merged) >= phrases(earlier)) == (is_public or not was_public)
+    assert bool(LINKS & phrases_of(merged)) == (was_public and is_public)
+    assert (phrases_of(merged) >= phrases_of(earlier)) == (is_public or not was_public)
 
 
 def test_the_file_says_whether_it_is_private(pinned, tmp_path):
