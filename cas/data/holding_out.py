@@ -5,14 +5,14 @@ near-copy of, which gives groups. Whole groups then go to each split until it ha
 Memory holds the candidates alone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cas.data.overlap import Matcher, Rule
+from cas.data.overlap import LONG_ROW_WORDS, Matcher, Rule
 from cas.data.seen import SeenText
 from cas.data.shingles import Indices, Mask, Rows, mixed
 from cas.data.spool import Spool, Tape
@@ -26,6 +26,8 @@ _ENOUGH_BYTES, _MOST_BYTES = 20_000, 1_000_000
 _BLOCK_BYTES, _FEWEST_BLOCKS, _MOST_BLOCKS = 2_000, 3, 32
 _USUAL_GROUPS = 0.95
 """The other groups, the largest, stay in training: holding one out would cost all its rows."""
+_TEMPLATE_ROWS = 100
+"""So many near-copies, as in a log, recur in fresh text too. One of each would be too few."""
 _SAMPLE_ROWS, _SAMPLE_BYTES = 300, 4_000_000
 """To tell whether a text is formulaic, so many rows are compared with so much of it."""
 _NOVEL_PAIRS = 0.08
@@ -70,14 +72,15 @@ def hold_out(
     if not is_stream or rule is Rule.EXACT:
         samples.append(_by_keys(text, origins, max(round(share * new), 1), wanted))
     for sample in samples:
-        candidates = _candidates(text, origins, *sample)
+        candidates = _candidates(text.batches(), origins, *sample)
         matcher = Matcher(candidates.rows, rule, is_stream)
         groups = _grouped(text, origins, candidates, matcher)
         if rule is not Rule.EXACT and _are_mostly_large(groups.sizes, _written(origins)):
             continue
         sides = _sides(candidates, groups, share, new, _written(origins))
         # A model's cache would predict a line of a stream from its held-out copy.
-        own = np.where((sides != TRAIN) & groups.is_repeat & is_stream, DROPPED, sides)
+        is_echo = groups.is_repeat & (groups.sizes[groups.labels] < _TEMPLATE_ROWS) & is_stream
+        own = np.where((sides != TRAIN) & is_echo, DROPPED, sides)
         training = zip(
             text.batches(), _places(origins, groups, candidates, sides, own), strict=True
         )
@@ -94,12 +97,13 @@ def hold_out(
 def usable_rules(text: Spool, is_stream: bool) -> list[Rule]:
     """From the widest under which the text's rows are not mostly alike by their nature."""
     origins = _origins(text, (), Rule.EXACT, SeenText(), is_stream)
-    sample = _candidates(text, origins, *_by_keys(text, origins, _SAMPLE_ROWS, [VALID])).rows
+    heads = (rows.heads(LONG_ROW_WORDS) for rows in text.batches())
+    sample = _candidates(heads, origins, *_by_keys(text, origins, _SAMPLE_ROWS, [VALID])).rows
     rules, step = list(Rule), text.size_bytes // _SAMPLE_BYTES + 1
     while rules[1:] and len(sample):
         matcher, labels = Matcher(sample, rules[0], is_stream), np.arange(len(sample))
         for rows in chain([sample], islice(text.batches(), 0, None, step)):
-            theirs, ours = matcher.pairs(rows)
+            theirs, ours = matcher.pairs(rows.heads(LONG_ROW_WORDS))
             labels = _merged(labels, _owners(theirs, ours, len(rows))[theirs], ours)
         is_one_template = _are_mostly_large(np.bincount(labels), len(sample))
         if not (is_one_template or _is_recombined(sample, labels)):
@@ -188,13 +192,15 @@ def _in_blocks(
     return ordinals[ordinals < stops], splits[ordinals < stops]
 
 
-def _candidates(text: Spool, origins: Tape, ordinals: Indices, splits: Places) -> _Candidates:
+def _candidates(
+    text: Iterable[Rows], origins: Tape, ordinals: Indices, splits: Places
+) -> _Candidates:
     """The rows that an ancestor held out, and those at `ordinals` among the new ones."""
     order = np.argsort(ordinals)
     ascending = ordinals[order]
     parts, numbers, sides, ranks = [], [], [], []
     passed = new_passed = 0
-    for rows, places in zip(text.batches(), origins, strict=True):
+    for rows, places in zip(text, origins, strict=True):
         new, rank = np.flatnonzero(places == NEW), np.full(len(rows), -1)
         here = order[slice(*np.searchsorted(ascending, [new_passed, new_passed + len(new)]))]
         drawn = new[ordinals[here] - new_passed]

@@ -21,6 +21,8 @@ _TELLING_RUNS = 2
 """Of their shared runs, so many must be rare in other rows for a user's own row to be dropped."""
 _PASSAGE_WORDS = 8
 """Unrelated texts seldom share so long a run."""
+LONG_ROW_WORDS = 1000
+"""Longer rows share many short runs by chance, so they are compared by passages alone."""
 _MOST_ROWS = 8
 """A shingle leads to at most this many rows, which keeps the time linear."""
 _BOILERPLATE_SHARE = 0.1
@@ -146,6 +148,8 @@ class Matcher:
     def _edited(self, rows: Rows) -> tuple[Indices, Indices]:
         """The pairs that share more words than they differ in."""
         runs, places = rows.shingles(_RUN_WORDS)
+        is_short = rows.lengths[rows.row_of[places]] <= LONG_ROW_WORDS
+        runs, places = runs[is_short], places[is_short]
         asked, ours = self._runs.join(runs)
         # Sorted by held-out row and then by place, each run adds the words past the one before.
         ours, places = np.divmod(np.sort(ours * len(rows.words) + places[asked]), len(rows.words))

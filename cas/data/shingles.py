@@ -82,6 +82,9 @@ class Rows:
         kept = np.flatnonzero(~words)
         return Rows(self.words[kept], self.has_digit[kept], self.count(kept), self.keys)
 
+    def heads(self, words: int) -> "Rows":
+        return self.without(np.arange(len(self.words)) - self.starts[self.row_of] >= words)
+
     @property
     def arrays(self) -> tuple[Hashes, Mask, Indices, Hashes]:
         return self.words, self.has_digit, self.lengths, self.keys

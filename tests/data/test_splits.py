@@ -128,6 +128,23 @@ def test_a_formulaic_text_is_split_by_its_rows_and_says_so(tmp_path, name, rows)
     assert any("hold only for text" in note for note in corpus.notes)
 
 
+def test_a_log_holds_out_whole_templates_in_many_lines(tmp_path):
+    rng, templates = random.Random(0), prose(40, 0, (14, 20))
+    drawn = rng.choices(range(40), k=6000)
+    family_of = {f"{n} {templates[own]} {rng.choice(WORDS)}": own for n, own in enumerate(drawn)}
+    corpus = corpus_of(write(tmp_path / "a.txt", family_of))
+    train, valid, test = sides(corpus, family_of)
+    assert not train & (valid | test) and len(split_texts(corpus)["test"]) > 5 * len(test)
+
+
+def test_long_documents_are_compared_by_their_passages(tmp_path):
+    rng = random.Random(0)
+    books = [" ".join(rng.choices(WORDS[:200], k=3000)) for _ in range(20)]
+    family_of = {f"{name} {book}": n for n, book in enumerate(books) for name in prose(2)}
+    train, valid, test = sides(corpus_of(write(tmp_path / "a.jsonl", family_of)), family_of)
+    assert valid and test and not train & (valid | test)
+
+
 def test_a_line_that_recurs_all_over_a_stream_stays_in_training(tmp_path):
     lines = [each for line in prose(900) for each in (line, "}")]
     splits = split_texts(corpus_of(write(tmp_path / "a.txt", lines)))

@@ -1,20 +1,30 @@
 """`--base MODEL`: going on from an export or a study, on new text."""
 
 import random
+import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import cas
+from cas.data.seen import SEEN_FILE, SeenText, read_seen
+from cas.data.sources import open_as_trained
 from cas.data.tokens import open_tokens
 from cas.errors import InputError
 from cas.export.folder import load_export
 from cas.model.model import LanguageModel
 from cas.pretrained.weights import load_weights
+from cas.run.ancestry import seen_by
+from cas.store.studies import open_studies
 from cas_workers.training.trainer import first_checkpoint
 from tests import tiny
+from tests.data.prose import prose
+from tests.data.reading import as_lines, corpus_of, saved, spec, split_texts
 from tests.model.models import assert_close, predictions
 from tests.training.prepared import job_inputs
+from tests.without_ray import stopping_after
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 
@@ -93,3 +103,77 @@ def test_a_deep_model_with_frozen_blocks_changes_its_adapters_rank(corpus_folder
     study = cas.search(tmp_path / "old", "10min", space=tmp_path / "space.toml", **quick)
     assert "adapter lora:4" in {trial["move"] for trial in study["trials"]}
     assert not any(trial["error"] for trial in study["trials"])
+
+
+QUICK = {"steps": 1, "blend": "none"}
+
+
+@pytest.fixture
+def files(tmp_path, fresh_home):
+    return [saved(tmp_path / f"{name}.txt", as_lines(prose(120, name, (7, 9)))) for name in "abc"]
+
+
+def splits_of(folder, *paths):
+    return split_texts(open_as_trained(spec(*paths), read_seen(folder)))
+
+
+def test_a_grandchild_holds_out_nothing_that_was_trained_on(tiny_base, files, tmp_path):
+    a, b, c = files
+    cas.train(tiny_base(), "10min", tmp_path / "first", data=a, **QUICK)
+    trained = set(splits_of(tmp_path / "first", a)["train"])
+    cas.search(tmp_path / "first", "10min", data=b, study="second", strategy="start", **QUICK)
+    cas.export("second", tmp_path / "second-export")
+    trained |= set(splits_of(tmp_path / "second-export", b)["train"])
+    shutil.rmtree(tmp_path / "first")
+    third = cas.train("second", "10min", tmp_path / "third", data=[c, b, a], **QUICK)
+    splits = splits_of(tmp_path / "third", c, b, a)
+    assert not trained & {*splits["valid"], *splits["test"]}
+    assert third["test"]["words"] == sum(len(line.split()) + 1 for line in splits["test"])
+    assert trained & set(split_texts(corpus_of(c, b, a))["test"])
+    scored = cas.evaluate(tmp_path / "third", [c, b, a], split="test")
+    assert scored["nats"] == pytest.approx(third["test"]["nats"], rel=1e-4)
+
+
+def test_a_child_resumes_on_its_own_splits_without_its_parent(tiny_base, files, tmp_path):
+    cas.train(tiny_base(), "10min", tmp_path / "first", data=files[0], **QUICK)
+    with stopping_after(1):
+        cas.search(tmp_path / "first", "10min", data=files, study="child", **QUICK)
+    shutil.rmtree(tmp_path / "first")
+    with stopping_after(2):
+        assert len(cas.resume("child")["trials"]) > 1
+
+
+def test_a_parent_of_an_earlier_format_is_known_from_its_study_or_old_data(
+    tmp_path, monkeypatch, caplog
+):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored/format-4", tmp_path / "stored")
+    monkeypatch.setenv("CAS_HOME", str(stored / "home"))
+    lines, export = (stored / "text/train.txt").read_text().splitlines(), str(stored / "export")
+    assert seen_by("finished", None, open_studies) == SeenText(is_complete=False)
+    assert seen_by(export, spec(stored / "text"), open_studies).overlaps(lines).all()
+    with open_studies() as studies:
+        study = studies.get("finished")
+        data = replace(study.settings.data, paths=(str(stored / "text"),))
+        studies.update(study, settings=replace(study.settings, data=data))
+    seen = seen_by("finished", None, open_studies)
+    assert seen.is_complete and seen.overlaps(lines).all()
+    cas.train(export, "10min", tmp_path / "child", data=stored / "text", **QUICK)
+    assert "no record of its training text" in caplog.text
+    assert not seen_by(str(tmp_path / "child"), None, open_studies).is_complete
+
+
+def test_an_export_whose_record_is_removed_still_runs(tiny_base, files, tmp_path):
+    cas.train(tiny_base(), "10min", tmp_path / "first", data=files[0], **QUICK)
+    (copy := shutil.copytree(tmp_path / "first", tmp_path / "copy") / SEEN_FILE).unlink()
+    assert cas.load(copy.parent).score(["a"]) == cas.load(tmp_path / "first").score(["a"])
+    assert not seen_by(str(copy.parent), None, open_studies).is_complete
+
+
+def test_published_splits_that_were_trained_on_are_refused(tiny_base, files, tmp_path, monkeypatch):
+    a, b, c = files
+    for split, file in (("train", b), ("valid", c), ("test", a)):
+        saved(tmp_path / "named/ptb" / f"ptb.{split}.txt", file.read_text())
+    monkeypatch.setenv("CAS_DATA_DIR", str(tmp_path / "named"))
+    cas.train(tiny_base(), "10min", tmp_path / "first", data=a, **QUICK)
+    with pytest.raises(InputError, match=r"trained on \d+% of the test split of ptb"):
+        cas.train(tmp_path / "first", "10min", tmp_path / "second", data="ptb", **QUICK)
