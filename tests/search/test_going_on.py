@@ -14,6 +14,7 @@ from cas.data.sources import open_as_trained
 from cas.data.tokens import open_tokens
 from cas.errors import InputError
 from cas.export.folder import load_export
+from cas.files import cache_folder
 from cas.model.model import LanguageModel
 from cas.pretrained.weights import load_weights
 from cas.run.ancestry import seen_by
@@ -24,7 +25,6 @@ from tests.data.prose import prose
 from tests.data.reading import as_lines, corpus_of, saved, spec, split_texts
 from tests.model.models import assert_close, predictions
 from tests.training.prepared import job_inputs
-from tests.without_ray import stopping_after
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 
@@ -136,11 +136,12 @@ def test_a_grandchild_holds_out_nothing_that_was_trained_on(tiny_base, files, tm
 
 def test_a_child_resumes_on_its_own_splits_without_its_parent(tiny_base, files, tmp_path):
     cas.train(tiny_base(), "10min", tmp_path / "first", data=files[0], **QUICK)
-    with stopping_after(1):
-        cas.search(tmp_path / "first", "10min", data=files, study="child", **QUICK)
+    options = {"data": files, "study": "child", "strategy": "start", **QUICK}
+    before = cas.search(tmp_path / "first", "10min", **options)["best"]["test"]
     shutil.rmtree(tmp_path / "first")
-    with stopping_after(2):
-        assert len(cas.resume("child")["trials"]) > 1
+    shutil.rmtree(cache_folder("text"))
+    after = cas.resume("child", add_budget="1min")["best"]["test"]
+    assert (after["words"], after["bytes"]) == (before["words"], before["bytes"])
 
 
 def test_a_parent_of_an_earlier_format_is_known_from_its_study_or_old_data(

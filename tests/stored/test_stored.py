@@ -10,10 +10,13 @@ import pytest
 from safetensors.torch import save_file
 
 import cas
+from cas.data.seen import read_seen
+from cas.data.sources import open_corpus
 from cas.model.blend.blend import read_blend
 from cas.model.tensor_files import read_tensors
 from cas.store.queries import TrialQuery, matching
 from cas.store.studies import open_studies
+from tests.data.reading import spec, split_texts
 from tests.stored.make import TEXTS
 
 FIXTURES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
@@ -146,3 +149,15 @@ def test_a_blend_with_a_cache_scores_as_it_did(version):
     )
     ((text, logprob),) = json.loads(file.with_suffix(".json").read_text()).items()
     assert model.score([text])[0]["logprob"] == pytest.approx(logprob, abs=1e-3)
+
+
+def test_a_record_of_training_text_gives_the_splits_that_it_did():
+    folder = Path(__file__).parent / "exports"
+    expected, seen = (
+        json.loads((folder / "format-4.json").read_text()),
+        read_seen(folder / "format-4"),
+    )
+    assert holds(cas.load(folder / "format-4").score(TEXTS), expected["scores"])
+    splits = split_texts(open_corpus(spec(folder / "text"), seen=seen.ancestors))
+    assert splits == expected["splits"] and len(seen.generations) == 2
+    assert seen.overlaps(splits["train"]).all() and not seen.overlaps(splits["test"]).any()
