@@ -4,7 +4,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import tee
 from pathlib import Path
@@ -22,6 +22,7 @@ from cas.data.shards import Shard
 from cas.data.text import UNSPACED
 from cas.errors import InputError
 from cas.files import atomic_file, short_hash
+from cas.inference.memorised import levelled, were_trained_on
 from cas.inference.scoring import score_texts
 from cas.model.devices import choose_device
 from cas.model.model import Loaded
@@ -34,6 +35,8 @@ By = Literal["word", "token", "byte"]
 Costs = NDArray[np.float64]
 """Each row's nats for a word, token or byte, less the other model's. Or one of these three."""
 _BLANK, _DEGENERATE, _BAD = math.nan, math.inf, -math.inf
+Scores = NDArray[np.float64]
+"""[rows, models, 2]: a model's own cost for a row, and 1 if it was trained on that row."""
 
 _SHARE = r"(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?\s*%?"
 _LONG_WORD = 12
@@ -99,19 +102,31 @@ class Ranker:
             raise InputError(f"Cannot rank by {self.by!r}: choose word, token or byte.")
 
     def costs(self, texts: Iterable[str | None]) -> Costs:
-        """None stands for a broken row."""
-        return np.fromiter(self._costs(texts), np.float64)
+        return costs_of(self.scores(texts))
 
-    def _costs(self, texts: Iterable[str | None]) -> Iterator[float]:
-        marks, ahead = tee((text, self._mark(text)) for text in texts)
+    def scores(self, texts: Iterable[str | None]) -> Scores:
+        """None stands for a broken row."""
+        models = [each for each in (self.model, self.against) if each]
+        marks, *streams = tee(((text, self._mark(text)) for text in texts), 1 + len(models))
         # What is not ranked is scored as empty, so that no long run of such rows is held.
-        streams = tee(
-            (text if text and mark is None else "" for text, mark in ahead), 1 + bool(self.against)
+        columns = [
+            self._scores(model, (text if text and mark is None else "" for text, mark in stream))
+            for model, stream in zip(models, streams, strict=True)
+        ]
+        rows = (
+            [own, *others] if mark is None else [(mark, False), *[(0, False) for _ in others]]
+            for (_, mark), own, *others in zip(marks, *columns, strict=True)
         )
-        others = score_texts(self.against, streams[1]) if self.against else None
-        for (_, mark), score in zip(marks, score_texts(self.model, streams[0]), strict=True):
-            nats = (next(others).logprob if others else 0) - score.logprob
-            yield nats / getattr(score, f"{self.by}s") if mark is None else mark
+        return np.fromiter(rows, np.dtype((np.float64, (len(models), 2))))
+
+    def _scores(self, loaded: Loaded, texts: Iterable[str]) -> Iterator[tuple[float, bool]]:
+        """By the network alone: the n-grams recite their own text, and the cache likes repeats."""
+        network, (scored, looked_up) = (
+            replace(loaded, model=loaded.model.without_blend()),
+            tee(texts),
+        )
+        costs = (-s.logprob / getattr(s, f"{self.by}s") for s in score_texts(network, scored))
+        return zip(costs, were_trained_on(loaded, looked_up), strict=True)
 
     def _mark(self, text: str | None) -> float | None:
         if text is None or not text.strip():
@@ -119,7 +134,7 @@ class Ranker:
         return _DEGENERATE if not self.keep_degenerate and is_degenerate(text) else None
 
     def score_files(self, shards: Sequence[Shard], reading: Reading) -> list[Path]:
-        """Where their costs wait until the whole run is done. Any change gives another name."""
+        """Where their scores wait until the whole run is done. Any change gives another name."""
         models = [_fingerprint(each) for each in (self.model, self.against) if each]
         run = short_hash(models, self.by, self.keep_degenerate, {**asdict(reading), "note": None})
         keys = (
@@ -127,23 +142,29 @@ class Ranker:
         )
         return reserve("scores", [f"{key}.npy" for key in keys])
 
-    def shard_costs(
+    def shard_scores(
         self, source: Source, reading: Reading, file: Path, observer: Observer
-    ) -> tuple[Costs, bool]:
+    ) -> tuple[Scores, bool]:
         """And whether its `file` had them."""
         try:
             return np.load(file, allow_pickle=False), True
         except (OSError, ValueError, EOFError):
             rows = observer.counting(read_rows(source, reading), f"rows of {source.name}")
-        costs = self.costs(None if row.is_bad else row.text for row in rows)
+        scores = self.scores(None if row.is_bad else row.text for row in rows)
         with atomic_file(file) as scratch, scratch.open("wb") as out:
-            np.save(out, costs)
-        return costs, False
+            np.save(out, scores)
+        return scores, False
+
+
+def costs_of(scores: Scores) -> Costs:
+    """Of all the rows that are ranked together."""
+    own, *others = (levelled(each[:, 0], each[:, 1] > 0) for each in scores.swapaxes(0, 1))
+    return own - sum(others)
 
 
 @dataclass
 class RemoteRanker:
-    """Writes a shard's costs to its file, on a worker that opens the models for itself."""
+    """Writes a shard's scores to its file, on a worker that opens the models for itself."""
 
     openers: Sequence[Callable[[str], Loaded]]
     precision: Precision | None
@@ -163,7 +184,7 @@ class RemoteRanker:
         )
 
     def __call__(self, shard: tuple[Source, Path]) -> None:
-        self._ranker.shard_costs(shard[0], self.reading, shard[1], Observer())
+        self._ranker.shard_scores(shard[0], self.reading, shard[1], Observer())
 
 
 def _fingerprint(loaded: Loaded) -> object:
@@ -174,7 +195,7 @@ def _fingerprint(loaded: Loaded) -> object:
             crc = zlib.crc32(
                 tensor.flatten()[:: 1 + tensor.numel() // 64].double().cpu().numpy().copy(), crc
             )
-    return crc, model.spec, loaded.lexicon.conventions
+    return crc, model.spec, loaded.lexicon.conventions, loaded.seen and loaded.seen.digest
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,7 +25,16 @@ from cas.data.shards import (
     packing,
 )
 from cas.errors import InputError
-from cas.inference.filtering import By, Costs, Cut, Ranker, RemoteRanker, Selection, select
+from cas.inference.filtering import (
+    By,
+    Cut,
+    Ranker,
+    RemoteRanker,
+    Scores,
+    Selection,
+    costs_of,
+    select,
+)
 from cas.inference.opening import find_model
 from cas.inference.scoring import round_on
 from cas.outputs import Output, check_files, other_files, output_file
@@ -69,9 +78,9 @@ def filter_files(job: FilterJob, observer: Observer) -> dict[str, Any]:
         check_copyable(shard, job.reading, job.score_field)
     ranker, remote = _open_rankers(job, shards[0])
     score_files = ranker.score_files(shards, job.reading)
-    costs, resumed = _score(job, shards, score_files, ranker, remote, observer)
-    selection = select(np.concatenate(costs), job.cut)
-    _write(job, shards, costs, selection, sinks)
+    scores, resumed = _score(job, shards, score_files, ranker, remote, observer)
+    selection = select(costs_of(np.concatenate(scores)), job.cut)
+    _write(job, shards, scores, selection, sinks)
     for file in score_files:
         file.unlink(missing_ok=True)
     counts = {"files": len(shards), "files_resumed": resumed}
@@ -133,8 +142,8 @@ def _score(
     ranker: Ranker,
     remote: RemoteRanker,
     observer: Observer,
-) -> tuple[list[Costs], int]:
-    """Each shard's costs, and how many shards an earlier run had scored."""
+) -> tuple[list[Scores], int]:
+    """Each shard's scores, and how many shards an earlier run had scored."""
     pairs = [(shard.source, file) for shard, file in zip(shards, score_files, strict=True)]
     unscored = [(replace(s, path=s.path.absolute()), f) for s, f in pairs if not f.exists()]
     if job.hardware.ray_address and unscored:
@@ -142,15 +151,15 @@ def _score(
 
         done = spread(remote, unscored, job.hardware)
         deque(observer.counting(done, f"of {len(unscored)} files"), maxlen=0)
-    scored = [ranker.shard_costs(source, job.reading, file, observer) for source, file in pairs]
+    scored = [ranker.shard_scores(source, job.reading, file, observer) for source, file in pairs]
     resumed = min(sum(was_saved for _, was_saved in scored), len(shards) - len(unscored))
-    return [costs for costs, _ in scored], resumed
+    return [scores for scores, _ in scored], resumed
 
 
 def _write(
     job: FilterJob,
     shards: Sequence[Shard],
-    costs: Sequence[Costs],
+    scores: Sequence[Scores],
     selection: Selection,
     sinks: Sinks,
 ) -> None:
@@ -166,7 +175,7 @@ def _write(
                         copy_rows(shard.source, job.reading, copying, file)
                 finally:
                     shard.check_unchanged()
-            start += len(costs[index])
+            start += len(scores[index])
 
 
 def _opened(sink: Sink, pending: ExitStack) -> AbstractContextManager[IO[bytes]]:

@@ -1,4 +1,4 @@
-"""Every way of using an export uses its blend."""
+"""Every way of using an export uses its blend, except filtering."""
 
 import json
 import math
@@ -42,7 +42,7 @@ def test_scoring_predicting_and_generating_agree_on_the_blend(blended, exported)
     assert best["word"] == "lunch"
     assert best["probability"] == pytest.approx(math.exp(score["per_word"][4]["logprob"]), rel=0.02)
     assert model.generate("my card", temperature=0) == PHRASE
-    assert model.filter([PHRASE, "the cat was declined"], 0.5) == [PHRASE]
+    assert model.filter([PHRASE, "the cat was declined"], 0.5) == ["the cat was declined"]
 
 
 def test_transformers_gets_the_blend_and_saves_it(blended, tmp_path):

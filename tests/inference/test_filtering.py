@@ -157,10 +157,10 @@ def test_shards_share_one_ranking_keep_their_names_and_outlive_an_interruption(
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
             Ranker,
-            "costs",
+            "scores",
             Mock(
                 side_effect=[
-                    Ranker(model=open_model(str(exported()))).costs([*JUMBLED[:15], None]),
+                    Ranker(model=open_model(str(exported()))).scores([*JUMBLED[:15], None]),
                     KeyboardInterrupt,
                 ]
             ),
