@@ -7,6 +7,7 @@ Memory holds the candidates alone.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 
 import numpy as np
@@ -61,36 +62,36 @@ class _Groups:
 
 
 def hold_out(
-    text: Spool, wanted: Sequence[int], rule: Rule, seen: SeenText, is_stream: bool
-) -> Tape | None:
-    """The places of each batch's rows. None if `rule` finds too few groups to fill `wanted`."""
-    origins = _origins(text, wanted, rule, seen, is_stream)
-    new = sum(np.count_nonzero(batch == NEW) for batch in origins)
+    text: Spool, wanted: Sequence[int], rules: Sequence[Rule], seen: SeenText, is_stream: bool
+) -> tuple[Rule, Iterator[Places]] | None:
+    """The first of `rules` that leaves some text for each split, and each batch's places."""
+    origins = _origins(text, wanted, rules[0], seen, is_stream)
+    new = sum(int(np.sum(batch == NEW)) for batch in origins)
+    written = sum(int(np.sum(batch != BLANK)) for batch in origins)
     share = min(max(_ENOUGH_BYTES / text.size_bytes, _USUAL_SHARE), _LARGEST_SHARE)
     share = min(share, _MOST_BYTES / text.size_bytes)
-    samples = [_in_blocks(new, share, text.size_bytes, wanted)] if is_stream else []
-    if not is_stream or rule is Rule.EXACT:
-        samples.append(_by_keys(text, origins, max(round(share * new), 1), wanted))
-    for sample in samples:
+    # A stream can repeat itself so much that its blocks hold no line of their own.
+    attempts = [(rule, is_stream) for rule in rules] + [(Rule.EXACT, False)] * is_stream
+    for rule, in_blocks in attempts:
+        if in_blocks:
+            sample = _in_blocks(new, share, text.size_bytes, wanted)
+        else:
+            sample = _by_keys(text, origins, max(round(share * new), 1), wanted)
         candidates = _candidates(text.batches(), origins, *sample)
         matcher = Matcher(candidates.rows, rule, is_stream)
         groups = _grouped(text, origins, candidates, matcher)
-        if rule is not Rule.EXACT and _are_mostly_large(groups.sizes, _written(origins)):
+        if rule is not Rule.EXACT and _are_mostly_large(groups.sizes, written):
             continue
-        sides = _sides(candidates, groups, share, new, _written(origins))
+        sides = _sides(candidates, groups, share, new, written)
+        places = partial(_places, origins, groups, candidates, sides)
         # A model's cache would predict a line of a stream from its held-out copy.
         is_echo = groups.is_repeat & (groups.sizes[groups.labels] < _TEMPLATE_ROWS) & is_stream
         own = np.where((sides != TRAIN) & is_echo, DROPPED, sides)
-        training = zip(
-            text.batches(), _places(origins, groups, candidates, sides, own), strict=True
-        )
-        rest = (rows.select(places == TRAIN) for rows, places in training)
-        own[(own != TRAIN) & matcher.quoted(rest)] = DROPPED
+        placed = zip(text.batches(), places(own), strict=True)
+        is_quoted = matcher.quoted(rows.select(each == TRAIN) for rows, each in placed)
+        own[(own != TRAIN) & is_quoted] = DROPPED
         if set(wanted) <= set(own.tolist()):
-            places = text.tape("places")
-            for batch in _places(origins, groups, candidates, sides, own):
-                places.append(batch)
-            return places
+            return rule, places(own)
     return None
 
 
@@ -151,10 +152,6 @@ def _origins(
         places[rows.keys == 0] = BLANK
         origins.append(places)
     return origins
-
-
-def _written(origins: Tape) -> int:
-    return sum(np.count_nonzero(batch != BLANK) for batch in origins)
 
 
 def _by_keys(

@@ -162,7 +162,7 @@ def mixed(hashes: Hashes) -> Hashes:
 def _powers(bits: int) -> tuple[Hashes, Hashes]:
     """The first 2**bits powers of the base, and of its inverse."""
     up, down = (np.full(1 << bits, base, np.uint64) for base in (_BASE, pow(_BASE, -1, 1 << 64)))
-    return np.cumprod(up), np.cumprod(down)
+    return up.cumprod(dtype=np.uint64), down.cumprod(dtype=np.uint64)
 
 
 @cache

@@ -23,7 +23,7 @@ from cas.data.overlap import Matcher, Rule
 from cas.data.prepared import Dealt, Draft
 from cas.data.seen import SeenText
 from cas.data.shingles import Mask, Rows
-from cas.data.spool import Spool, Tape
+from cas.data.spool import Spool
 from cas.data.text import Segment, Split
 from cas.errors import InputError
 
@@ -83,7 +83,7 @@ class _Dealer:
             places.append(np.where(is_written, own, BLANK).astype(np.int8))
             words += (rows.lengths + 1)[is_written].sum()
             trained_words += (rows.lengths + 1)[is_written & is_trained].sum()
-            trained_rows += np.count_nonzero(is_written & is_trained)
+            trained_rows += int(np.sum(is_written & is_trained))
         trained_text = "text that is trained on" + " now or was before" * bool(
             self.seen.generations
         )
@@ -104,13 +104,14 @@ class _Dealer:
             )
         return places
 
-    def _carved(self, text: Spool, wanted: Sequence[Split], rules: Sequence[Rule]) -> Tape:
+    def _carved(
+        self, text: Spool, wanted: Sequence[Split], rules: Sequence[Rule]
+    ) -> Iterator[Places]:
         if (count := different_rows(text, FEWEST_ROWS)) == FEWEST_ROWS:
             places = [_SPLITS.index(split) for split in wanted]
-            for rule in rules:
-                if found := hold_out(text, places, rule, self.seen, self.is_stream):
-                    self.draft.notes += filter(None, [rule.value])
-                    return found
+            if found := hold_out(text, places, rules, self.seen, self.is_stream):
+                self.draft.notes += filter(None, [found[0].value])
+                return found[1]
         if count == FEWEST_ROWS and self.seen.generations:
             raise InputError(
                 f"The base was trained on nearly all of {self.draft.name}, or on text that differs "

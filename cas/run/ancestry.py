@@ -15,7 +15,7 @@ from cas.records import Study
 from cas.store.folder import folder_of, is_exported
 
 _MOST_REPEATED = 0.1
-"""Of the words of a published split. Penn Treebank's own test split repeats 2% from train."""
+"""Of the words of a published split. A few short lines recur in any corpus."""
 
 
 def seen_by(

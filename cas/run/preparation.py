@@ -71,7 +71,7 @@ def prepare(
             settings, corpus = _as_first_read(settings, data, seen and seen.ancestors)
         else:
             corpus, seen = _first_read(data, list(parents), settings.old_data, database)
-        old = settings.old_data and _validation_of(open_as_trained(settings.old_data, seen))
+        old = _old_corpus(settings.old_data, seen) if settings.old_data else None
     if folder and not is_new:
         bases = [Base(name, folder.base(index)) for index, name in enumerate(settings.bases)]
     else:
@@ -197,7 +197,9 @@ def _pin(
     return pin_published(name, source, check)
 
 
-def _validation_of(corpus: Corpus) -> Corpus:
+def _old_corpus(data: DataSpec, seen: SeenText | None) -> Corpus:
+    """Its validation split alone."""
+    corpus = open_as_trained(data, seen)
     return replace(corpus, splits={"valid": corpus.splits["valid"]})
 
 

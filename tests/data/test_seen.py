@@ -94,7 +94,8 @@ def test_own_splits_lose_what_an_ancestor_trained_on(tmp_path):
         open_corpus(spec(tmp_path), seen=record(prose(15, 3)))
 
 
-def test_text_that_was_all_trained_on_is_refused(tmp_path):
-    path = saved(tmp_path / "a.txt", as_lines(prose(200)))
+@pytest.mark.parametrize("lines", [prose(200), textwrap.wrap(" ".join(prose(200)), 70)])
+def test_text_that_was_all_trained_on_is_refused(tmp_path, lines):
+    path = saved(tmp_path / "a.txt", as_lines(lines))
     with pytest.raises(InputError, match="trained on nearly all of a"):
-        open_corpus(spec(path), seen=record(prose(200)))
+        open_corpus(spec(path), seen=record(prose(200), "stream"))
