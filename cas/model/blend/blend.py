@@ -164,10 +164,10 @@ def read_blend(path: Path, device: str | torch.device = "cpu") -> Blend:
     if not whole or "gate" not in groups or len(groups) < 2:
         raise DamagedFileError(f"{path} does not hold a blend. Restore it from a copy.")
     # Formats 1 and 2 kept every phrase, in a plain Kneser-Ney model.
-    noted = {"private": note.get("private", False), "backoff_scale": note.get("backoff_scale", 1)}
+    private, scale = note.get("private", False), note.get("backoff_scale", 1)
     return Blend(
         Gate(**groups["gate"]),
-        Ngrams(**noted, **groups["ngrams"]) if "ngrams" in groups else None,
+        Ngrams(groups["ngrams"], private, scale) if "ngrams" in groups else None,
         Cache(**groups["cache"]) if "cache" in groups else None,
     )
 

@@ -82,7 +82,7 @@ def count_ngrams(
                 branches[index] = _pruned(each, severity)
             beat()
     tables = _estimate(unigrams, branches, spectra, beat)
-    return Ngrams(private=not public_text, **tables)
+    return Ngrams(tables, private=not public_text)
 
 
 def _excerpts(ids: Ids, most: int, end_id: int, whole_lines: bool) -> Ids:

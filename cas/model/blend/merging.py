@@ -79,4 +79,4 @@ def merge_ngrams(
         "backoffs": (1 - np.bincount(contexts, shares, len(totals))).astype(np.float32),
         "log_counts": np.log1p(totals).astype(np.float16),
     }
-    return Ngrams(private=new.private, **{n: torch.from_numpy(each) for n, each in tables.items()})
+    return Ngrams({name: torch.from_numpy(table) for name, table in tables.items()}, new.private)

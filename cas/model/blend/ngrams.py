@@ -25,7 +25,7 @@ class Ngrams(Tables):
     log_counts: Tensor
     """As `backoffs`: log(1 + the counts of all that followed this context)."""
 
-    def __init__(self, *, private: bool, backoff_scale: float = 1, **tables: Tensor) -> None:
+    def __init__(self, tables: dict[str, Tensor], private: bool, backoff_scale: float = 1) -> None:
         super().__init__(**tables)
         self.private = private
         """Whether it holds only phrases that different documents share: see `privacy.py`."""
@@ -47,7 +47,7 @@ class Ngrams(Tables):
         totals, shares = 1 - self.backoffs + scaled, self.shares.clone()
         shares[size:-1] /= totals[self.keys[size:-1] // size]
         tables = dict(self.named_buffers()) | {"shares": shares, "backoffs": scaled / totals}
-        return Ngrams(private=self.private, backoff_scale=backoff_scale, **tables)
+        return Ngrams(tables, self.private, backoff_scale)
 
     def holds(self, text: Text, targets: Tensor) -> Tensor:
         """For each place of one row: whether the longest n-gram that ends in its target is here."""
