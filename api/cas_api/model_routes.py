@@ -65,7 +65,7 @@ class ToGenerate(ForModel):
     text: Text = ""
     max_tokens: int = Field(100, ge=1, le=MAX_TOKENS)
     temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(0.95, gt=0, le=1)
+    top_p: float = Field(0.95, ge=0, le=1)
     seed: int = Field(0, ge=0, lt=2**63)
 
 
@@ -95,6 +95,8 @@ class Prediction(View):
 class Completion(View):
     text: str
     probability: Figure
+    needs_space: bool
+    """Whether a space has to go between the punctuation mark that ends the prompt, and this."""
 
 
 class Generated(View):
@@ -145,7 +147,7 @@ async def predict(body: ToContinue, service: Serving, request: Request) -> list[
 
 @router.post("/complete")
 async def complete(body: ToComplete, service: Serving, request: Request) -> list[Completion]:
-    """Phrases that begin with the word being typed, or after a space, with the next word."""
+    """Phrases that begin with the word being typed, or else with the next word."""
     size = len(body.text) + WRITING_SIZE * body.count * body.max_words
     given = body.text, body.count, body.max_words
     return await with_model(service, request, body.study, size, lambda m: m.complete(*given))

@@ -1,19 +1,21 @@
-"""OpenAI's completions, for the clients and evaluation tools that speak it."""
+"""OpenAI's completions, and each model's tokenizer as lm-evaluation-harness asks for it."""
 
 import secrets
 import time
 import uuid
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, product
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from cas.errors import InputError
 from cas.schemas import Body, Figure, Line, View
 from cas_api.model_routes import MAX_TEXTS, MAX_TOKENS, WRITING_SIZE, Text, with_model
 from cas_api.problems import documented
-from cas_api.service import OWN, Serving
+from cas_api.service import OWN, Service, Serving, StudyName
 
 if TYPE_CHECKING:
     from cas.inference.model import Model
@@ -28,6 +30,12 @@ Stop = Annotated[str, Field(max_length=100)]
 router = APIRouter(tags=["OpenAI"], responses=documented(400, 404, 409, 413, 429))
 
 
+class StreamOptions(Body):
+    include_usage: bool | None = False
+    include_obfuscation: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
 class CompletionRequest(Body):
     """What CAS cannot do is refused, unless it has its neutral value."""
 
@@ -35,12 +43,12 @@ class CompletionRequest(Body):
         json_schema_extra={"examples": [{"model": OWN, "prompt": "the company", "logprobs": 2}]}
     )
 
-    model: Line = OWN
+    model: Line | None = OWN
     """A study, or the server's own model: by its name, or as `default`."""
     prompt: Text | Ids | list[Text] | list[Ids] = ""
     max_tokens: int | None = Field(16, ge=0, le=MAX_TOKENS)
     temperature: float | None = Field(1.0, ge=0)
-    top_p: float | None = Field(1.0, gt=0, le=1)
+    top_p: float | None = Field(1.0, ge=0, le=1)
     n: int | None = Field(1, ge=1, le=128)
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool | None = False
@@ -48,12 +56,34 @@ class CompletionRequest(Body):
     seed: int | None = None
     stream: bool | None = False
     """The whole answer comes as one event."""
+    stream_options: StreamOptions | None = None
     user: str | None = None
-    best_of: Literal[1] | None = None
+    best_of: int | None = None
+    """Only if it equals `n`."""
+    repetition_penalty: float | None = Field(1, ge=1, le=1)
+    top_k: Literal[-1, 0] | None = None
     frequency_penalty: float | None = Field(0, ge=0, le=0)
     presence_penalty: float | None = Field(0, ge=0, le=0)
     logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
-    suffix: None = None
+    suffix: Literal[""] | None = None
+
+    @field_validator("prompt", mode="wrap")
+    @classmethod
+    def _one_of_four_forms(cls, given: object, validate: Callable[[object], Any]) -> Any:
+        try:
+            return validate("" if given is None else given)
+        except ValidationError:
+            raise ValueError(
+                "give a text of up to 100,000 characters, up to 25,000 token ids, or a list of "
+                "either"
+            ) from None
+
+    @field_validator("best_of")
+    @classmethod
+    def _all_are_returned(cls, given: int | None, others: ValidationInfo) -> int | None:
+        if given not in (None, 1, others.data.get("n")):
+            raise ValueError("CAS returns every sample, so it must equal n")
+        return given
 
     @property
     def prompts(self) -> list[Any]:
@@ -102,7 +132,7 @@ class TextCompletion(View):
     created: int
     model: str
     choices: list[Choice]
-    usage: Usage
+    usage: Usage | None
 
 
 class ListedModel(View):
@@ -115,6 +145,28 @@ class ListedModel(View):
 class ModelList(View):
     object: Literal["list"] = "list"
     data: list[ListedModel]
+
+
+class ToTokenize(Body):
+    prompt: str
+    add_special_tokens: Literal[False] = False
+
+
+class Tokenized(View):
+    tokens: list[int]
+
+
+class ToDetokenize(Body):
+    tokens: Ids
+
+
+class Detokenized(View):
+    prompt: str
+
+
+class TokenizerInfo(View):
+    eos_token: str
+    """The end mark's name. Tokenizing that alone gives its id."""
 
 
 @router.get("/models")
@@ -140,27 +192,84 @@ async def create_completion(
             f"A request can have {MAX_TEXTS:,} choices, and read or write {MAX_ALL_TOKENS:,} "
             "tokens in all. Send fewer prompts at a time."
         )
-    is_own = service.models.has_own and body.model in (OWN, service.models.own_name)
-    study, size = None if is_own else body.model, 4 * read + WRITING_SIZE * written
-    answer = await with_model(service, request, study, size, lambda model: _answer(body, model))
-    if body.stream:
-        return Response(f"data: {answer}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
-    return Response(answer, media_type="application/json")
+    size = 4 * read + WRITING_SIZE * written
+    events = await _with_named(service, request, body.model, size, partial(_events, body))
+    if not body.stream:
+        return Response(events[0], media_type="application/json")
+    stream = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
+    return Response(stream, media_type="text/event-stream")
 
 
-def _answer(body: CompletionRequest, model: "Model") -> str:
+@router.post("/models/{name}", response_model=TextCompletion)
+async def create_completion_by_name(
+    name: StudyName, body: CompletionRequest, service: Serving, request: Request
+) -> Response:
+    """As `/completions`, at an address under which a client also finds the model's tokenizer."""
+    return await create_completion(body.model_copy(update={"model": name}), service, request)
+
+
+@router.get("/models/{name}/tokenizer_info")
+async def tokenizer_info(name: StudyName, service: Serving, request: Request) -> TokenizerInfo:
+    def end_mark(model: "Model") -> str:
+        return model._pieces.name(model._loaded.lexicon.conventions.end_id)
+
+    return TokenizerInfo(eos_token=await _with_named(service, request, name, 0, end_mark))
+
+
+@router.post("/models/{name}/tokenize")
+async def tokenize(
+    name: StudyName, body: ToTokenize, service: Serving, request: Request
+) -> Tokenized:
+    """The ids that scoring gives a text, without end marks."""
+
+    def ids(model: "Model") -> list[int]:
+        from cas.inference.token_by_token import encode
+
+        return encode(model._loaded, model._pieces, body.prompt)
+
+    return Tokenized(tokens=await _with_named(service, request, name, len(body.prompt), ids))
+
+
+@router.post("/models/{name}/detokenize")
+async def detokenize(
+    name: StudyName, body: ToDetokenize, service: Serving, request: Request
+) -> Detokenized:
+    def text(model: "Model") -> str:
+        from cas.inference.token_by_token import decode
+
+        return decode(model._loaded, model._pieces, body.tokens)
+
+    return Detokenized(prompt=await _with_named(service, request, name, len(body.tokens), text))
+
+
+async def _with_named(
+    service: Service, request: Request, name: str | None, size: int, use: Callable[["Model"], Any]
+) -> Any:
+    is_own = service.models.has_own and name in (OWN, service.models.own_name)
+    return await with_model(service, request, None if is_own else name, size, use)
+
+
+def _events(body: CompletionRequest, model: "Model") -> list[str]:
+    """The answer as JSON. Where a stream is to include its usage, that follows on its own."""
+    answer = _answer(body, model)
+    if not (body.stream and body.stream_options and body.stream_options.include_usage):
+        return [answer.model_dump_json()]
+    changes: list[dict[str, Any]] = [{"usage": None}, {"choices": []}]
+    return [answer.model_copy(update=each).model_dump_json() for each in changes]
+
+
+def _answer(body: CompletionRequest, model: "Model") -> TextCompletion:
     from cas.inference.token_by_token import continue_prompt
     from cas.inference.writing import Sampling
 
-    seed = secrets.randbits(32) if body.seed is None else body.seed
     stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
     choices, usage = list[Choice](), Usage()
     for prompt, copy in product(body.prompts, range(body.n or 1)):
         sampling = Sampling(
             max_tokens=max(1, body.new_tokens),
             temperature=1 if body.temperature is None else body.temperature,
-            top_p=body.top_p or 1,
-            seed=(seed + copy) % 2**63,
+            top_p=1 if body.top_p is None else body.top_p,
+            seed=secrets.randbits(63) if body.seed is None else (body.seed + copy) % 2**63,
         )
         done = continue_prompt(
             model._loaded,
@@ -182,5 +291,6 @@ def _answer(body: CompletionRequest, model: "Model") -> str:
         usage.completion_tokens += len(done.tokens)
     usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
     name, now = f"cmpl-{uuid.uuid4().hex}", int(time.time())
-    answer = TextCompletion(id=name, created=now, model=body.model, choices=choices, usage=usage)
-    return answer.model_dump_json()
+    return TextCompletion(
+        id=name, created=now, model=body.model or OWN, choices=choices, usage=usage
+    )

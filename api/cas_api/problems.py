@@ -1,4 +1,7 @@
-"""Every error as `{"detail": SENTENCE}`, with the status that suits it."""
+"""Every error as `{"detail": SENTENCE}`, with the status that suits it.
+
+Under `/v1` it also has OpenAI's `error`, and a mistake in the request is a 400, as there.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +10,9 @@ import sqlalchemy as sa
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
 
 from cas.errors import BusyError, CasError, ConflictError, InputError, NotFoundError
 from cas.schemas import key_at_fault
@@ -15,8 +20,9 @@ from cas.values import explain
 from cas_api.service import OPENAI_PREFIX, Service
 
 _STATUSES = ((NotFoundError, 404), (ConflictError, 409), (InputError, 422), (BusyError, 429))
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _MEANINGS = {
-    400: "The body cannot be read.",
+    400: "The body cannot be read, or under /v1, has a mistake that the detail names.",
     401: "The server has a token, and the request does not bear it.",
     403: "The request's Host or Origin is not this server's.",
     404: "There is no such study or trial.",
@@ -34,6 +40,25 @@ class Problem(BaseModel):
     """The part of the request that is at fault, where that is known."""
 
 
+class _ProblemResponse(JSONResponse):
+    """Takes OpenAI's shape if it turns out to answer a request under `/v1`."""
+
+    def __init__(
+        self, status: int, body: dict[str, str], headers: Mapping[str, str] | None
+    ) -> None:
+        super().__init__(body, status, headers)
+        kind = _OPENAI_TYPES.get(
+            status, "invalid_request_error" if status < 500 else "server_error"
+        )
+        error = {"message": body["detail"], "type": kind, "param": body.get("key"), "code": None}
+        status = 400 if status == 422 else status
+        self._for_openai = JSONResponse(body | {"error": error}, status, headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_openai = f"{scope['path']}/".startswith(f"{OPENAI_PREFIX}/")
+        await (self._for_openai if is_openai else super()).__call__(scope, receive, send)
+
+
 def problem(
     status: int,
     detail: str,
@@ -41,21 +66,12 @@ def problem(
     key: str | None = None,
     for_openai: bool = False,
 ) -> Response:
-    """OpenAI's clients read only `error`."""
-    body: dict[str, Any] = {"detail": _writable(detail)} | (
-        {"key": _writable(key[:100])} if key else {}
-    )
-    if for_openai:
-        body["error"] = {"message": body["detail"], "param": body.get("key"), "code": status}
-    return JSONResponse(body, status, headers)
+    body = {"detail": _writable(detail)} | ({"key": _writable(key[:100])} if key else {})
+    return _ProblemResponse(status, body, headers)
 
 
 def _writable(text: str) -> str:
     return text.encode(errors="replace").decode()
-
-
-def _is_openai(request: Request) -> bool:
-    return request.scope["path"].startswith(OPENAI_PREFIX)
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -66,6 +82,7 @@ def explain_errors(app: FastAPI) -> None:
     for kind in (CasError, OSError):
         app.add_exception_handler(kind, _known)
     app.add_exception_handler(RequestValidationError, _invalid)
+    app.add_exception_handler(HTTPException, _refused)
     for outage in (sa.exc.OperationalError, sa.exc.TimeoutError):
         app.add_exception_handler(outage, _no_database)
 
@@ -76,7 +93,7 @@ def _known(request: Request, error: Exception) -> Response:
     detail = service.root.shown(service.studies.database.hide_password(str(error)))
     headers = {"Retry-After": "1"} if status == 429 else None
     key = error.key if isinstance(error, InputError) else None
-    return problem(status, detail, headers, key, _is_openai(request))
+    return problem(status, detail, headers, key)
 
 
 def _invalid(request: Request, error: Exception) -> Response:
@@ -87,7 +104,13 @@ def _invalid(request: Request, error: Exception) -> Response:
     whole = [] if first["type"] == "value_error" else [where]
     keys = [] if first["type"] == "json_invalid" else keys
     detail = explain(first, keys or whole)
-    return problem(422, detail, None, key_at_fault(first, keys), _is_openai(request))
+    return problem(422, detail, None, key_at_fault(first, keys))
+
+
+def _refused(_: Request, error: Exception) -> Response:
+    """By the framework: an unknown path, a wrong method, or a body that cannot be read."""
+    assert isinstance(error, HTTPException)
+    return problem(error.status_code, error.detail, error.headers)
 
 
 def _no_database(*_: object) -> Response:

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cas.errors import InputError
-from cas.pretrained.hub import ALIASES, SCRATCH
+from cas.pretrained.hub import ALIASES, SCRATCH, holds_model
 from cas.records import Study
 
 ONNX_FILE = "model.onnx"
-_CONFIGS = ("config.json", "adapter_config.json")
 
 FindStudy = Callable[[str], Study | None]
 
@@ -41,7 +40,3 @@ def resolve_base(name: str, find_study: FindStudy) -> Path | Study | None:
         return None
     is_hub_id = name.count("/") == 1
     return resolve_model(name, lambda name: None if is_hub_id else find_study(name))
-
-
-def holds_model(folder: Path) -> bool:
-    return any((folder / config).is_file() for config in _CONFIGS)

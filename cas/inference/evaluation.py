@@ -1,4 +1,4 @@
-"""A model's figures on a corpus or a file."""
+"""A model's perplexity on a corpus or a file."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 from cas import schemas
 from cas.data.lexicon import Lexicon
-from cas.data.sources import DataSpec, fetch, open_corpus, open_whole
+from cas.data.sources import DataSpec, fetch, open_as_trained, open_corpus, open_whole
 from cas.data.summary import loses_layout
 from cas.data.text import Corpus, Split
 from cas.data.tokens import open_tokens, tokenise
@@ -20,18 +20,16 @@ from cas.records import Protocol
 from cas_spaces.coordinates.precision import Precision, check_precision
 
 
-def _read_split(data: DataSpec, split: Split | None, observer: Observer) -> tuple[Corpus, str]:
-    """A corpus of just one split, and that split's name.
+def _read_split(data: DataSpec, split: Split | None, loaded: Loaded) -> tuple[Corpus, str]:
+    """A corpus of just one split, as the model's own study would have made it, and its name.
 
     Without `split`, data with splits of its own gives its validation text, and other files are
     read whole.
     """
-    if split not in (None, "valid", "test"):
-        raise InputError(f"There is no split {split!r} to score: choose valid or test.")
-    fetch(data, observer.downloading)
     if split is None and not data.has_own_splits():
         return open_whole(data), "all"
-    corpus, split = open_corpus(data), split or "valid"
+    is_tuned, split = loaded.model.kept is not None, split or "valid"
+    corpus = open_as_trained(data, loaded.seen) if is_tuned else open_corpus(data)
     return replace(corpus, splits={split: corpus.splits[split]}), split
 
 
@@ -68,17 +66,21 @@ def evaluate_model(
 ) -> schemas.Evaluation:
     """The text is read first, so that a mistake in it does not wait for the model."""
     check_precision(precision)
-    corpus, name = _read_split(data, split, observer)
-    loaded = open_it()
+    if split not in (None, "valid", "test"):
+        raise InputError(f"There is no split {split!r} to score: choose valid or test.")
+    fetch(data, observer.downloading)
+    if not data.is_named:
+        open_whole(data)
+    corpus, name = _read_split(data, split, loaded := open_it())
     if precision not in (None, loaded.model.precision):
-        loaded = Loaded(deepcopy(loaded.model), loaded.lexicon)  # The caller may still hold it.
+        loaded = replace(loaded, model=deepcopy(loaded.model))  # The caller may still hold it.
         (segments,) = corpus.splits.values()
         round_on(loaded, precision, (segment.text for segment in segments()))
     if adapt and loaded.model.precision != "float32":
-        raise InputError("Rounded weights cannot learn: give --adapt with --precision float32.")
+        raise InputError("Quantised weights cannot learn: give --adapt with --precision float32.")
     conventions = loaded.lexicon.conventions
     if conventions.verbatim and conventions.unit != "byte" and not data.keep_whitespace:
-        corpus, name = _read_split(replace(data, keep_whitespace=True), split, observer)
+        corpus, name = _read_split(replace(data, keep_whitespace=True), split, loaded)
     protocol = _choose_protocol(loaded.model, window, stride, memory)
     lexicon = Lexicon(
         loaded.lexicon.file,
@@ -100,9 +102,9 @@ def evaluate_model(
     reading = schemas.Reading(
         **asdict(protocol), layout=corpus.layout, unit=corpus.unit, lossy=lossy
     )
-    figures = dict(schemas.Metrics.model_validate(metrics))
+    totals = dict(schemas.Metrics.model_validate(metrics))
     return schemas.Evaluation(
-        **figures,
+        **totals,
         data=corpus.name,
         split=name,
         protocol=reading,

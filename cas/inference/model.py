@@ -6,14 +6,13 @@ from functools import cached_property, partial
 from itertools import compress
 from typing import Any, get_args
 
-from cas.data.text import clean_row
 from cas.errors import InputError
 from cas.inference.completion import completions, next_words
 from cas.inference.filtering import By, Ranker, parse_cut, select
 from cas.inference.rescore.lists import Form, Lists, read_lists
 from cas.inference.rescore.rescore import Rescored, given_weights, rescore
 from cas.inference.scoring import score_texts
-from cas.inference.writing import Pieces, Sampling, continuation
+from cas.inference.writing import Pieces, Sampling, clean_prompt, continuation
 from cas.model.model import Loaded
 from cas.progress import Observer
 
@@ -44,16 +43,14 @@ class Model:
         """The likeliest whole words after `text`, each as `word` and `probability`."""
         _check_count("The count", count, MAX_PREDICTIONS)
         words = next_words(self._loaded, self._pieces, _clean(text), count)
-        return [{"word": word, "probability": probability} for word, probability in words]
+        return [{"word": each.text, "probability": each.probability} for each in words]
 
     def complete(self, text: str, count: int = 5, max_words: int = 1) -> list[dict[str, Any]]:
-        """Each `text` starts with the whole of the word being typed, or after a space, the next."""
+        """Each `text` starts with the whole of the word being typed, or else with the next."""
         _check_count("The count", count, MAX_PREDICTIONS)
         _check_count("--max-words", max_words, MAX_WORDS)
-        found = completions(
-            self._loaded, self._pieces, _clean(text), text[-1:].isspace(), count, max_words
-        )
-        return [{"text": phrase, "probability": probability} for phrase, probability in found]
+        found = completions(self._loaded, self._pieces, _prompt(text), count, max_words)
+        return [offer._asdict() for offer in found]
 
     def generate(
         self,
@@ -66,9 +63,8 @@ class Model:
     ) -> str:
         """`text` and a continuation sampled up to an end mark. The same seed gives the same one."""
         sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
-        prompt = _clean(text)
-        rest = continuation(self._loaded, self._pieces, prompt, sampling)
-        return prompt + rest if prompt else rest.lstrip()
+        prompt = _prompt(text)
+        return prompt + continuation(self._loaded, self._pieces, prompt, sampling)
 
     def filter(
         self,
@@ -139,6 +135,10 @@ def _cleaned(texts: Iterable[str]) -> Iterator[str]:
 
 
 def _clean(text: object) -> str:
+    return _prompt(text).rstrip()
+
+
+def _prompt(text: object) -> str:
     if not isinstance(text, str):
         raise InputError(f"A text must be a string, not {type(text).__name__}: {text!r:.60}.")
-    return clean_row(text, indented=True)
+    return clean_prompt(text)

@@ -1,14 +1,15 @@
 """A prompt and its continuation with each token's log-probability, as evaluation tools ask."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cas.data.text import clean_row
-from cas.errors import InputError
-from cas.inference.writing import Pieces, Sampling, sampled
+from cas.errors import InputError, about
+from cas.inference.writing import Pieces, Sampling, clean_prompt, sampled, spell_prompt
 from cas.model.cursor import Cursor
 from cas.model.model import Loaded
 
@@ -29,6 +30,21 @@ class Continued(NamedTuple):
     finish: Literal["stop", "length"]
 
 
+def encode(loaded: Loaded, pieces: Pieces, text: str) -> list[int]:
+    """The ids that scoring gives `text`. The end mark's name stands for it only when alone."""
+    lexicon, end = loaded.lexicon, loaded.lexicon.conventions.end_id
+    return (
+        [end] if text == pieces.name(end) else lexicon.spell(lexicon.split(clean_prompt(text))).ids
+    )
+
+
+def decode(loaded: Loaded, pieces: Pieces, ids: Sequence[int]) -> str:
+    size = loaded.model.spec.vocabulary_size
+    if not all(0 <= each < size for each in ids):
+        raise InputError(f"The token ids of a prompt must be from 0 to {size - 1} for this model.")
+    return pieces.text(ids)
+
+
 def continue_prompt(
     loaded: Loaded,
     pieces: Pieces,
@@ -40,22 +56,12 @@ def continue_prompt(
     echo: bool = False,
 ) -> Continued:
     """From a fresh start. A prompt's tokens are scored only for an `echo`."""
-    lexicon, end = loaded.lexicon, loaded.lexicon.conventions.end_id
+    end = loaded.lexicon.conventions.end_id
     if isinstance(prompt, str):
-        ids, shown = lexicon.spell(lexicon.split(clean_row(prompt, indented=True))).ids, prompt
-    elif all(0 <= each < (size := loaded.model.spec.vocabulary_size) for each in prompt):
-        ids, shown = list(prompt), pieces.text(prompt)
+        shown, (ids, owes_space) = prompt, spell_prompt(loaded.lexicon, clean_prompt(prompt))
     else:
-        raise InputError(f"prompt: this model's tokens are from 0 to {size - 1}.")
-
-    def token(index: int, log_probs: Tensor) -> Token:
-        top = log_probs.topk(min(likeliest, len(log_probs)))
-        pairs = [*zip(top.indices.tolist(), top.values.tolist(), strict=True)]
-        own = float(log_probs[index])
-        # Of two tokens that read alike, the likelier stands.
-        named = {pieces.name(each): value for each, value in reversed([*pairs, (index, own)])}
-        return Token(pieces.name(index), own, named)
-
+        with about("prompt"):
+            shown, ids, owes_space = decode(loaded, pieces, prompt), list(prompt), False
     is_marked = ids[:1] == [end]
     read = torch.tensor([ids if is_marked else [end, *ids]], device=loaded.model.device)
     echoed, cursor = [Token(pieces.name(end), None, None)] * is_marked, Cursor.fresh(loaded.model)
@@ -63,18 +69,25 @@ def continue_prompt(
         features, cursor = cursor.read(read[:, start : start + window])
         log_probs = cursor.log_probs(features if echo else features[:, -1:])[0].cpu()
         targets = read[0, start + 1 : start + window + 1].tolist() if echo else []
-        echoed += map(token, targets, log_probs)
-    after_word = isinstance(prompt, str) and bool(ids) and lexicon.conventions.unit != "character"
-    drawn: Iterator[tuple[int, Tensor]] = iter(())
-    if sampling:
-        drawn = sampled(pieces, log_probs[-1:], cursor, sampling, after_word)
+        echoed += map(partial(_token, pieces, likeliest), targets, log_probs)
     new, tokens, text = list[int](), list[Token](), ""
+    drawn = sampled(pieces, log_probs[-1:], cursor, sampling, owes_space) if sampling else ()
+    space = " " if owes_space else ""  # The prompt holds it already, but its echoed tokens do not.
     for index, row in drawn:
-        tokens.append(token(index, row))
+        tokens.append(_token(pieces, likeliest, index, row, "" if tokens or echo else space))
         new += [index] * (index != end)
-        text = pieces.text(new)
+        text = pieces.text(new, shown).removeprefix(space)
         if (cuts := [text.index(each) for each in stops if each and each in text]) or index == end:
             return Continued(
                 shown, len(ids), echoed, text[: min(cuts, default=None)], tokens, "stop"
             )
     return Continued(shown, len(ids), echoed, text, tokens, "length")
+
+
+def _token(pieces: Pieces, likeliest: int, index: int, log_probs: Tensor, skip: str = "") -> Token:
+    """With the `likeliest` others in its place, best first. Each is named without `skip`."""
+    top, named = log_probs.topk(min(likeliest, len(log_probs))), dict[str, float]()
+    for each in [*top.indices[top.values > -math.inf].tolist(), index]:
+        # Of two tokens that read alike, the likelier stands.
+        named.setdefault(pieces.name(each).removeprefix(skip), float(log_probs[each]))
+    return Token(pieces.name(index).removeprefix(skip), float(log_probs[index]), named)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cas.data.lexicon import UNKNOWN_WORD, Lexicon, without
-from cas.data.text import UNSPACED
+from cas.data.text import UNSPACED, clean_row
 from cas.errors import InputError
 from cas.model.cursor import Cursor, read_prompt
 from cas.model.model import Loaded
@@ -21,6 +21,12 @@ PART_OF_A_CHARACTER = "\ufffd"
 _APOSTROPHES = ("'", "’")
 _SPACED_APOSTROPHE = re.compile(r"(?<=\w) (['’]) (?=\w)")
 _SPACE_IN_UNSPACED = re.compile(f"(?<={UNSPACED.pattern}) | (?={UNSPACED.pattern})")
+_SPACE_BETWEEN_UNSPACED = re.compile(f"(?<={UNSPACED.pattern}) (?={UNSPACED.pattern})")
+_UNSPACED_JUNCTION = re.compile(
+    r"(\w[-/@_]|\w(?<!\ws)['’]|[(\[$#])\0 \w|\d[.,:]\0 \d|"
+    + rf"{UNSPACED.pattern}\0 {UNSPACED.pattern}"
+)
+"""Where a prompt, which ends at the null, goes on with no space: `e-mail`, `don't`, `$5`, `3.5`."""
 
 
 class Pieces:
@@ -44,8 +50,10 @@ class Pieces:
         self.writable[list(lexicon.reserved_ids)] = False
         self.joins = _mask(self._loses_spacing and t.strip() in _APOSTROPHES for t in texts)
         """Apostrophes, where the tokenizer cannot tell `don't` from `don ' t`."""
-        self.continues = self.writable & (self.joins | _mask(map(_is_inside_a_word, texts)))
-        self.opens = self.writable & ~self.joins & _mask(text[:1].isspace() for text in texts)
+        self.continues = self.writable & (self.joins | _mask(map(is_inside_a_word, texts)))
+        self.opens = self.writable & ~self.joins & _mask(text[:1] == " " for text in texts)
+        self.keeps_spacing = not self._loses_spacing and bool(self.continues.any())
+        """Whether `e-mail` and `e- mail` both have tokens, and different ones."""
 
     def folded(self, text: str) -> str:
         """Without what the tokenizer cannot tell apart."""
@@ -72,14 +80,17 @@ class Pieces:
         """Its text, or for a special token, what the tokenizer calls it."""
         return self._texts[token] or self._tokenizer.id_to_token(token) or UNKNOWN_WORD
 
-    def text(self, ids: Sequence[int]) -> str:
-        """What `ids` add to a text, with the space that leads them, if any."""
+    def text(self, ids: Sequence[int], after: str = "") -> str:
+        """What `ids` add to a text, with any space that leads them.
+
+        Where the tokenizer loses spacing, that space is guessed from the text they come `after`.
+        """
         text = self._tokenizer.decode([self._anchor, *ids])
-        if self._loses_spacing:
-            text = _SPACED_APOSTROPHE.sub(r"\1", text)
-        if self._loses_spacing and self._by_character:
-            text = _SPACE_IN_UNSPACED.sub("", text)
-        return text[self._anchor_length :]
+        if not self._loses_spacing:
+            return text[self._anchor_length :]
+        spaces = _SPACE_IN_UNSPACED if self._by_character else _SPACE_BETWEEN_UNSPACED
+        text = spaces.sub("", _SPACED_APOSTROPHE.sub(r"\1", text))[self._anchor_length :]
+        return text[1:] if _UNSPACED_JUNCTION.search(f"{after[-3:]}\0{text[:2]}") else text
 
 
 def _plain_token(lexicon: Lexicon) -> int:
@@ -89,7 +100,8 @@ def _plain_token(lexicon: Lexicon) -> int:
     return next((each for each in tokens if lexicon.tokenizer.decode([each]).isalnum()), first)
 
 
-def _is_inside_a_word(text: str) -> bool:
+def is_inside_a_word(text: str) -> bool:
+    """Whether it starts with a letter, an accent, a digit or an apostrophe."""
     if text.startswith((*_APOSTROPHES, PART_OF_A_CHARACTER)):
         return True
     return bool(text) and unicodedata.category(text[0])[0] in "LMN"
@@ -112,7 +124,7 @@ class Sampling:
         for fits, name, wanted in (
             (self.max_tokens >= 1, "max_tokens", "1 or more"),
             (0 <= self.temperature < math.inf, "temperature", "0 or more"),
-            (0 < self.top_p <= 1, "top_p", "above 0 and at most 1"),
+            (0 <= self.top_p <= 1, "top_p", "from 0 to 1"),
             (0 <= self.seed < 1 << 63, "seed", "from 0 to 2**63 - 1"),
         ):
             if not fits:
@@ -120,28 +132,45 @@ class Sampling:
                 raise InputError(f"--{flag} must be {wanted}, not {getattr(self, name)}.")
 
 
+def clean_prompt(text: str) -> str:
+    """As a row is cleaned, but with the white space that ends it."""
+    return clean_row(f"{text}.", indented=True)[:-1]
+
+
+def spell_prompt(lexicon: Lexicon, text: str) -> tuple[list[int], bool]:
+    """The ids of a clean prompt, and whether they leave out a last space.
+
+    A word's first token holds the space before it, so that space is left for the next token.
+    """
+    if lexicon.conventions.verbatim:
+        return lexicon.spell(lexicon.split(text.removesuffix(" "))).ids, text.endswith(" ")
+    ids = lexicon.spell(lexicon.split(text)).ids
+    return ids, bool(ids) and text[-1].isspace()
+
+
 def continuation(loaded: Loaded, pieces: Pieces, text: str, sampling: Sampling) -> str:
-    """What follows the clean `text`, up to an end mark. The text's last word is taken as whole."""
-    conventions = loaded.lexicon.conventions
-    after_word = bool(text) and conventions.unit != "character"
-    drawn = sampled(pieces, *read_prompt(loaded, text), sampling, after_word)
-    return pieces.text([token for token, _ in drawn if token != conventions.end_id])
+    """What follows the last character of the clean prompt `text`, up to an end mark."""
+    ids, owes_space = spell_prompt(loaded.lexicon, text)
+    drawn = sampled(pieces, *read_prompt(loaded, ids), sampling, owes_space)
+    new = [token for token, _ in drawn if token != loaded.lexicon.conventions.end_id]
+    rest = pieces.text(new, text)
+    return rest.removeprefix(" ") if owes_space or not ids else rest
 
 
 def sampled(
-    pieces: Pieces, log_probs: Tensor, cursor: Cursor, sampling: Sampling, after_word: bool
+    pieces: Pieces, log_probs: Tensor, cursor: Cursor, sampling: Sampling, owes_space: bool
 ) -> Iterator[tuple[int, Tensor]]:
-    """Each next token, with the model's log-probabilities there. An end mark is the last."""
-    generator, end = (
-        torch.Generator().manual_seed(sampling.seed),
-        cursor.model.spec.conventions.end_id,
-    )
-    allowed = pieces.writable.clone()
+    """Each next token, and the log-probabilities that it was drawn by. An end mark is the last.
+
+    They are the model's own, but minus infinity for tokens that may not be drawn.
+    """
+    generator = torch.Generator().manual_seed(sampling.seed)
+    end, allowed = cursor.model.spec.conventions.end_id, pieces.writable.clone()
     allowed[end] = True
-    now = allowed & ~pieces.continues if after_word else allowed
+    now = pieces.opens if owes_space else allowed
     for left in reversed(range(sampling.max_tokens)):
-        token = draw(log_probs[0].masked_fill(~now, -math.inf), sampling, generator)
-        yield token, log_probs[0]
+        choices = log_probs[0].masked_fill(~now, -math.inf)
+        yield (token := draw(choices, sampling, generator)), choices
         if token == end or not left:
             return
         (log_probs, cursor), now = cursor.predict(torch.tensor([[token]])), allowed
@@ -149,7 +178,7 @@ def sampled(
 
 def draw(log_probs: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     """One id. `log_probs` is [vocabulary], and need not be normalised."""
-    if not sampling.temperature:
+    if not (sampling.temperature and sampling.top_p):
         return int(log_probs.argmax())
     scaled = (log_probs - log_probs.max()).double() / sampling.temperature
     shares, ids = scaled.softmax(0).sort(descending=True, stable=True)

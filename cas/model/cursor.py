@@ -1,5 +1,6 @@
 """Reading a text a few tokens at a time, with cached keys, values and RNN state."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -88,8 +89,7 @@ class Cursor:
         return Cursor(model=model, ids=overlap, skip=overlap.shape[1], opening=opening)
 
 
-def read_prompt(loaded: Loaded, text: str) -> tuple[Tensor, Cursor]:
-    """As `Cursor.predict`, for one clean `text` read from a fresh start."""
-    lexicon = loaded.lexicon
-    ids = [lexicon.conventions.end_id, *lexicon.spell(lexicon.split(text)).ids]
-    return Cursor.fresh(loaded.model).predict(torch.tensor([ids]))
+def read_prompt(loaded: Loaded, ids: Sequence[int]) -> tuple[Tensor, Cursor]:
+    """As `Cursor.predict`, for one text read from a fresh start."""
+    end = loaded.lexicon.conventions.end_id
+    return Cursor.fresh(loaded.model).predict(torch.tensor([[end, *ids]]))

@@ -110,10 +110,14 @@ def read_config(folder: Path) -> dict[str, Any]:
     return ({"model_type": "bert"} if "type_vocab_size" in config else {}) | config
 
 
+def holds_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("config.json", _ADAPTER_CONFIG))
+
+
 def lasting_name(name: str) -> str:
     """A folder goes by its full path, so that a study or a printed command works from anywhere."""
     folder = Path(name).expanduser()
-    is_folder = name and name not in (*ALIASES, *SCRATCH, "auto") and folder.is_dir()
+    is_folder = name and name not in (*ALIASES, *SCRATCH, "auto") and holds_model(folder)
     return str(folder.resolve()) if is_folder else name
 
 
@@ -239,8 +243,11 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The client raises its own errors, and those of its HTTP library.
+        is_plain = "/" not in name and name.partition("@")[0] not in ALIASES
+        absent = f"There is no study or folder named {name!r}: it may have been deleted. "
         raise InputError(
-            f"Cannot get the base {name!r} from the Hugging Face Hub. {_cause(name, error)}"
+            f"{absent * is_plain}Cannot get the base {name!r} from the Hugging Face Hub. "
+            f"{_cause(name, error)}"
         ) from None
 
 

@@ -1,6 +1,7 @@
 """Merging a PEFT LoRA adapter into its base's weights."""
 
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,8 +19,9 @@ def write_merged(base: Path, adapter: Path, config: dict[str, Any], folder: Path
 
     They are float32, since 16 bits would round away much of the adapter's change.
     """
-    file = adapter_weights(adapter)
-    tensors = read_torch_data(file) if file.suffix == ".bin" else read_tensors(file)[0]
+    if not find_spec("peft"):
+        raise InputError(f"The adapter in {adapter} needs PEFT: pip install 'cas-lm[lora]'.")
+    tensors = _read(adapter_weights(adapter))
     try:
         with warnings.catch_warnings(action="ignore"):
             model = _merge(_load_untied(base, config), adapter, tensors)
@@ -40,6 +42,10 @@ def write_merged(base: Path, adapter: Path, config: dict[str, Any], folder: Path
     return config | {"dtype": "float32", "tie_word_embeddings": model.config.tie_word_embeddings}
 
 
+def _read(file: Path) -> dict[str, Tensor]:
+    return read_torch_data(file) if file.suffix == ".bin" else read_tensors(file)[0]
+
+
 def _load_untied(base: Path, config: dict[str, Any]) -> Any:
     """An adapter on one of two tied embedding tables must leave the other unchanged."""
     import transformers
@@ -53,9 +59,7 @@ def _load_untied(base: Path, config: dict[str, Any]) -> Any:
         if is_masked
         else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     )
-    tensors: dict[str, Tensor] = {}
-    for file in weight_files(base):
-        tensors |= read_torch_data(file) if file.suffix == ".bin" else read_tensors(file)[0]
+    tensors = {name: each for file in weight_files(base) for name, each in _read(file).items()}
     # Given the folder, transformers would also load an adapter that lies in it.
     model, report = classes[type(settings)].from_pretrained(
         None, config=settings, state_dict=tensors, dtype=torch.float32, output_loading_info=True

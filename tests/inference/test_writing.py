@@ -74,7 +74,7 @@ def test_an_untuned_base_can_be_used(tiny_base):
 @pytest.mark.parametrize("family", tiny.SAMPLED)
 def test_a_seed_fixes_the_text(learned, family):
     model = Model(learned(family))
-    texts = [model.generate("my card", top_p=0.7, seed=seed) for seed in range(4)]
+    texts = [model.generate("my card ", top_p=0.7, seed=seed) for seed in range(4)]
     assert texts[1] == model.generate("my card ", top_p=0.7, seed=1)
     assert len(set(texts)) > 1
     assert model.generate("my card", temperature=0).split()[2] in tiny.VERBS
@@ -88,8 +88,8 @@ def test_greedy_generation_past_the_window_equals_scoring_every_choice(tiny_base
     prompt = " ".join(["my card"] * 31)
     opening = [0, *loaded.lexicon.spell(prompt.split()).ids]
     assert len(opening) <= loaded.model.spec.window < len(opening) + 3
-    for step in range(4):
-        choices = (pieces.writable & ~(pieces.continues & (step == 0))).nonzero()[:, 0].tolist()
+    for _ in range(4):
+        choices = pieces.writable.nonzero()[:, 0].tolist()
         texts = [torch.tensor([*opening, *ids, choice]).numpy() for choice in choices]
         nats = [each[-1] for each in token_nats(loaded.model, texts)]
         ids.append(choices[nats.index(min(nats))])
@@ -109,7 +109,7 @@ def test_draws_follow_the_distribution(temperature, top_p, expected):
 
 
 @pytest.mark.parametrize(
-    "option", [{"top_p": 0}, {"temperature": math.nan}, {"max_tokens": 0}, {"seed": -1}]
+    "option", [{"top_p": -0.1}, {"temperature": math.nan}, {"max_tokens": 0}, {"seed": -1}]
 )
 def test_bad_sampling_is_refused(learned, option):
     with pytest.raises(InputError, match="must be"):

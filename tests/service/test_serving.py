@@ -68,11 +68,69 @@ def test_openai_s_options_are_honoured_or_refused_by_name(completions, model):
         "stop",
     )
     assert [each.choices[0].text for each in completions(**given, stream=True)] == [first.text]
-    for wrong in ({"presence_penalty": 1}, {"prompt": [10**6]}, {"logit_bias": {"1": 2}}):
-        with pytest.raises(openai.UnprocessableEntityError, match=next(iter(wrong))):
-            completions(**given | wrong)
+    for wrong in (
+        {"presence_penalty": 1},
+        {"logit_bias": {"1": 2}},
+        {"best_of": 3, "n": 2},
+        {"repetition_penalty": 1.1},
+        *({"prompt": ids} for ids in ([10**6], [-1], [[1], [-1]], [None, 1], [10**30])),
+    ):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            completions(**given, extra_body=wrong)
+        assert (refusal.value.param, refusal.value.type) == (
+            next(iter(wrong)),
+            "invalid_request_error",
+        )
     with pytest.raises(openai.NotFoundError, match="no study named 'gpt-4'"):
         completions(**given, model="gpt-4")
+
+
+def test_neutral_options_are_accepted(completions):
+    given = {"prompt": "the", "max_tokens": 9}
+    greedy = completions(**given, temperature=0).choices[0].text
+    answer = completions(**given, top_p=0, n=2, best_of=2, extra_body={"repetition_penalty": 1})
+    assert [each.text for each in answer.choices] == [greedy] * 2
+    text, usage = completions(**given, top_p=0, stream=True, stream_options={"include_usage": True})
+    assert (text.choices[0].text, text.usage, usage.choices) == (greedy, None, [])
+    assert usage.usage.completion_tokens == 9
+
+
+def test_equal_prompts_give_independent_samples_unless_seeded(completions):
+    given = {"prompt": ["the"] * 4, "n": 2, "max_tokens": 12}
+    assert len({each.text for each in completions(**given).choices}) > 6
+    assert completions(**given, seed=1).choices == completions(**given, seed=1).choices
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_greedy_tokens_are_the_best_of_their_own_top_logprobs(studies, published, family):
+    model = cas.load(published(family))
+    model._loaded.model.vocabulary.bias.data[model._loaded.lexicon.conventions.unknown_id] = 50
+    prompts = ["he is unbel", "he is ", "a 62-year-", "I don'", "我的", ""]
+    with in_thread(studies, model=model) as client:
+        body = {"prompt": prompts, "temperature": 0, "logprobs": 3, "max_tokens": 3}
+        choices = client.post("/v1/completions", json=body).json()["choices"]
+    for prompt, choice in zip(prompts, choices, strict=True):
+        found = choice["logprobs"]
+        assert found["tokens"] == [max(top, key=top.get) for top in found["top_logprobs"]]
+        written = model.generate(prompt, temperature=0, max_tokens=3)
+        assert (prompt + choice["text"]).lstrip() == written
+        assert family == "bert" or "".join(found["tokens"]) == choice["text"]
+
+
+def test_every_error_under_v1_has_openai_s_shape(client):
+    route, json_type = "/v1/completions", {"Content-Type": "application/json"}
+    for status, answer in (
+        (400, client.post(route, content="{", headers=json_type)),
+        (400, client.post(route, json={"max_token": 1})),
+        (401, client.post(route, json={}, headers={"Authorization": "Bearer no"})),
+        (404, client.post("/v1/chat/completions", json={})),
+        (405, client.get(route)),
+        (413, client.post(route, json={"prompt": "a" * 2**20})),
+    ):
+        assert answer.status_code == status
+        assert answer.json()["error"].keys() == {"message", "type", "param", "code"}
+    own = client.post("/api/v1/score", json={})
+    assert (own.status_code, "error" in own.json()) == (422, False)
 
 
 def test_a_users_own_page_may_call_the_models_and_nothing_else(studies, model):

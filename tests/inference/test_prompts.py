@@ -1,0 +1,134 @@
+"""A prompt goes on from its last character, with real published tokenizers."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+import cas
+from cas.inference.model import Model
+from cas.model.model import LanguageModel, Loaded
+from cas.pretrained.weights import base_traits
+from tests.model.models import lexicon_of, pin, spec_for, weights
+
+LINES = (
+    "he is a 62-year-old man",
+    "pressure 120/80 today",
+    "send an e-mail now",
+    "i don't know",
+    "well, maybe not",
+    "she is unbelievable today",
+    "привет мир",
+    "नमन करना",
+    "我的人生",
+)
+FAMILIES = ["gpt2", "llama", "bert", "xlm-roberta"]
+
+
+@pytest.fixture(scope="module")
+def reciting(published):
+    """Gives a model that has learned some lines by heart."""
+
+    @cache
+    def model(family, lines=LINES, **conventions):
+        base = pin(published(family))
+        lexicon = lexicon_of(base, **conventions)
+        spec = spec_for(base, window=32, readout=base_traits(base).readouts[0])
+        spec, end = replace(spec, conventions=lexicon.conventions), lexicon.conventions.end_id
+        rows = [torch.tensor([end, *lexicon.spell(lexicon.split(line)).ids, end]) for line in lines]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
+        torch.manual_seed(0)
+        network = LanguageModel(spec, weights(base), {"kept": torch.cat(rows).unique()}, True)
+        optimiser = torch.optim.Adam([p for p in network.parameters() if p.requires_grad], lr=0.01)
+        for _ in range(100):
+            features, real = network(ids[:, :-1].clamp(0))[0], ids[:, 1:] >= 0
+            network.softmax.nats(features[real], ids[:, 1:][real]).mean().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        return Model(Loaded(network.requires_grad_(False), lexicon))
+
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("prompt", "word", "needs_space"),
+    [
+        ("he is a 62-year-", "old", False),
+        ("he is a 62-year-o", "old", False),
+        ("pressure 120/", "80", False),
+        ("send an e-", "mail", False),
+        ("send an e-ma", "mail", False),
+        ("i don'", "don't", False),
+        ("well,", "maybe", True),
+        ("well, ", "maybe", False),
+        ("she is\n", "unbelievable", False),
+        ("she is unbel", "unbelievable", False),
+        ("привет м", "мир", False),
+        ("नमन करन", "करना", False),
+        ("नमन करना", "करना", False),
+        ("我的人", "生", False),
+    ],
+)
+@pytest.mark.quick_for("gpt2", "bert")
+def test_the_first_offer_is_how_the_line_goes_on(reciting, family, prompt, word, needs_space):
+    best = reciting(family).complete(prompt)[0]
+    assert (best["text"], best["needs_space"]) == (word, needs_space)
+    assert best["probability"] > 0.5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.quick_for("gpt2", "bert")
+def test_generation_neither_adds_a_space_nor_loses_one(reciting, family):
+    model = reciting(family)
+    for prompt in ("he is a 62-year-", "pressure 120/", "send an e-", "well,", "well, ", "我的"):
+        (line,) = (each for each in LINES if each.startswith(prompt))
+        assert model.generate(prompt, temperature=0) == line
+    assert model.generate("i don", temperature=0) == "i don't know"
+    assert model.complete("send an e-", 1, max_words=3)[0]["text"] == "mail now"
+
+
+def test_bert_s_apostrophe_takes_no_space(reciting):
+    assert reciting("bert").generate("i don'", temperature=0) == "i don't know"
+
+
+def test_kept_white_space_is_read_up_to_the_last_character(reciting):
+    lines = ("if a:\n    stop", "if a: go", "if a:\nend")
+    model = reciting("llama", lines, verbatim=True)
+    assert model.generate("if a:\n    ", temperature=0) == lines[0]
+    assert model.generate("if a: ", temperature=0) == lines[1]
+    for prompt, word in (("if a:\n    ", "stop"), ("if a:\n    s", "stop"), ("if a:\n", "end")):
+        assert model.complete(prompt)[0]["text"] == word
+
+
+def test_a_mark_may_share_its_token_with_the_next_word(reciting):
+    """GPT-2 has one token for `'s`, as Qwen has for `-mail`."""
+    model = reciting("gpt2", ("the 我's end",))
+    assert model.complete("the 我'")[0]["text"] == "s"
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("prompt", ["a 62-year-", "120/", "he is unbel", "I don'", "(", "我的"])
+def test_greedy_generation_equals_that_of_transformers(published, family, prompt):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(published(family))
+    ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer(prompt).input_ids]])
+    theirs = AutoModelForCausalLM.from_pretrained(published(family))
+    written = theirs.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, do_sample=False
+    )
+    ours = cas.load(published(family)).generate(prompt, temperature=0, max_tokens=4)
+    assert ours == tokenizer.decode(written[0, 1:])
+
+
+def test_an_offer_after_a_mark_has_the_probability_that_scoring_gives(reciting):
+    model = reciting("gpt2")
+    whole, stem = (
+        model.score(text, per_word=True)[0]["per_word"][-2]["logprob"]
+        for text in ("send an e-mail", "send an e-")
+    )
+    ratio = model.complete("send an e-")[0]["probability"] / math.exp(whole - stem)
+    assert 0.95 < ratio < 1.0001
