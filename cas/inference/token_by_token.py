@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from cas.errors import InputError, about
 from cas.inference.writing import Pieces, Sampling, clean_prompt, sampled, spell_prompt
-from cas.model.cursor import Cursor
+from cas.model.cursor import Cursor, read_prompt
 from cas.model.model import Loaded
 
 
@@ -63,13 +62,17 @@ def continue_prompt(
         with about("prompt"):
             shown, ids, owes_space = decode(loaded, pieces, prompt), list(prompt), False
     is_marked = ids[:1] == [end]
-    read = torch.tensor([ids if is_marked else [end, *ids]], device=loaded.model.device)
-    echoed, cursor = [Token(pieces.name(end), None, None)] * is_marked, Cursor.fresh(loaded.model)
-    for start in range(0, read.shape[1], window := loaded.model.spec.window):
-        features, cursor = cursor.read(read[:, start : start + window])
-        log_probs = cursor.log_probs(features if echo else features[:, -1:])[0].cpu()
-        targets = read[0, start + 1 : start + window + 1].tolist() if echo else []
-        echoed += map(partial(_token, pieces, likeliest), targets, log_probs)
+    read, echoed = ids[is_marked:], [Token(pieces.name(end), None, None)] * is_marked
+    if echo:
+        targets = iter(read)
+        for features, cursor in Cursor.fresh(loaded.model).read_in_parts(
+            torch.tensor([[end, *read]])
+        ):
+            log_probs = cursor.log_probs(features)[0].cpu()
+            pairs = zip(log_probs, targets, strict=False)
+            echoed += (_token(pieces, likeliest, index, row) for row, index in pairs)
+    else:
+        log_probs, cursor = read_prompt(loaded, read)
     new, tokens, text = list[int](), list[Token](), ""
     drawn = sampled(pieces, log_probs[-1:], cursor, sampling, owes_space) if sampling else ()
     space = " " if owes_space else ""  # The prompt holds it already, but its echoed tokens do not.

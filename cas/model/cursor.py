@@ -1,6 +1,7 @@
 """Reading a text a few tokens at a time, with cached keys, values and RNN state."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -47,6 +48,13 @@ class Cursor:
         text = None if blend is None else blend.read(self.text, ids, features)
         return features, replace(cursor, text=text)
 
+    def read_in_parts(self, ids: Tensor) -> Iterator[tuple[Tensor, "Cursor"]]:
+        """As `read`, a window's length at a time, so that a long text takes flat memory."""
+        cursor = self
+        for part in ids.to(self.model.device).split(self.model.spec.window, 1):
+            features, cursor = cursor.read(part)
+            yield features, cursor
+
     @torch.no_grad()
     def log_probs(self, features: Tensor) -> Tensor:
         """[batch, tokens, vocabulary], from the last `features` of the `read` that led here."""
@@ -58,9 +66,7 @@ class Cursor:
 
     def predict(self, ids: Tensor) -> tuple[Tensor, "Cursor"]:
         """Log-probabilities [batch, vocabulary] of the token after `ids`, on the CPU."""
-        cursor = self
-        for part in ids.to(self.model.device).split(self.model.spec.window, 1):
-            features, cursor = cursor.read(part)
+        ((features, cursor),) = deque(self.read_in_parts(ids), maxlen=1)
         return cursor.log_probs(features[:, -1:])[:, 0].cpu(), cursor
 
     def select(self, rows: Tensor) -> "Cursor":

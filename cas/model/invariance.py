@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -59,26 +59,6 @@ def _expert_products(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return torch.cat([(own.double() @ w.double()).float() for own, w in groups if len(own)])
 
 
-_MODE = _Float64Kernels()
-
-
 def batch_invariant(precision: Precision) -> AbstractContextManager[object]:
     """For the forward pass of a model whose matrices have this precision."""
     return nullcontext() if precision == "float32" else _Float64Kernels()
-
-
-def _enter(model: nn.Module, *_: object) -> None:
-    if model.precision != "float32":
-        _MODE.__enter__()
-
-
-def _leave(model: nn.Module, *_: object) -> None:
-    if model.precision != "float32":
-        _MODE.__exit__(None, None, None)
-
-
-def make_batch_invariant(model: nn.Module) -> None:
-    """Its forward pass uses the float64 kernels whenever its `precision` is not float32."""
-    if _enter not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_enter)
-        model.register_forward_hook(_leave, always_call=True)

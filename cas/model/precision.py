@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cas.model.heads import Vocabulary
-from cas.model.invariance import make_batch_invariant
 from cas.model.matrix import Matrix
 from cas.model.model import LanguageModel
 from cas_spaces.coordinates.precision import Precision
@@ -97,5 +96,4 @@ def install(model: LanguageModel, weights: Mapping[str, Matrix | nn.Parameter]) 
         model.precision = "float32"
         if isinstance(weight, Matrix):
             weight.is_hidden = isinstance(module, nn.Linear)
-            make_batch_invariant(model)
             model.precision = "int8" if weight.values.dtype == torch.int8 else "bfloat16"

@@ -145,6 +145,31 @@ def _round_up(tokens: int, stride: int) -> int:
     return -(-tokens // stride) * stride
 
 
+def read_windows(
+    model: LanguageModel,
+    ids: Tensor,
+    lengths: Tensor,
+    protocol: Protocol,
+    prefixes: Tensor | None = None,
+) -> Iterator[tuple[slice, Tensor]]:
+    """For each window, the inputs that no earlier one has read, and their features.
+
+    `ids` are padded rows from the longest down, and `lengths` counts each one's inputs. Features
+    are [rows that have not ended, inputs, width]. No gradient flows between windows.
+    """
+    state: State = {}
+    start = done = 0
+    while going := int((lengths > done).sum()):
+        stop = min(start + protocol.window, int(lengths[0]))
+        reading = model.reading(skip=done - start, stride=protocol.stride, memory=protocol.memory)
+        if prefixes is not None:
+            reading = replace(reading, prefixes=prefixes[:going, start:stop])
+        state = {key: value[:going].detach() for key, value in state.items()}
+        features, state = model(ids[:going, start:stop], state, reading)
+        yield slice(done, stop), features
+        start, done = start + protocol.stride, stop
+
+
 @torch.no_grad()
 def _score_chunks(
     model: LanguageModel,
@@ -153,7 +178,6 @@ def _score_chunks(
     on_window: OnWindow | None,
     keep_features: bool,
 ) -> Iterator[Scored]:
-    # With the longest first, those still going are always the first rows.
     order = sorted(range(len(chunks)), key=lambda index: -len(chunks[index].ids))
     padded = np.zeros((len(chunks), len(chunks[order[0]].ids)), np.int64)
     for row, index in zip(padded, order, strict=True):
@@ -164,25 +188,16 @@ def _score_chunks(
     nats = torch.zeros(real.shape, device=model.device)
     if (prefixes := _prefixes(padded, lengths.numpy())) is not None:
         prefixes = prefixes.to(model.device)
-    kept = None
-    state: State = {}
-    start = done = 0
-    while going := int((lengths > done).sum()):
-        stop = min(start + protocol.window, real.shape[1])
-        reading = model.reading(skip=done - start, stride=protocol.stride, memory=protocol.memory)
-        if prefixes is not None:
-            read = prefixes[:going, start:stop] * real[:going, start:stop]
-            reading = replace(reading, prefixes=read)
-        state = {key: value[:going] for key, value in state.items()}
-        features, state = model(ids[:going, start:stop], state, reading)
-        scored = real[:going, done:stop]
-        targets = ids[:going, done + 1 : stop + 1][scored]
-        pairs = None if prefixes is None else prefixes[:going, done + 1 : stop + 1][scored]
-        nats[:going, done:stop][scored] = _head_nats(model, features[scored], targets, pairs)
+    read, kept = None if prefixes is None else prefixes[:, :-1] * real, None
+    for new, features in read_windows(model, ids, lengths, protocol, read):
+        part = slice(len(features)), new
+        scored = real[part]
+        targets = ids[:, 1:][part][scored]
+        pairs = None if prefixes is None else prefixes[:, 1:][part][scored]
+        nats[part][scored] = _head_nats(model, features[scored], targets, pairs)
         if kept is None:
             kept = features.new_empty(*real.shape, features.shape[-1] if keep_features else 0)
-        kept[:going, done:stop] = features[..., : kept.shape[-1]]
-        start, done = start + protocol.stride, stop
+        kept[part] = features[..., : kept.shape[-1]]
         if on_window:
             on_window(len(targets))
     assert kept is not None

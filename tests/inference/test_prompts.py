@@ -83,14 +83,16 @@ def test_the_first_offer_is_how_the_line_goes_on(reciting, family, prompt, word,
 @pytest.mark.quick_for("gpt2", "bert")
 def test_generation_neither_adds_a_space_nor_loses_one(reciting, family):
     model = reciting(family)
-    for prompt in ("he is a 62-year-", "pressure 120/", "send an e-", "well,", "well, ", "我的"):
+    for prompt in ("he is a 62-year-", "pressure 120/", "send an e-", "well,", "well, "):
         (line,) = (each for each in LINES if each.startswith(prompt))
         assert model.generate(prompt, temperature=0) == line
     assert model.generate("i don", temperature=0) == "i don't know"
     assert model.complete("send an e-", 1, max_words=3)[0]["text"] == "mail now"
 
 
-def test_bert_s_apostrophe_takes_no_space(reciting):
+def test_an_apostrophe_and_chinese_take_no_space(reciting):
+    for family in ("gpt2", "bert"):
+        assert reciting(family).generate("我的人", temperature=0) == "我的人生"
     assert reciting("bert").generate("i don'", temperature=0) == "i don't know"
 
 
