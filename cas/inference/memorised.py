@@ -20,7 +20,7 @@ _FEWEST_ROWS = 10
 _MOST_FACTOR = 1.5
 """It was 1.2 to 1.3 for bert-tiny at its best validation score on 15,000 to 40,000 words."""
 _FOREIGN_FACTOR = 2
-"""Under 5% of held-out rows cost more than twice the median training row, and most foreign do."""
+"""Of the median training row's cost. Nine held-out queries in ten cost less, and books more."""
 
 
 def were_trained_on(loaded: Loaded, texts: Iterable[str]) -> Iterator[bool]:
