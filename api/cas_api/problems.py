@@ -55,8 +55,9 @@ class _ProblemResponse(JSONResponse):
         self._for_openai = JSONResponse(body | {"error": error}, status, headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_openai = f"{scope['path']}/".startswith(f"{OPENAI_PREFIX}/")
-        await (self._for_openai if is_openai else super()).__call__(scope, receive, send)
+        if f"{scope['path']}/".startswith(f"{OPENAI_PREFIX}/"):
+            return await self._for_openai(scope, receive, send)
+        return await super().__call__(scope, receive, send)
 
 
 def problem(

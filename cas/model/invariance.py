@@ -37,7 +37,7 @@ class _Float64Kernels(TorchFunctionMode):
             args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
             return tree_map_only(Tensor, Tensor.float, function(*args, **kwargs))
         if name == "_grouped_mm":
-            return _expert_products(*args, kwargs["offs"])
+            return _expert_products(args[0], args[1], kwargs["offs"])
         # ONNX Runtime treats the tail of a loop like the rest.
         if name in _ACTIVATIONS and args[0].ndim > 1 and not torch.compiler.is_exporting():
             rows, *others = args
