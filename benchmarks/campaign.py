@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from benchmarks import commands, machine
 from benchmarks.corpora import data_flag
-from cas.controller.bases import CANDIDATES
+from cas.controller.planning.bases import CANDIDATES
 from cas.store.studies import open_studies
 
 RESULTS = Path(__file__).parents[1] / "build" / "campaign" / machine.kind()

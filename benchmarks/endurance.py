@@ -18,9 +18,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psutil
+from cas.controller.strategies.coordinate import Coordinate
 
 import cas
-from cas.controller.strategies.coordinate import Coordinate
 from cas.records import Rounds
 from cas.store.studies import open_studies
 

@@ -26,7 +26,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 sys.path += [str(Path(__file__).parents[1] / name) for name in ("search_spaces", "workers")]
 
 from benchmarks import stock
-from cas.controller.recipe import make_recipe, plain_architecture
+from cas.controller.planning.recipe import make_recipe, plain_architecture
 from cas.data.lexicon import Conventions
 from cas.data.tokens import SPAN, Tokens
 from cas.model.backbones.published import Published

@@ -1,4 +1,4 @@
-"""Record the learning curves that the search takes its priors from. It takes hours, and resumes.
+"""Record the learning curves that the policy and the start rest on. It takes hours, and resumes.
 
     python -m benchmarks.record [PATTERN ...]     record what is missing, as 'bert-tiny/*'
     python -m benchmarks.record --write           add them to cas/controller/curves.json
@@ -20,9 +20,14 @@ from random import Random
 from typing import NamedTuple
 
 from benchmarks.corpora import data_flag
+from benchmarks.recorded import TABLE, Record, Run, move_kind
 from cas.controller.budget import Budget, Meter
-from cas.controller.priors import TABLE, Record, Run
-from cas.controller.recipe import make_recipe, plain_architecture, useful_tokens, usual_dropout
+from cas.controller.planning.recipe import (
+    make_recipe,
+    plain_architecture,
+    useful_tokens,
+    usual_dropout,
+)
 from cas.data.tokens import open_tokens
 from cas.model.checkpoint import read_checkpoint
 from cas.model.model import LanguageModel
@@ -33,7 +38,6 @@ from cas.run.manage import settings_for
 from cas.run.preparation import prepare
 from cas.schemas import StudyRequest
 from cas.values import to_json
-from cas_spaces.architecture import move_kind
 from cas_spaces.coordinates import COORDINATES
 from cas_workers.jobs import AverageJob, TrainJob, UntunedJob
 from cas_workers.training.finishing import finish
@@ -110,7 +114,7 @@ def record(setting, scratch):
     def run_of(job, architecture, runs=1):
         curve, saved = done(job).progress.curve, read_checkpoint(job.checkpoint)
         model = LanguageModel(saved.spec, set_up(inputs, "auto", 1), saved.weights)
-        blended = next(finish(model, train, valid, valid, words=words)).figures.valid
+        blended = finish(model, train, valid, valid, words=words, public_text=True).figures.valid
         points = tuple((point.tokens, round(point.nats_per_word, 4)) for point in curve)
         nats = round(blended.nats_per_word, 4)
         return Run(architecture=architecture, curve=points, blended=nats, runs=runs)
@@ -122,7 +126,7 @@ def record(setting, scratch):
             snapshot=scratch / f"{name}.snapshot",
             architecture=architecture,
             recipe=recipe,
-            schedule=Schedule(steps=int(tokens / recipe.batch_tokens), decays=True, checks=checks),
+            schedule=Schedule(steps=int(tokens / recipe.batch_tokens), checks=checks),
             seed=0,
             shuffle=shuffle,
             sample_words=words,

@@ -3,7 +3,8 @@
     python -m benchmarks.replay [--seeds 20] [--noise 0.2]
     python -m benchmarks.replay --mission
 
-The record that stands for the truth is hidden from the priors. What it does not hold is modelled:
+The start and the policy were set from these same records, so the replay shows how a budget is
+spent, and not what new text would gain. What a record does not hold is modelled:
 gains of different coordinates add up, a number's gain is the parabola through its recorded moves,
 an unrecorded move loses 1%, and a move's gain does not depend on the length of training.
 """
@@ -11,21 +12,19 @@ an unrecorded move loses 1%, and a move's gain does not depend on the length of 
 import argparse
 import math
 from collections import defaultdict
-from contextlib import contextmanager
 from dataclasses import replace
 from random import Random
 from statistics import fmean, stdev
-from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks.recorded import move_kind, records
 from benchmarks.simulation import Simulation
-from cas.controller import priors
 from cas.controller.budget import format_seconds
 from cas.controller.costs import Cost
-from cas.controller.recipe import make_recipe, plain_architecture, usual_dropout
+from cas.controller.planning.recipe import make_recipe, plain_architecture, usual_dropout
 from cas.records import BlendCost, Workload
-from cas_spaces.architecture import Traits, move_kind, train_flags
+from cas_spaces.architecture import Traits, train_flags
 from cas_spaces.coordinates import COORDINATES
 
 UNRECORDED_GAIN, LEAST_CURVATURE = -0.01, 0.002
@@ -104,21 +103,11 @@ class Replay(Simulation):
         return (up - down) / 2 * steps - bend * steps**2
 
 
-@contextmanager
-def hidden(record):
-    others = [(each, each.gains()) for each in priors.records() if each is not record]
-    with (
-        patch.object(priors, "_gains", return_value=others),
-        patch.object(priors, "records", return_value=[each for each, _ in others]),
-    ):
-        yield
-
-
 def compare(seeds, noise):
     print("| Corpus | Seconds |", " | ".join(f"`{name}`" for name in STRATEGIES), "|")
     print("|---" * (2 + len(STRATEGIES)) + "|")
     for corpus, seconds in CASES:
-        own = [r for r in priors.records() if (r.base, r.corpus) == ("bert-tiny", corpus)]
+        own = [r for r in records() if (r.base, r.corpus) == ("bert-tiny", corpus)]
         record = min(own, key=lambda r: abs(math.log(r.reference.tokens / seconds / 15_000)))
         workload = bert("bert-tiny", 2, 128, record.corpus_tokens, 25_000, 25_000)
 
@@ -127,18 +116,17 @@ def compare(seeds, noise):
             replay.play()
             return replay.truth[replay.best.number]
 
-        with hidden(record):
-            starts = [final("start", seed) for seed in range(seeds)]
-            cells = []
-            for strategy in STRATEGIES:
-                gains = [-math.expm1(final(strategy, s) - start) for s, start in enumerate(starts)]
-                cells.append(f"{fmean(gains):+.1%} ({min(gains):+.1%})")
+        starts = [final("start", seed) for seed in range(seeds)]
+        cells = []
+        for strategy in STRATEGIES:
+            gains = [-math.expm1(final(strategy, s) - start) for s, start in enumerate(starts)]
+            cells.append(f"{fmean(gains):+.1%} ({min(gains):+.1%})")
         print(f"| {corpus} | {seconds} |", " | ".join(cells), "|", flush=True)
 
 
 def mission(noise):
     """`cas search --base bert-large --budget 0.5gpu-days`, at the H200's measured speed."""
-    record = max((r for r in priors.records() if r.averages), key=lambda r: r.parameters)
+    record = max((r for r in records() if r.averages), key=lambda r: r.parameters)
     print(f"The curves are those of {record.base} on {record.corpus}, read by epochs.")
     # Scoring is unmeasured there. In float32, it is put at the plain float32 loop's speed, times 3.
     workload = bert("bert-large", 24, 1024, 1_010_000, 102_371, 3 * 22_288, gpu=True)
@@ -156,7 +144,7 @@ def mission(noise):
             print(f"  {what}: {len(each)} trials, {format_seconds(sum(each))}")
         kept = [t.proposal.move for t in trials if t.verdict.kept and t.proposal.coordinate]
         best, gain = replay.best, replay.truth[0] - replay.truth[replay.best.number]
-        print(f"  unspent: {format_seconds(replay.seconds_left - replay.finish_seconds)}")
+        print(f"  unspent: {format_seconds(replay.seconds_left - replay.evaluation_seconds)}")
         print(f"  kept: {'; '.join(kept)}\n  winner: {best.proposal.move}")
         print(
             f"  {train_flags(best.architecture)}\n  gain on the first run: {-math.expm1(-gain):.1%}"

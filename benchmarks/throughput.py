@@ -15,7 +15,7 @@ from statistics import median
 import torch
 
 from benchmarks import stock
-from cas.controller.recipe import make_recipe, plain_architecture
+from cas.controller.planning.recipe import make_recipe, plain_architecture
 from cas.data.tokens import open_tokens
 from cas.pretrained.weights import base_traits
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec

@@ -1,7 +1,7 @@
 """Studies, trials and their figures, as the plain values that every layer speaks of."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +13,6 @@ from cas_spaces.coordinates.target import Format
 from cas_spaces.space import Space
 
 _MAX_EXPONENT = 700
-OVERFIT_NATS = 0.01
 MAX_NAME_LENGTH = 100
 
 
@@ -73,35 +72,29 @@ def perplexity(nats_per_unit: float) -> float:
 
 
 def students_t(draws: int) -> float:
-    """For a 95% interval, to within a few percent from five draws up."""
-    return 1.96 + 2.8 / max(1, draws - 1)
+    """For a 95% interval. From five draws up, an approximation that is within 4%."""
+    return {2: 12.71, 3: 4.30, 4: 3.18}.get(draws, 1.96 + 2.8 / max(1, draws - 1))
 
 
 TrialState = Literal["waiting", "running", "complete", "pruned", "failed"]
 """A waiting trial has not had a worker yet, or lost it when its study stopped."""
 
-DIVERGED = "Training diverged"
-OFF_PACE = "The machine's speed has changed"
-"""How the errors of such trials begin."""
+Ending = Literal["length", "deadline", "overfitting", "divergence", "error"]
+"""Why a run ended: `length` if it took all its steps, and `deadline` if time ran out first."""
 
 Stage = Literal["opening", "warm-up", "round", "final", "rerun", "average"]
-"""An opening is a from-base round: its trials start from the pretrained weights."""
+"""An `opening` is a race of bases, and a `round` tries moves in short runs. A `rerun` is a full run
+after the `final` one. Only studies of formats 1 to 4 have a `warm-up`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Schedule:
-    """Training ends at the first of `seconds`, `steps` and the end of the budget."""
+    """The learning rate warms up, then falls to zero at the last step or at the deadline."""
 
-    seconds: float | None = None
-    """Of training alone, without evaluation and checkpoints."""
-    steps: int | None = None
-    decays: bool = False
-    """Whether the learning rate falls to zero over the trial.
-
-    A trial that decays keeps its best weights. Any other keeps its last, with optimiser state.
-    """
+    steps: int
     checks: int = 1
-    """How often the validation sample is scored, the last time at the end."""
+    """How often the validation sample is scored, the last time at the end. The best check's
+    weights are the ones kept."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -114,16 +107,21 @@ class Proposal:
     move: str
     architecture: Architecture
     parent: int | None = None
-    """The trial that the move was made from, or that a whole run may be averaged with."""
+    """The trial that the move was made from."""
     inherits: bool = False
     """Whether training goes on from the parent's weights, or starts from the base's."""
     control: int | None = None
     """The trial that this one has to beat."""
     schedule: Schedule
     shuffle: int = 0
-    """Runs that differ in this read the text in another order, from the same first weights."""
+    """Not 0 for a repeat, which reads the text in another order, from the same first weights."""
     averages: tuple[tuple[int, int], ...] = ()
     """In place of training: trials whose weights are averaged, each with the runs that it holds."""
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it only serves to choose the final run's architecture."""
+        return self.stage in ("opening", "round") and not self.inherits
 
     @property
     def runs(self) -> int:
@@ -133,8 +131,8 @@ class Proposal:
     @property
     def needs(self) -> set[int]:
         """The trials whose checkpoints must be kept for it."""
-        parent = [] if self.parent is None else [self.parent]
-        return {*parent, *(number for number, _ in self.averages)}
+        inherited = [self.parent] if self.inherits and self.parent is not None else []
+        return {*inherited, *(number for number, _ in self.averages)}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -165,15 +163,9 @@ class Progress:
     device_seconds: float = 0.0
     peak_memory_bytes: int = 0
     trainable_parameters: int = 0
-    token_seconds: float = 0.0
-    """To score a token in float32, as last timed. 0 if it has not been."""
     curve: tuple[Point, ...] = ()
     metrics: Metrics | None = None
     """Of the weights that the trial keeps, on the validation sample."""
-
-    @property
-    def has_overfitted(self) -> bool:
-        return self.curve[-1].nats_per_word > self.kept_point.nats_per_word + OVERFIT_NATS
 
     @property
     def kept_point(self) -> Point:
@@ -195,9 +187,8 @@ class Gain:
 class Verdict:
     kept: bool
     measured: Gain | None = None
-    """At the end of the trial."""
     projected: Gain | None = None
-    """At the end of the budget. Where there is one, this decides."""
+    """Only in studies of formats 1 to 4, which carried a gain on to the end of the budget."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -207,6 +198,7 @@ class Trial:
     proposal: Proposal
     seed: int
     progress: Progress = Progress()
+    ending: Ending | None = None
     error: str | None = None
     verdict: Verdict | None = None
     """Given once the whole round has finished."""
@@ -226,8 +218,13 @@ class Trial:
         return self.state != "pruned" or bool(self.progress.steps or self.progress.curve)
 
     @property
-    def is_off_pace(self) -> bool:
-        return (self.error or "").startswith(OFF_PACE)
+    def is_kept(self) -> bool:
+        return self.verdict is not None and self.verdict.kept
+
+    @property
+    def tokens_trained(self) -> int:
+        """Up to its last check, with those of any weights that it went on from."""
+        return self.progress.curve[-1].tokens
 
     @property
     def word_perplexity(self) -> float | None:
@@ -356,7 +353,7 @@ class Workload:
     """Validation and test together."""
     old_text_tokens: int = 0
     """Scored by the earlier model and by the winner, together."""
-    valid_words: int | None = None
+    valid_words: int
     tokens_per_word: float
     classes: int
     """How many ids the head scores one by one."""
@@ -369,15 +366,6 @@ class Workload:
     blend: BlendCost | None = None
     """None if the winner gets no blend."""
 
-    def slowed(self, scoring: float, training: float = 1) -> "Workload":
-        """With each taking so many times as long."""
-        return replace(
-            self,
-            training_speed=self.training_speed / training,
-            scoring_speed=self.scoring_speed / scoring,
-            blend=self.blend and BlendCost(*(scoring * seconds for seconds in self.blend)),
-        )
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recipe:
@@ -386,11 +374,11 @@ class Recipe:
     window: int
     stride: int
     batch_tokens: int
-    interleaved_streams: int = field(default=1, metadata={"alias": "strands"})
+    interleaved_streams: int = 1
     """How many sets of passages take turns, each with RNN state and memory of its own."""
     warmup_steps: int = 1
     weight_decay: float = 0.0
-    l2sp_rate: float = field(default=0.0, metadata={"alias": "tether"})
+    l2sp_rate: float = 0.0
     """Per epoch, at which pretrained matrices decay towards where they began."""
     sampled_classes: int = 0
     """How many of the head's classes a training step scores, or 0 for all."""
@@ -400,36 +388,11 @@ class Recipe:
     """Whether the blocks are compiled for training."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Allowance:
-    """What there is to spend once the workers have started."""
-
-    alone_seconds: float
-    """Wall time if one worker runs."""
-    together_seconds: float
-    """Wall time if all of them do."""
-    workers: int = 1
-    steps: int | None = None
-    """Steps in a slice. If given, nothing in the plan depends on a clock."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Rounds:
-    """A strategy's part of the plan: the coordinates that get a round, in order."""
-
-    from_base: tuple[str, ...] = field(default=(), metadata={"alias": "openings"})
-    """Decided from the pretrained weights, before the rest."""
-    warmup_seconds: float = 0.0
-    later: tuple[str, ...] = field(default=(), metadata={"alias": "rounds"})
-    candidates: int = 1
-    """In each round, the control included."""
-    slice_seconds: float = 0.0
-    slice_steps: int | None = None
-    """If given, candidates are compared at equal tokens, and `slice_seconds` is an estimate."""
-    whole_runs: bool = False
-    """Whether time is expected to be left for them."""
-    final_slices: int = 4
-    """With `--steps`, final training is this many slices long."""
+@dataclass(frozen=True, slots=True)
+class Budget:
+    seconds: float
+    kind: Literal["wall", "device"] = "wall"
+    """Device time is summed over the devices held, idle or not."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -437,54 +400,54 @@ class BasePlan:
     workload: Workload
     recipe: Recipe
     start: Architecture
+    schedule: Schedule
+    """Of the final run."""
     tokens: int
     """How many the winner is expected to have trained on by the end."""
     useful_tokens: int
-    training_seconds: float = 0.0
-    """How long it could train for. 0 with `--steps`, where no clock counts."""
-    rounds: Rounds = field(default=Rounds(), metadata={"alias": "shape"})
+    """Past these, training only learns the corpus by heart."""
+    short_runs: int = 0
+    """At most, for trying moves before the final run."""
+    short_steps: int = 0
+    """In each of those, and in a race."""
 
     @property
     def traits(self) -> Traits:
         return self.workload.traits
 
     @property
-    def saturated(self) -> bool:
-        """Whether the corpus, and not the budget, ends training: then speed earns nothing."""
+    def is_text_limited(self) -> bool:
+        """Whether the corpus, and not the budget, ends the final run."""
         return self.tokens >= self.useful_tokens
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
-    """For one leg of a study. More budget, or a change in the machine's speed, starts another."""
+    """How a budget is spent. Only more budget changes it."""
 
-    bases: tuple[BasePlan, ...] = field(metadata={"alias": "tracks"})
-    allowance: Allowance
+    bases: tuple[BasePlan, ...]
+    budget: Budget
+    seconds: float
+    """Of the budget, that were left when the plan was made."""
+    workers: int
+    steps: int | None
+    """As `--steps` gave them. The clock then only stops the study, and decides nothing else."""
+    searches: bool
+    """Whether its strategy tries moves, given the time."""
     sample_words: int
-    race_seconds: float = 0.0
-    """What each base gets, where there are several."""
+    """Of the validation split, on which trials are compared."""
     first_trial: int = 0
-    origin: int | None = None
-    """The trial of an earlier leg whose weights this one goes on from."""
-    used_up: bool = False
-    """Whether an earlier leg has trained for as long as this text is worth."""
-    promised_tokens: int = 0
-    """What the first plan for this budget foretold, whatever the speed since. 0 if bases race."""
+    """Those before it were of an earlier plan."""
+    is_exhausted: bool = False
+    """Whether they have trained for as long as the text is worth."""
 
     @property
     def in_play(self) -> tuple[BasePlan, ...]:
-        """Bases race only in the first leg."""
+        """Bases race only under the first plan."""
         return self.bases[:1] if self.first_trial else self.bases
 
     def of(self, architecture: Architecture) -> BasePlan:
         return next(base for base in self.bases if base.start.source == architecture.source)
-
-    def slice(self, seconds: float, steps: int | None = None, decays: bool = False) -> Schedule:
-        steps = self.allowance.steps or steps
-        checks = 1 if decays or steps == 1 else 2
-        return Schedule(
-            seconds=None if steps else seconds, steps=steps, decays=decays, checks=checks
-        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -575,6 +538,10 @@ class Study:
     plan: Plan | None
     best: Best | None
     warnings: tuple[str, ...] | None = None
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.total_seconds, self.budget_kind)
 
     @property
     def active(self) -> bool:

@@ -12,14 +12,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema, model_validator
 
 from cas import records
-from cas.controller import comparing
-from cas.controller.bases import AUTO
-from cas.controller.budget import format_seconds, parse_budget
-from cas.controller.comparing import seed_name
-from cas.controller.costs import cost, planned_tokens
-from cas.controller.explaining import Cause, reason, steps_to
-from cas.controller.limits import front, parse_limits
-from cas.controller.strategies import strategy_named
+from cas.controller.budget import format_budget, parse_budget
+from cas.controller.costs import cost
+from cas.controller.planning.bases import AUTO
+from cas.controller.planning.evaluation import final_evaluation
+from cas.controller.planning.limits import front, parse_limits
+from cas.controller.reporting import comparing
+from cas.controller.reporting.comparing import seed_name
+from cas.controller.reporting.gains import Cause, reason, steps_to
+from cas.controller.reporting.outline import outline
+from cas.controller.search.strategies import strategy_named
 from cas.data.sources import DataSpec
 from cas.data.text import Layout, Unit
 from cas.errors import InputError, about
@@ -278,6 +280,8 @@ class Trial(View):
     latency_seconds: Figure | None
     size_bytes: int | None
     """These two are of its network alone, and are measured only under a limit."""
+    ending: records.Ending | None
+    """Why its run ended."""
     error: str | None
     command: str
     """Trains this architecture on the study's text, with the study's budget. REST alone has it."""
@@ -310,10 +314,7 @@ def _study_flags(study: records.Study) -> str:
     words += ["--keep-whitespace"] * data.keep_whitespace
     words += [] if study.settings.blend else ["--blend", "none"]
     words += ["--public-text"] * (study.settings.public_text and not data.is_named)
-    hours = f"{study.total_seconds / 3600:.6f}".rstrip("0").rstrip(".")
-    is_wall = study.budget_kind == "wall"
-    budget = format_seconds(study.total_seconds) if is_wall else f"{hours}gpu-hours"
-    return shlex.join([*words, "--budget", budget])
+    return shlex.join([*words, "--budget", format_budget(study.budget)])
 
 
 class Figures(View):
@@ -585,55 +586,47 @@ class BasePlan(View):
     """What a base gets, if it wins any race."""
 
     architecture: Architecture
+    search: str
+    """What will be tried, in words. If nothing, why not, and what budget it would take."""
+    short_runs: int
+    short_steps: int
     tokens_per_second: float
-    rounds: list[str]
-    candidates: int
-    slice_seconds: float
     tokens: int
+    """That the winner is expected to train on."""
     epochs: float
-    saturated: bool
-    whole_runs: bool
-    """Whether the search goes on after training, with runs of the same length."""
     window: int
     stride: int
     batch_tokens: int
-    full_evaluation: bool
+    evaluation_words: int | None
+    """Of each held-out split that the winner is scored on, if not all."""
     memory_bytes: int
     """Of one worker."""
     disk_bytes: int
 
     @classmethod
     def of(cls, base: records.BasePlan, plan: records.Plan) -> Self:
-        rounds, price = base.rounds, cost(base)
-        tokens = planned_tokens(plan, base)
-        if steps := plan.allowance.steps:
-            slices = bool(rounds.from_base) + len(rounds.later) + rounds.final_slices
-            tokens = slices * steps * base.recipe.batch_tokens
-        # A round's candidates, their parent, a snapshot, and the file being written.
-        checkpoints = 3 + (rounds.candidates if rounds.later else 0)
+        price = cost(base)
+        # The best weights, the file being written, and each worker's checkpoint and snapshot.
+        files = 1 + 2 * (plan.workers if plan.searches else 1)
         return cls(
-            **_fields(cls, rounds) | _fields(cls, base.recipe),
+            **_fields(cls, base) | _fields(cls, base.recipe),
             architecture=base.start,
+            search=outline(plan, base),
             tokens_per_second=1 / price.training_seconds(1),
-            rounds=[*rounds.from_base, *rounds.later],
-            tokens=tokens,
-            epochs=tokens / base.workload.train_tokens,
-            saturated=base.saturated,
-            full_evaluation=price.scores_in_full(plan.allowance.alone_seconds),
+            epochs=base.tokens / base.workload.train_tokens,
+            evaluation_words=final_evaluation(base, plan.seconds, plan.sample_words).words,
             memory_bytes=price.memory_bytes,
-            disk_bytes=checkpoints * price.checkpoint_bytes,
+            disk_bytes=files * price.snapshot_bytes,
         )
 
 
 class Plan(View):
-    """Where bases race, each figure is the largest of theirs."""
+    """Where bases race, each number is the largest of theirs."""
 
     device: str
     workers: int
     steps: int | None
     sample_words: int
-    race_seconds: float
-    rounds: int
     tokens: int
     memory_bytes: int
     disk_bytes: int
@@ -643,11 +636,10 @@ class Plan(View):
     def of(cls, plan: records.Plan) -> Self:
         bases = [BasePlan.of(base, plan) for base in plan.in_play]
         return cls(
-            **_fields(cls, plan.allowance),
+            workers=plan.workers,
+            steps=plan.steps,
             device="cuda" if plan.bases[0].workload.gpu else "cpu",
             sample_words=plan.sample_words,
-            race_seconds=plan.race_seconds,
-            rounds=max(len(base.rounds) for base in bases),
             tokens=max(base.tokens for base in bases),
             memory_bytes=max(base.memory_bytes for base in bases),
             disk_bytes=max(base.disk_bytes for base in bases),

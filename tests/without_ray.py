@@ -34,6 +34,9 @@ class InThread(Executor):
         except Exception as error:
             link.send(error)
 
+    def become(self, kind):
+        pass
+
     def _descendants(self):
         return set()
 
@@ -52,15 +55,15 @@ def in_this_process():
 @contextmanager
 def stopping_after(count):
     """The search is asked to stop once `count` trials have finished, before it starts another."""
-    take = Driver._take
+    start = Driver._start
 
-    def take_or_stop(driver):
+    def start_or_stop(driver, *more):
         if sum(trial.finished for trial in driver._log.trials) < count:
-            return take(driver)
-        driver._supervisor.stops = 1
-        return None
+            start(driver, *more)
+        else:
+            driver._supervisor.stops = 1
 
-    with patch.object(Driver, "_take", take_or_stop):
+    with patch.object(Driver, "_start", start_or_stop):
         yield
 
 

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from cas.controller.bases import AUTO
+from cas.controller.planning.bases import AUTO
 from cas.data.catalogue import NAMED
 from cas.data.reading.formats import FORMATS
 from cas.data.reading.source import format_suffix

@@ -15,8 +15,8 @@ from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 from pydantic import Field
 
 from cas import schemas
-from cas.controller.limits import front
-from cas.controller.strategies import STRATEGIES
+from cas.controller.planning.limits import front
+from cas.controller.search.strategies import STRATEGIES
 from cas.data.catalogue import NAMED
 from cas.files import cache_folder
 from cas.records import Study

@@ -9,7 +9,7 @@ from rich.text import Text
 from cas import schemas
 from cas.cli.output import errors
 from cas.controller.budget import format_seconds
-from cas.controller.limits import format_serving
+from cas.controller.planning.limits import format_serving
 from cas.data.summary import Summary
 from cas.records import Serving, perplexity
 from cas_spaces.architecture import Architecture, cells, train_flags
@@ -22,7 +22,6 @@ _GLYPHS = {
     "lstm": ("L", "L", "bold magenta"),
     "gru": ("G", "G", "bold magenta"),
 }
-_NO_ROUNDS = "no rounds: all of the budget goes to training"
 _STATES = {"running": "cyan", "failed": "red", "pruned": "dim", "waiting": "dim"}
 
 
@@ -42,8 +41,18 @@ def strip(architecture: Architecture) -> Text:
 
 
 def legend() -> Text:
-    parts = (part for cell in _GLYPHS for part in (_glyph(cell), (f" {cell}  ", "dim")))
-    return Text.assemble(*parts)
+    parts = (part for cell in _GLYPHS for part in (_glyph(cell), (f" {_named(cell)}, ", "dim")))
+    readouts = (
+        "from input to output. The shift readout predicts from the last token, and the query "
+        "readout from a [MASK] after it."
+    )
+    return Text.assemble(*parts, (readouts, "dim"))
+
+
+def _named(cell: str) -> str:
+    return {"trained": "trained block", "frozen": "frozen block"}.get(cell) or (
+        cell if "embeddings" in cell else cell.upper()
+    )
 
 
 def number(value: float | None) -> str:
@@ -107,33 +116,27 @@ def plan_table(plan: schemas.Plan) -> Table:
     needs = f"{_size(plan.memory_bytes)} of memory each, {_size(plan.disk_bytes)} of disk"
     rows: list[tuple[str, str | Text]] = [("Plan", f"{workers}; about {needs}")]
     if len(plan.bases) > 1:
-        each = f"{plan.steps} steps" if plan.steps else format_seconds(plan.race_seconds)
-        rows.append(("Race", f"{each} for each base; the winner goes on as follows"))
+        rows.append(("Race", "A short run for each base. The best goes on as follows."))
     for base in plan.bases:
         rows += _base_rows(base, plan)
-    return _pairs(rows)
+    return _pairs([*rows, ("Key", legend())])
 
 
 def _base_rows(base: schemas.BasePlan, plan: schemas.Plan) -> list[tuple[str, str | Text]]:
-    start = base.architecture
-    length = f"{plan.steps} steps" if plan.steps else format_seconds(base.slice_seconds)
-    rounds = f"{_counted(len(base.rounds), 'round')} of slices of {length}: "
-    rounds += ", ".join(dict.fromkeys(base.rounds))
+    start, words = base.architecture, base.evaluation_words
     recipe = f"learning rate {start.learning_rate:g}, dropout {start.dropout:g}"
-    if not base.rounds:
-        rounds = "whole runs, then their average" if base.whole_runs else _NO_ROUNDS
     training = (
-        f"about {base.tokens:,} tokens ({base.epochs:.2f} epochs) at "
-        f"{base.tokens_per_second:,.0f} tokens/s, in batches of {base.batch_tokens:,}"
+        f"About {base.tokens:,} tokens ({base.epochs:.2f} epochs) at "
+        f"{base.tokens_per_second:,.0f} tokens/s, in batches of {base.batch_tokens:,}."
     )
+    scored = f"{words:,} words of each held-out split" if words else "both held-out splits, whole"
     scoring = (
-        f"window {base.window}, stride {base.stride}; trials on up to "
-        f"{plan.sample_words:,} words; the winner "
-        + ("in full" if base.full_evaluation else "on a part, as all would take too long")
+        f"Windows of {base.window} tokens, one every {base.stride}. Trials are compared on up to "
+        f"{plan.sample_words:,} validation words. The winner is scored on {scored}."
     )
     return [
         ("Start", Text.assemble(f"{Path(start.base).name}  ", strip(start), f"  {recipe}")),
-        ("Search", rounds),
+        ("Search", base.search),
         ("Training", training),
         ("Scoring", scoring),
     ]

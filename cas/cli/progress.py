@@ -65,7 +65,6 @@ class Display(Observer):
         errors.print(
             Text.assemble(("Study     ", "bold"), study.name, ("  (Ctrl-C stops it)", "dim"))
         )
-        errors.print(drawing.legend(), soft_wrap=True)
 
     def trials(self, trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> None:
         self._print_finished(trials)

@@ -4,11 +4,11 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
 from cas import clock
 from cas.errors import InputError
+from cas.records import Budget
 
 _SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -18,13 +18,6 @@ _SECONDS = {
 }
 _BUDGET = re.compile(r"(\d{1,12}(?:\.\d{0,12})?|\.\d{1,12}) ?(gpu[- ]?)?([a-z]+)", re.ASCII)
 _MAX_SECONDS = 3650 * 86400
-
-
-@dataclass(frozen=True, slots=True)
-class Budget:
-    seconds: float
-    kind: Literal["wall", "device"] = "wall"
-    """Device time is summed over the devices held, idle or not."""
 
 
 def parse_budget(text: str) -> Budget:
@@ -48,6 +41,27 @@ def format_seconds(seconds: float) -> str:
     return f"{value:.1f}".removesuffix(".0") + unit
 
 
+def format_budget(budget: Budget) -> str:
+    """The inverse of `parse_budget`."""
+    if budget.kind == "wall":
+        return format_seconds(budget.seconds)
+    return f"{budget.seconds / 3600:.4f}".rstrip("0").rstrip(".") + "gpu-hours"
+
+
+class TimeLeft(NamedTuple):
+    """Wall time. Under a device budget, it is less the more workers run."""
+
+    alone_seconds: float
+    together_seconds: float
+    workers: int = 1
+
+    def less(self, seconds: float) -> "TimeLeft":
+        """After one worker has had so much. A moment is always left."""
+        alone = max(1e-3, self.alone_seconds - seconds)
+        together = alone * self.together_seconds / self.alone_seconds
+        return TimeLeft(alone, together, self.workers)
+
+
 class Meter:
     """Counts from `already_seconds` upwards, faster when more devices are held."""
 
@@ -68,10 +82,15 @@ class Meter:
         with self._lock:
             return self._spent + (self._now() - self._since) * self._rate(self._devices)
 
-    def wall_seconds_left(self, devices: int | None = None, aside_seconds: float = 0) -> float:
-        """If `devices` were held from now on, and then one alone for `aside_seconds`."""
-        left = self.budget.seconds - self.reserved_seconds - self.spent_seconds - aside_seconds
-        return left / max(1, self._rate(devices or self._devices))
+    def wall_seconds_left(self, devices: int = 1) -> float:
+        """If `devices` were held from now on."""
+        left = self.budget.seconds - self.reserved_seconds - self.spent_seconds
+        return left / max(1, self._rate(devices))
+
+    def time_left(self, devices: int, workers: int) -> TimeLeft:
+        """Where `workers` that run together are charged as `devices`."""
+        alone, together = (max(1e-3, self.wall_seconds_left(count)) for count in (1, devices))
+        return TimeLeft(alone, together, workers)
 
     def hold(self, devices: int, group: int | None = None) -> None:
         """From now on, each counts as a `group` of so many, which stay held through every job."""

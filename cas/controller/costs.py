@@ -1,31 +1,26 @@
-"""What an architecture costs in time, memory and disk, worked out from its footprint."""
+"""The cost model: an architecture's time, memory and disk, from its shape and measured speeds."""
 
 import math
-from bisect import bisect
-from dataclasses import dataclass
 
 from cas.errors import InputError
-from cas.records import BasePlan, Plan, Recipe, Workload
+from cas.records import BasePlan, Recipe, Workload
 from cas_spaces.architecture import Architecture, Traits
 
-SHUTDOWN_SECONDS = 1.0
-
 _RUNTIME_BYTES = 700_000_000
+"""Measured: a worker that has imported torch and trains a tiny model."""
 _DISK_BYTES_PER_SECOND = 5e8
-_DISPATCH_SECONDS = 0.4
-_LEAST_PATIENCE_SECONDS = 30
-_FINISH_MARGIN = 1.15
-_CORE_SPEED, _LATENCY_TOKENS, _ROUNDING_WORK = 3e10, 4 * 32, 1200
 _EXCHANGE_BYTES_PER_SECOND = {True: 2e10, False: 1e9}
-"""Assumed, not measured: PCIe within one machine, and 10 Gbit/s between machines."""
-_GROUP_START_SECONDS, _WORTH_A_GROUP = 60, 1.3
-_COMPILING_SECONDS = 300
-"""How long compiling may go on with no sign of progress."""
-_UNTUNED_SHARE = 0.02
-_COUNTING_SHARE = 0.1
-"""Of the budget, at most, for counting n-grams."""
+"""Assumed: a SATA disk, PCIe within one machine, and 10 Gbit/s between machines."""
+_CORE_SPEED = 3e10
+"""Multiply-adds a second on one AVX2 core, where the winner is quantised and timed."""
+_QUANTISING_WORK, _LATENCY_TOKENS = 1200, 4 * 32
+"""Multiply-adds for each weight, and the tokens that are scored to take a latency."""
+_HANDOVER_SECONDS = 0.4
+"""Measured: from the end of one job to the first step of the next."""
 _FITTED_WORDS = 60_000
 """About as many as a blend is fitted on. On fewer, the time goes nearly as their square root."""
+_SILENT_SECONDS, _COMPILING_SECONDS = 30, 300
+"""How long a sound worker may show no progress: in any case, and while it compiles."""
 
 
 class Cost:
@@ -34,7 +29,7 @@ class Cost:
     def __init__(self, workload: Workload, recipe: Recipe, architecture: Architecture) -> None:
         self._workload, self._recipe, self._traits = workload, recipe, workload.traits
         self._footprint = footprint = workload.traits.footprint(architecture)
-        self._is_rounded = architecture.precision != "float32"
+        self._is_quantised = architecture.precision != "float32"
         keys = recipe.window + 2 * footprint.memory_tokens
         self._block_work = self._traits.block_parameters + 2 * keys * self._traits.width
 
@@ -63,98 +58,66 @@ class Cost:
     def training_seconds(self, tokens: float) -> float:
         return tokens * self.training_work / self._workload.training_speed
 
-    def scoring_seconds(self, tokens: float) -> float:
+    def scoring_seconds(self, words: float) -> float:
+        tokens = words * self._workload.tokens_per_word
         return tokens * self.scoring_work / self._workload.scoring_speed
 
     @property
     def step_seconds(self) -> float:
         return self.training_seconds(self._recipe.batch_tokens)
 
-    def check_seconds(self, sample_words: int) -> float:
-        """To score the validation sample and write a checkpoint."""
-        tokens = min(sample_words * self._workload.tokens_per_word, self._workload.held_out_tokens)
-        saving = self.checkpoint_bytes / _DISK_BYTES_PER_SECOND
-        return self.scoring_seconds(tokens) + saving + _DISPATCH_SECONDS
-
-    def averaging_seconds(self, sample_words: int, runs: int) -> float:
-        """To add so many runs to an average. Each file is read for its checksum, and again."""
-        reading = 2 * (1 + runs) * 4 * self.trainable_parameters / _DISK_BYTES_PER_SECOND
-        return reading + self.check_seconds(sample_words)
+    def parallel_speedup(self, gpus: int, one_machine: bool) -> float:
+        """Of a step whose rows are divided among `gpus`, which then exchange their gradients."""
+        rows = self._recipe.batch_tokens // self._recipe.window
+        exchange = 8 * self.trainable_parameters / _EXCHANGE_BYTES_PER_SECOND[one_machine]
+        return self.step_seconds / (self.step_seconds * math.ceil(rows / gpus) / rows + exchange)
 
     @property
-    def patience_seconds(self) -> float:
-        """Far longer than a step, or than reading or writing the weights on a slow disk."""
-        weights = max(4 * self._traits.parameters, self.checkpoint_bytes)
-        least = _LEAST_PATIENCE_SECONDS + _COMPILING_SECONDS * self._recipe.compiled
-        return least + 30 * (self.step_seconds + weights / _DISK_BYTES_PER_SECOND)
+    def _checkpoint_seconds(self) -> float:
+        return 4 * self.trainable_parameters / _DISK_BYTES_PER_SECOND + _HANDOVER_SECONDS
 
-    def figures_seconds(self, words: float = math.inf) -> float:
-        """To score so much of both held-out splits, with any blend."""
+    def check_seconds(self, sample_words: int) -> float:
+        """To score the validation sample and write a checkpoint."""
+        words = min(sample_words, self._workload.valid_words)
+        return self.scoring_seconds(words) + self._checkpoint_seconds
+
+    def averaging_seconds(self, sample_words: int, runs: int) -> float:
+        """To add so many runs to an average, and check it."""
+        return (1 + runs) * self._checkpoint_seconds + self.check_seconds(sample_words)
+
+    def held_out_seconds(self, words: float = math.inf) -> float:
+        """To score so many words of both held-out splits, with any blend."""
         workload = self._workload
         tokens = min(2 * words * workload.tokens_per_word, workload.held_out_tokens)
         blending = tokens * workload.blend.token_seconds if workload.blend else 0
-        return self.scoring_seconds(tokens) + blending
+        return self.scoring_seconds(tokens / workload.tokens_per_word) + blending
 
-    def counting_seconds(self, budget_seconds: float) -> float:
-        blend = self._workload.blend
-        return min(blend.counting_seconds, _COUNTING_SHARE * budget_seconds) if blend else 0
-
-    def _fitting_seconds(self, words: float) -> float:
-        blend, most = self._workload.blend, min(self._workload.valid_words or 1, _FITTED_WORDS)
-        return blend.fitting_seconds * math.sqrt(min(1, words / most)) if blend else 0
-
-    def preparing_seconds(self, budget_seconds: float, words: float = math.inf) -> float:
-        """To load the winner, make its blend on so much validation text, and score any old text."""
-        loading = self.checkpoint_bytes / _DISK_BYTES_PER_SECOND + _DISPATCH_SECONDS
-        old_text = self.scoring_seconds(1.3 * self._workload.old_text_tokens)
-        return (
-            loading
-            + self.counting_seconds(budget_seconds)
-            + self._fitting_seconds(words)
-            + old_text
-            + self._weighing_seconds
-        )
-
-    @property
-    def _weighing_seconds(self) -> float:
-        """To round the winner and take its latency, which is done on one core of the CPU."""
-        table = self._traits.vocabulary_size * self._traits.width
-        rounding = _ROUNDING_WORK * (self._traits.parameters + table) * self._is_rounded
-        return (rounding + _LATENCY_TOKENS * self.scoring_work) / _CORE_SPEED
+    def finishing_seconds(self, words: float = math.inf) -> float:
+        """To load the winner, quantise and time it, and fit its blend on so many words."""
+        workload, traits = self._workload, self._traits
+        weights = traits.parameters + traits.vocabulary_size * traits.width
+        work = _QUANTISING_WORK * weights * self._is_quantised + _LATENCY_TOKENS * self.scoring_work
+        old_text = self.scoring_seconds(workload.old_text_tokens / workload.tokens_per_word)
+        seconds = self._checkpoint_seconds + work / _CORE_SPEED + old_text
+        if blend := workload.blend:
+            fitted_share = min(1, words / min(workload.valid_words, _FITTED_WORDS))
+            seconds += blend.counting_seconds + blend.fitting_seconds * math.sqrt(fitted_share)
+        return seconds
 
     def untuned_seconds(self, sample_words: int) -> float:
-        """To score the trials' sample with the base: its whole softmax, and any query stream."""
+        """To score the validation sample with the base: its whole softmax, and any query stream."""
         traits, workload = self._traits, self._workload
-        tokens = min(sample_words, workload.valid_words or sample_words) * workload.tokens_per_word
+        tokens = min(sample_words, workload.valid_words) * workload.tokens_per_word
         reads = self._recipe.window / self._recipe.stride + ("query" in traits.readouts)
         work = reads * traits.depth * self._block_work + traits.vocabulary_size * traits.width
         return tokens * work / workload.scoring_speed
 
-    def untuned_reserve(self, budget_seconds: float, sample_words: int) -> float:
-        """That figure explains the others, but is not worth much training."""
-        seconds = _FINISH_MARGIN * self.untuned_seconds(sample_words)
-        return seconds if seconds <= _UNTUNED_SHARE * budget_seconds else 0
-
-    def scores_in_full(self, budget_seconds: float) -> bool:
-        return self.figures_seconds() <= budget_seconds / 4
-
-    def finish_seconds(self, budget_seconds: float, sample_words: int) -> float:
-        """Set aside for the blend and the figures. A part is no smaller than the trials' sample."""
-        words = math.inf if self.scores_in_full(budget_seconds) else sample_words
-        preparing = self.preparing_seconds(budget_seconds, words)
-        preparing += self.untuned_reserve(budget_seconds, sample_words)
-        least = _FINISH_MARGIN * (preparing + self.figures_seconds(words))
-        # A part is cut to the time that is left, so only the least one needs a margin.
-        ample = preparing + budget_seconds / 10 if words < math.inf else 0
-        return max(least, ample) + SHUTDOWN_SECONDS
-
-    def part_words(self, seconds: float, budget_seconds: float) -> int:
-        """Of each held-out split: the most that a finish of `seconds` has comfortable time for."""
-
-        def needed(words: int) -> float:
-            return self.preparing_seconds(budget_seconds, words) + self.figures_seconds(words) / 0.9
-
-        return bisect(range(1, self._workload.held_out_tokens), seconds, key=needed)
+    @property
+    def patience_seconds(self) -> float:
+        """Far longer than a step, or than reading or writing the weights on a slow disk."""
+        weights = max(4 * self._traits.parameters, self.snapshot_bytes)
+        usual = 1 + self.step_seconds + weights / _DISK_BYTES_PER_SECOND
+        return _SILENT_SECONDS * usual + _COMPILING_SECONDS * self._recipe.compiled
 
     @property
     def trainable_parameters(self) -> int:
@@ -164,13 +127,13 @@ class Cost:
         return blocks + head + self._footprint.added_parameters
 
     @property
-    def checkpoint_bytes(self) -> int:
-        """Weights in 32 bits; two moments and the lead over the average in 16."""
+    def snapshot_bytes(self) -> int:
+        """Weights in 32 bits. Adam's moments and the distance from the moving average in 16."""
         return 10 * self.trainable_parameters
 
     @property
     def block_activation_bytes(self) -> int:
-        """What one block keeps for the backward pass."""
+        """What one block keeps for the backward pass, as `tests/training/test_memory.py` checks."""
         width, recipe, memory = self._traits.width, self._recipe, self._footprint.memory_tokens
         rows = recipe.batch_tokens * self._footprint.streams
         remembered = recipe.batch_tokens // recipe.window * memory
@@ -183,7 +146,7 @@ class Cost:
         # L2-SP keeps the first values of the head's rows.
         tables = (traits.vocabulary_size + self._workload.classes) * traits.width
         activations = self.block_activation_bytes * self._footprint.blocks
-        # Weights, gradients, two moments, the average, and a passing 16-bit copy or three.
+        # Weights, gradients, two moments, the moving average, and passing 16-bit copies.
         training = 24 * self.trainable_parameters
         weights = self._footprint.weight_bytes * traits.parameters + 4 * tables
         return _RUNTIME_BYTES + weights + activations + training
@@ -191,6 +154,11 @@ class Cost:
     @property
     def fits(self) -> bool:
         return self.memory_bytes < self._workload.device_memory_bytes
+
+
+def cost(base: BasePlan, architecture: Architecture | None = None) -> Cost:
+    """Of the base's start, unless another architecture is given."""
+    return Cost(base.workload, base.recipe, architecture or base.start)
 
 
 def check_room(traits: Traits, memory_bytes: int) -> None:
@@ -201,45 +169,3 @@ def check_room(traits: Traits, memory_bytes: int) -> None:
             f"{traits.name} needs {needed / 1e9:.1f} GB just to be loaded, and the device has "
             f"{memory_bytes / 1e9:.1f} GB. Choose a smaller base, or a larger device."
         )
-
-
-def cost(base: BasePlan, architecture: Architecture | None = None) -> Cost:
-    """Of the base's start, unless another architecture is given."""
-    return Cost(base.workload, base.recipe, architecture or base.start)
-
-
-def planned_tokens(plan: Plan, base: BasePlan) -> int:
-    """What its training gets, after any race, its last check and the finish."""
-    price, left = cost(base), plan.allowance.alone_seconds - plan.race_seconds
-    left -= price.finish_seconds(left, plan.sample_words) + price.check_seconds(plan.sample_words)
-    return min(base.tokens, round(max(0, left) / price.training_seconds(1)))
-
-
-def pays_in_parallel(plan: Plan, architecture: Architecture, gpus: int, one_machine: bool) -> bool:
-    """Whether time is scarce, and the GPUs would get through clearly more of the text together."""
-    base = plan.of(architecture)
-    if plan.allowance.steps or base.saturated:
-        return False
-    price, rows = cost(base, architecture), base.recipe.batch_tokens // base.recipe.window
-    exchange = 8 * price.trainable_parameters / _EXCHANGE_BYTES_PER_SECOND[one_machine]
-    speedup = price.step_seconds / (price.step_seconds * -(-rows // gpus) / rows + exchange)
-    training = 1 - _GROUP_START_SECONDS / plan.allowance.alone_seconds
-    return speedup * training > _WORTH_A_GROUP
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reserve:
-    """What training must leave for the finish, whichever of `architectures` wins."""
-
-    plan: Plan
-    architectures: tuple[Architecture, ...]
-    budget_seconds: float
-
-    def seconds(self, slowdown: float = 1) -> float:
-        """If scoring takes `slowdown` times as long as planned. Training keeps half in any case."""
-        plan, budget = self.plan, self.budget_seconds
-        costs = (
-            Cost(plan.of(each).workload.slowed(slowdown), plan.of(each).recipe, each)
-            for each in self.architectures
-        )
-        return min(budget / 2, max(c.finish_seconds(budget, plan.sample_words) for c in costs))

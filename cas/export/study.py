@@ -16,10 +16,10 @@ from cas.model.model import Loaded
 from cas.model.precision import set_precision
 from cas.pretrained.base import Base
 from cas.pretrained.weights import load_checkpoint
-from cas.records import Best, Progress, Study
+from cas.records import Best, Study
 from cas.store.folder import folder_of, is_exported
 from cas.store.studies import Studies
-from cas.values import from_json
+from cas.upgrades import read_progress
 from cas_spaces.coordinates.precision import Precision
 
 _ATTEMPTS = 20
@@ -116,7 +116,7 @@ def read_best(study: Study, device: str) -> Trained:
         raise _ChangedError(f"The best model of {study.name!r} keeps changing. Try again.")
     if not best.is_scored:  # A trial may have saved better weights than the database knows of.
         best = replace(
-            best, valid=from_json(Progress, checkpoint.progress, str(path)).metrics or best.valid
+            best, valid=read_progress(checkpoint.progress, str(path)).metrics or best.valid
         )
     name = checkpoint.spec.architecture.base
     base = Base(name, folder.base(study.settings.place_of(checkpoint.spec.architecture)))

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from cas import schemas
-from cas.controller.limits import format_serving, limited
+from cas.controller.planning.limits import format_serving, limited
 from cas.export import stock
 from cas.export.card import CARD_FILE, HOLDS_EVERY_PHRASE, model_card
 from cas.export.converting import Conversion, convert

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from cas.controller.costs import check_room
-from cas.controller.recipe import usual_window
+from cas.controller.planning.recipe import usual_window
 from cas.errors import InputError
 from cas.export.folder import load_export
 from cas.export.names import resolve_model

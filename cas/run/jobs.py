@@ -1,22 +1,22 @@
 """From a trial to the job that a worker runs."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from cas.controller.budget import Meter
-from cas.controller.costs import SHUTDOWN_SECONDS, Cost, Reserve, cost, pays_in_parallel
+from cas.controller.budget import Meter, TimeLeft
+from cas.controller.costs import Cost, cost
+from cas.controller.planning.evaluation import FinalEvaluation, final_evaluation
+from cas.controller.planning.plan import pays_in_parallel
+from cas.controller.planning.recipe import warmup_steps
 from cas.records import Plan, Settings, Trial
 from cas.store.folder import StudyFolder
 from cas_spaces.architecture import Architecture
 from cas_workers.executors.link import Pool
-from cas_workers.jobs import AverageJob, JobInputs, Pace, ScoreJob, TrainJob
+from cas_workers.jobs import AverageJob, JobInputs, ScoreJob, TrainJob
 
-_MAX_LOSS_SECONDS = 60
-_MAX_LOSS_SHARE = 0.02
-_PACE_TOLERANCE = 3
-"""The batch follows the square root of the tokens, so a smaller change is not worth a new plan."""
+_MAX_LOSS_SECONDS, _MAX_LOSS_SHARE = 60, 0.02
+"""A crash may lose so much training, or this share of the budget if that is more."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,108 +28,85 @@ class JobMaker:
     pool: Pool
     meter: Meter
 
-    def _cost(self, architecture: Architecture) -> Cost:
-        return cost(self.plan.of(architecture), architecture)
-
-    def _shared(self, trial: Trial) -> dict[str, Any]:
-        return {
-            "inputs": self.inputs[self.settings.place_of(trial.architecture)],
-            "device": self.settings.hardware.device,
-            "checkpoint": self.folder.checkpoint(trial.number),
-            "patience_seconds": self._cost(trial.architecture).patience_seconds,
-        }
-
-    def reserve(self, *architectures: Architecture) -> Reserve:
-        seconds = self.plan.allowance.alone_seconds
-        return Reserve(plan=self.plan, architectures=architectures, budget_seconds=seconds)
-
-    def runs_as_measured(self, trial: Trial) -> bool:
-        """Whether its speed can be set against the plan's. Alone, it has other workers' cores."""
-        is_alone = trial.proposal.stage in ("warm-up", "final")
-        shares_cores = self.pool.sharing(self.pool.workers) > 1 and not self.pool.gpus
-        is_faster = (is_alone and shares_cores) or self.is_data_parallel(trial)
-        return not (self.plan.allowance.steps or is_faster)
+    def time_left(self, *winners: Architecture) -> TimeLeft:
+        """Until the study's one deadline, which leaves the time to evaluate any of `winners`."""
+        evaluating = max((self._evaluation(each).seconds for each in winners), default=0)
+        return self.pool.time_left(self.meter).less(evaluating)
 
     def is_data_parallel(self, trial: Trial) -> bool:
         """Whether all of a search's GPUs train it together. A device budget would gain nothing."""
-        plan, pool = self.plan, self.pool
-        if trial.proposal.stage != "final" or self.meter.budget.kind == "device" or not pool.gpus:
-            return False
-        return pays_in_parallel(plan, trial.architecture, pool.workers, pool.one_machine)
+        pool, is_wall = self.pool, self.meter.budget.kind == "wall"
+        may_share = trial.proposal.stage == "final" and is_wall and pool.gpus
+        return may_share and pays_in_parallel(self.plan, trial, pool.workers, pool.one_machine)
 
-    def train(
-        self, trial: Trial, trials: Sequence[Trial], running: int, reserve: Reserve, group: int = 1
-    ) -> TrainJob:
+    def train(self, trial: Trial, best: Architecture | None, running: int, group: int) -> TrainJob:
         """For one of `running` workers, or for a `group` of them."""
         proposal, price = trial.proposal, self._cost(trial.architecture)
-        control = None if proposal.control is None else trials[proposal.control]
-        paces = control and control.state == "complete" and not proposal.schedule.decays
-        if proposal.coordinate == "base" and self.settings.limits:
-            paces = False  # A loser may still be on the front.
-        inherited = proposal.parent if proposal.inherits else None
-        devices, budget = self.pool.devices(running), self.meter.budget
-        budget_seconds = budget.seconds / (devices if budget.kind == "device" else 1)
-        check_seconds = price.check_seconds(self.plan.sample_words)
-        is_whole = proposal.stage == "rerun"
-        averaging = 1.5 * price.averaging_seconds(self.plan.sample_words, running) * is_whole
+        words, recipe = self.plan.sample_words, self.plan.of(trial.architecture).recipe
+        if proposal.is_short:
+            recipe = replace(recipe, warmup_steps=warmup_steps(proposal.schedule.steps))
+        left = self.time_left(trial.architecture, best or trial.architecture)
+        seconds = left.alone_seconds / (self.pool.devices(running) if self._is_by_device else 1)
+        if proposal.stage == "rerun":
+            seconds -= price.averaging_seconds(words, running)
+        inherits = proposal.inherits and proposal.parent is not None
         return TrainJob(
-            **self._shared(trial),
-            sharing=self.pool.sharing(running * group),
+            **self._shared(trial, running * group),
             snapshot=self.folder.snapshot(trial.number),
-            parent=None if inherited is None else self.folder.checkpoint(inherited),
-            rival=control.progress.curve[0] if control and paces else None,
+            parent=self.folder.checkpoint(proposal.parent or 0) if inherits else None,
             architecture=trial.architecture,
-            recipe=self.plan.of(trial.architecture).recipe,
+            recipe=recipe,
             schedule=proposal.schedule,
             seed=trial.seed,
             shuffle=proposal.shuffle,
-            sample_words=self.plan.sample_words,
-            check_seconds=check_seconds,
-            limit_seconds=self.meter.wall_seconds_left(devices, reserve.seconds()) - averaging,
-            pace=self._pace(trial, reserve),
-            max_loss_seconds=max(_MAX_LOSS_SECONDS, _MAX_LOSS_SHARE * budget_seconds),
-            exact=self.plan.allowance.steps is not None,
+            sample_words=words,
+            check_seconds=price.check_seconds(words),
+            seconds=seconds,
+            max_loss_seconds=max(_MAX_LOSS_SECONDS, _MAX_LOSS_SHARE * seconds),
+            exact=self.plan.steps is not None,
             checks_on_stop=self.settings.training is not None,
         )
-
-    def _pace(self, trial: Trial, reserve: Reserve) -> Pace | None:
-        if self.plan.allowance.steps:
-            return None
-        price, bounds = self._cost(trial.architecture), (0.0, math.inf)
-        may_replan = trial.proposal.stage == "final" and not self.settings.training
-        if may_replan and self.runs_as_measured(trial):
-            each = price.training_seconds(1)
-            bounds = each / _PACE_TOLERANCE, each * _PACE_TOLERANCE
-        scoring = price.scoring_seconds(1)
-        return Pace(token_seconds=scoring, reserve=reserve, training_seconds=bounds)
 
     def average(self, trial: Trial, running: int) -> AverageJob:
         members = trial.proposal.averages
         return AverageJob(
-            **self._shared(trial),
-            sharing=self.pool.sharing(running),
+            **self._shared(trial, running),
             members=tuple((self.folder.checkpoint(number), runs) for number, runs in members),
             recipe=self.plan.of(trial.architecture).recipe,
             sample_words=self.plan.sample_words,
         )
 
     def score(self, trial: Trial) -> ScoreJob:
-        """With all the time that is left. The worker scores less if it proves too slow."""
-        price, planned = self._cost(trial.architecture), self.plan.allowance.alone_seconds
-        left = self.meter.wall_seconds_left(1) - SHUTDOWN_SECONDS
-        reserve = price.untuned_reserve(planned, least := self.plan.sample_words)
-        scoring = left - price.preparing_seconds(planned) - reserve
-        spare = scoring - price.figures_seconds()
-        fits = price.figures_seconds() <= 1.2 * scoring
+        """As planned. The untuned base is scored too if time is left over."""
+        evaluation, words = self._evaluation(trial.architecture), self.plan.sample_words
+        spare_seconds = self.time_left(trial.architecture).alone_seconds
+        has_time = spare_seconds > self._cost(trial.architecture).untuned_seconds(words)
         return ScoreJob(
-            **self._shared(trial),
-            limit_seconds=left,
-            words=None if fits else max(least, price.part_words(left - reserve, planned)),
-            least_words=least,
-            untuned_seconds=price.untuned_seconds(least),
-            reserve_seconds=reserve,
+            **self._shared(trial, 1),
+            words=evaluation.words,
+            untuned_words=words if evaluation.scores_untuned or has_time else None,
             blend=self.folder.new_blend() if self.settings.blend else None,
             public_text=self.settings.public_text,
-            counting_seconds=max(1.5 * price.counting_seconds(planned), spare / 2),
             limits=self.settings.limits,
+            seen_bytes=self.folder.seen_bytes,
         )
+
+    @property
+    def _is_by_device(self) -> bool:
+        return self.meter.budget.kind == "device"
+
+    def _cost(self, architecture: Architecture) -> Cost:
+        return cost(self.plan.of(architecture), architecture)
+
+    def _evaluation(self, winner: Architecture) -> FinalEvaluation:
+        plan = self.plan
+        return final_evaluation(plan.of(winner), plan.seconds, plan.sample_words, winner)
+
+    def _shared(self, trial: Trial, running: int) -> dict[str, Any]:
+        return {
+            "inputs": self.inputs[self.settings.place_of(trial.architecture)],
+            "device": self.settings.hardware.device,
+            "sharing": self.pool.sharing(running),
+            "checkpoint": self.folder.checkpoint(trial.number),
+            "patience_seconds": self._cost(trial.architecture).patience_seconds,
+        }

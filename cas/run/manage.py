@@ -13,15 +13,15 @@ from typing import Any
 import sqlalchemy as sa
 
 from cas import schemas
-from cas.controller.bases import AUTO
-from cas.controller.budget import Budget, format_seconds, parse_budget
-from cas.controller.comparing import seed_name
-from cas.controller.strategies import strategy_named
+from cas.controller.budget import format_seconds, parse_budget
+from cas.controller.planning.bases import AUTO
+from cas.controller.reporting.comparing import seed_name
+from cas.controller.search.strategies import strategy_named
 from cas.errors import CasError, ConflictError, InputError
 from cas.export.extras import check_extra
 from cas.outputs import check_folder
 from cas.pretrained.hub import lasting_name
-from cas.records import Hardware, Settings, Start, Study, Training
+from cas.records import Budget, Hardware, Settings, Start, Study, Training
 from cas.store.cleanup import clean_up_after
 from cas.store.folder import folder_of
 from cas.store.locks import Held

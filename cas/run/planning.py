@@ -7,20 +7,24 @@ from dataclasses import dataclass, replace
 
 from cas import schemas
 from cas.controller.budget import Meter
-from cas.controller.plan import check_affordable, first_plan, lacking_seconds, next_leg
-from cas.controller.strategies import strategy_of
-from cas.controller.strategies.interface import best_trial
+from cas.controller.planning.plan import (
+    check_affordable,
+    extended_plan,
+    first_plan,
+    lacking_seconds,
+)
+from cas.controller.search.state import best_trial
+from cas.controller.search.strategies import strategy_of
 from cas.errors import CasError, InputError, about
 from cas.files import home
 from cas.progress import Observer
-from cas.records import Allowance, Hardware, Machine, Plan, Settings, Trial, Workload
+from cas.records import Hardware, Machine, Plan, Settings, Trial, Workload
 from cas_workers.executors.interface import Executor
-from cas_workers.executors.link import Pool
-from cas_workers.jobs import Job, JobInputs, MeasureJob, ModelJob, Report
+from cas_workers.jobs import Job, JobInputs, MeasureJob, Report
 
 _log = logging.getLogger("cas")
 _EXPORT_BYTES_PER_SECOND = 2e8
-_ATTEMPTS = 3
+"""Measured, for `cas train` to read its weights and write them as an export."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,7 +36,7 @@ class Earlier:
     checkpoints: frozenset[int]
     hardware: Hardware
     has_ended: bool
-    """Whether that plan is used up, so that another leg begins."""
+    """Whether that plan has been carried out, so that another is needed."""
     spent_seconds: float
 
 
@@ -44,82 +48,71 @@ def make_plan(
     observer: Observer,
     earlier: Earlier | None = None,
 ) -> Plan:
-    pool = started(executor, observer)
-    if meter.budget.kind == "device" and not pool.gpus:
+    workloads = _workloads(settings, inputs, executor, observer, earlier)
+    pool, budget = executor.pool, meter.budget
+    if budget.kind == "device" and not pool.gpus:
         _log.warning(
             "No GPU is in use, so this machine counts as one device: the budget is %.3g hours of "
             "wall time, and buys far less training than it would on a GPU.",
-            meter.budget.seconds / 3600,
+            budget.seconds / 3600,
         )
-    if earlier and (settings.hardware, pool.gpus) == (
-        earlier.hardware,
-        earlier.plan.bases[0].workload.gpu,
-    ):
-        in_order = sorted(earlier.plan.bases, key=lambda base: settings.place_of(base.start))
-        workloads = [base.workload for base in in_order]
-    else:
-        observer.doing("Measuring throughput")
-        workloads = [measured(each, settings, executor, pool) for each in inputs]
-        workloads = [each.slowed(1, 1 / executor.group) for each in workloads]
     if executor.group > 1:
         meter.hold(1, group=pool.devices(executor.group))
         pool = replace(pool, workers=1)
     if settings.training:
         meter.reserved_seconds = 1 + 4 * workloads[0].traits.parameters / _EXPORT_BYTES_PER_SECOND
-    strategy, left = strategy_of(settings), allowance(meter, pool, settings.steps)
+    terms = strategy_of(settings), settings.space, budget, pool.time_left(meter)
     if earlier is None:
-        plan = first_plan(workloads, strategy, settings.space, left)
-        while (
-            settings.limits and plan.bases[1:] and lacking_seconds(plan, meter.budget.seconds) > 0
-        ):
-            plan = first_plan(workloads[: len(plan.bases) - 1], strategy, settings.space, left)
+        plan = first_plan(workloads, *terms, settings.steps)
+        while settings.limits and plan.bases[1:] and lacking_seconds(plan) > 0:
+            plan = first_plan(workloads[: len(plan.bases) - 1], *terms, settings.steps)
         _check_fits(plan)
     else:
-        bases = (
+        bases = [
             replace(base, workload=workloads[settings.place_of(base.start)])
             for base in earlier.plan.bases
-        )
-        plan, count = replace(earlier.plan, bases=tuple(bases)), len(earlier.trials)
-        if not earlier.has_ended:
-            return plan
+        ]
+        plan = replace(earlier.plan, bases=tuple(bases))
+        if not earlier.has_ended:  # The driver extends it, once the paused trials have ended.
+            return replace(plan, budget=budget) if plan.steps or settings.training else plan
         best = best_trial(earlier.trials, earlier.checkpoints)
-        plan = next_leg(plan, best, count, strategy, settings.space, left)
+        plan = extended_plan(plan, best, len(earlier.trials), *terms)
     with about("budget"):
-        check_affordable(plan, meter.budget.seconds - (earlier.spent_seconds if earlier else 0))
+        check_affordable(plan, budget.seconds - (earlier.spent_seconds if earlier else 0))
     observer.planned(schemas.Plan.of(plan))
     return plan
 
 
-def allowance(meter: Meter, pool: Pool, steps: int | None, aside_seconds: float = 0) -> Allowance:
-    """What is left, less `aside_seconds`."""
-    return Allowance(
-        alone_seconds=meter.wall_seconds_left(1, aside_seconds),
-        together_seconds=meter.wall_seconds_left(pool.devices(pool.workers), aside_seconds),
-        workers=pool.workers,
-        steps=steps,
-    )
-
-
-def started(executor: Executor, observer: Observer) -> Pool:
+def _workloads(
+    settings: Settings,
+    inputs: Sequence[JobInputs],
+    executor: Executor,
+    observer: Observer,
+    earlier: Earlier | None,
+) -> list[Workload]:
+    """In the order of `inputs`. A resumed study is timed again only on other hardware."""
     observer.doing("Starting the workers")
-    while not (executor.pool and executor.free):
-        executor.poll()
-    return executor.pool
+    now = settings.hardware, executor.pool.gpus
+    if earlier and now == (earlier.hardware, earlier.plan.bases[0].workload.gpu):
+        in_order = sorted(earlier.plan.bases, key=lambda base: settings.place_of(base.start))
+        return [base.workload for base in in_order]
+    observer.doing("Measuring throughput")
+    alone = (measured(each, settings, executor) for each in inputs)
+    return [replace(each, training_speed=executor.group * each.training_speed) for each in alone]
 
 
-def ask_machine(executor: Executor, device: str, observer: Observer) -> Machine:
-    started(executor, observer)
-    if not (machine := (report := executor.run(Job(device=device))).machine):
-        raise (InputError if report.bad_input else CasError)(report.error or "A worker died.")
+def ask_machine(executor: Executor, device: str) -> Machine:
+    machine = answer(executor, Job(device=device)).machine
+    assert machine
     return machine
 
 
-def measured(inputs: JobInputs, settings: Settings, executor: Executor, pool: Pool) -> Workload:
+def measured(inputs: JobInputs, settings: Settings, executor: Executor) -> Workload:
     """Also the first check that the base's weights fit its configuration."""
     job = MeasureJob(
         inputs=inputs,
         device=settings.hardware.device,
-        sharing=pool.sharing(pool.workers),
+        sharing=executor.pool.sharing(executor.group),
         blend=settings.blend,
     )
     workload = answer(executor, job).workload
@@ -127,14 +120,11 @@ def measured(inputs: JobInputs, settings: Settings, executor: Executor, pool: Po
     return workload
 
 
-def answer(executor: Executor, job: ModelJob) -> Report:
+def answer(executor: Executor, job: Job) -> Report:
     """Of a job that the plan cannot do without."""
-    for _ in range(_ATTEMPTS):
-        if not (report := executor.run(job)).lost:
-            break
-    if report.state == "complete":
+    if (report := executor.run(job)).state == "complete":
         return report
-    cause = report.error or f"The worker that timed {job.inputs.base.name} {report.lost}."
+    cause = report.error or f"The worker that was to try the base {report.lost}."
     raise (InputError if report.bad_input else CasError)(cause)
 
 

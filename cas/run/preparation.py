@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cas.controller.bases import AUTO
 from cas.controller.budget import Meter
 from cas.controller.costs import check_room
+from cas.controller.planning.bases import AUTO
 from cas.data.lexicon import Conventions, Lexicon, Loss
 from cas.data.seen import INCOMPLETE, SeenText, read_seen, write_seen
 from cas.data.sources import DataSpec, fetch, open_as_trained, open_corpus

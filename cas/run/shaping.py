@@ -6,14 +6,14 @@ from dataclasses import fields, replace
 from typing import Any
 
 from cas.controller.budget import Meter
-from cas.controller.limits import MOST_SHAPES, format_serving, limited
-from cas.controller.plan import first_plan
-from cas.controller.strategies import strategy_of
+from cas.controller.planning.limits import MOST_SHAPES, format_serving, limited
+from cas.controller.planning.plan import first_plan
+from cas.controller.search.strategies import strategy_of
 from cas.errors import InputError
 from cas.pretrained.base import Base
 from cas.progress import Observer
 from cas.records import Serving, Settings, Shape
-from cas.run.planning import allowance, answer, measured, started
+from cas.run.planning import answer, measured
 from cas.store.folder import StudyFolder
 from cas_spaces.architecture import Architecture, parse_flags
 from cas_spaces.coordinates import COORDINATES
@@ -45,19 +45,16 @@ def shape_bases(
     observer: Observer,
 ) -> tuple[Settings, list[Base]]:
     """With a base in `folder` for each shape. A limit that none can meet is refused."""
-    pool, limits = started(executor, observer), settings.limits
+    limits = settings.limits
     shapes, conventions, bases, least = list[Shape](), [], list[Base](), list[Serving]()
     observer.doing("Finding the shapes that meet the limits" if limits else "Cutting the base")
     for inputs in whole:
         settled = _settled(settings)
         if limits:
-            workload, left = (
-                measured(inputs, settings, executor, pool),
-                allowance(meter, pool, settings.steps),
-            )
-            start = (
-                first_plan([workload], strategy_of(settings), settings.space, left).bases[0].start
-            )
+            workload = measured(inputs, settings, executor)
+            terms = strategy_of(settings), settings.space, meter.budget
+            plan = first_plan([workload], *terms, executor.pool.time_left(meter), settings.steps)
+            start = plan.bases[0].start
             start = settings.space.nearest(replace(start, **settled), workload.traits)
             settled |= {
                 n: getattr(start, n) for c in COORDINATES.values() for n in c.serving_fields
@@ -70,6 +67,7 @@ def shape_bases(
             space=settings.space,
             limits=limits,
             blend=settings.blend,
+            seen_bytes=folder.seen_bytes,
             ranking_seconds=math.inf
             if settings.steps
             else _RANKING_SHARE * meter.wall_seconds_left(1),

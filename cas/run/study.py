@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,13 +12,12 @@ from tempfile import TemporaryDirectory
 import sqlalchemy as sa
 
 from cas import schemas
-from cas.controller.budget import Budget, Meter, parse_budget
-from cas.controller.costs import cost
+from cas.controller.budget import Meter, parse_budget
 from cas.errors import CasError, DamagedFileError, InputError
 from cas.export.as_base import Database
 from cas.files import cache_folder
 from cas.progress import Observer
-from cas.records import Plan, Settings, Study, StudyState
+from cas.records import Budget, Plan, Settings, Study, StudyState
 from cas.run import manage
 from cas.run.choosing import Chooser
 from cas.run.driver import Driver
@@ -35,7 +34,6 @@ from cas_workers.executors.interface import Executor
 from cas_workers.jobs import JobInputs
 
 _log = logging.getLogger("cas")
-_RAY_START_SECONDS = 10
 
 
 def start(
@@ -141,9 +139,8 @@ def _planned(
     meter: Meter,
     observer: Observer,
     earlier: Earlier | None = None,
-    while_workers_start: Callable[[], None] = lambda: None,
 ) -> tuple[Settings, list[JobInputs], Plan]:
-    machine = partial(ask_machine, executor, settings.hardware.device, observer)
+    machine = partial(ask_machine, executor, settings.hardware.device)
     choose = Chooser(executor, meter, observer)
     shape = None
     if folder and needs_shaping(settings):
@@ -152,7 +149,6 @@ def _planned(
         )
     while True:
         ready, inputs = prepare(settings, folder, meter, observer, database, machine, choose, shape)
-        while_workers_start()
         try:
             return ready, inputs, make_plan(ready, inputs, executor, meter, observer, earlier)
         except InputError as refusal:
@@ -190,19 +186,10 @@ class _Run:
                 self._drive(jobs, executor)
 
     def _executor(self) -> Executor:
-        """Ray Tune runs a search, unless its start would leave no time for the full figures."""
-        study, left = self._study, self._meter.wall_seconds_left(1) - _RAY_START_SECONDS
-        is_late = (
-            study.best
-            and study.plan
-            and left
-            < cost(study.plan.bases[0]).finish_seconds(
-                study.plan.allowance.alone_seconds, study.plan.sample_words
-            )
-        )
-        hardware, training = study.settings.hardware, study.settings.training
-        if is_late or (training and (hardware.workers or 1) == 1 and not hardware.ray_address):
-            return Executor("local", replace(hardware, ray_address=None, workers=1))
+        """Ray Tune runs a search. `cas train` starts Ray only for several workers."""
+        hardware, training = self._study.settings.hardware, self._study.settings.training
+        if training and (hardware.workers or 1) == 1 and not hardware.ray_address:
+            return Executor("local", replace(hardware, workers=1))
         return Executor("train" if training else "tune", hardware)
 
     def _prepare_and_plan(self, executor: Executor) -> JobMaker:
@@ -210,13 +197,7 @@ class _Run:
         folder_of(study).clear_leftovers()
         if loss := folder_of(study).lost_best(study):
             _log.warning("%s The study goes on from what is left.", loss)
-
-        def while_workers_start() -> None:
-            """Both take seconds to import."""
-            manage.check_optuna(studies, study)
-            if study.settings.training:
-                import cas.export.writing  # noqa: F401
-
+        manage.check_optuna(studies, study)
         settings, inputs, plan = _planned(
             study.settings,
             folder_of(study),
@@ -225,10 +206,8 @@ class _Run:
             self._meter,
             self._observer,
             self._earlier(),
-            while_workers_start,
         )
         self._study = replace(study, settings=settings)
-        assert executor.pool
         return JobMaker(
             settings=settings,
             plan=plan,

@@ -2,25 +2,26 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
+from optuna.exceptions import StorageInternalError
 
 from cas.controller.budget import Meter
-from cas.controller.strategies.interface import best_trial
+from cas.controller.search.state import best_trial
 from cas.errors import CasError
 from cas.records import Best, Plan, Study, Trial
 from cas.store.folder import folder_of
+from cas.store.optuna_record import OptunaRecord
 from cas.store.studies import Studies
+from cas_workers.jobs import Report
 
 _PATIENCE_SECONDS = 60
 
 
 class TrialLog:
     def __init__(self, studies: Studies, study: Study, meter: Meter) -> None:
-        from cas.store.optuna_record import OptunaRecord  # Imported while the workers start.
-
         self._studies, self._study, self._meter = studies, study, meter
         self._optuna = OptunaRecord(studies.database, study.name)
         self._optuna.open(study.settings.bases, study.settings.limits)
@@ -48,17 +49,28 @@ class TrialLog:
             self.trials[trial.number : trial.number + 1] = [trial]
         self._write(changed)
 
-    def set_figures(self, best: Best) -> None:
-        self.best = best
+    def set_results(self, report: Report) -> None:
+        """Those of the final evaluation."""
+        assert self.best and report.figures
+        self.best = best = replace(
+            self.best,
+            valid=report.figures.valid,
+            test=report.figures.test,
+            blend=report.blend,
+            old_text=report.old_text,
+            serving=report.serving,
+            blocks=report.blocks,
+            untuned=report.untuned,
+        )
         self._patiently(lambda: self._studies.update(self._study, best=best))
         self._patiently(lambda: self._optuna.record_best(best))
 
     def set_plan(self, plan: Plan) -> None:
         self._patiently(lambda: self._studies.update(self._study, plan=plan))
 
-    def set_warnings(self, warnings: tuple[str, ...]) -> None:
-        self.warnings = warnings
-        self._patiently(lambda: self._studies.update(self._study, warnings=warnings))
+    def set_warnings(self, warnings: Iterable[str]) -> None:
+        self.warnings = tuple(warnings)
+        self._patiently(lambda: self._studies.update(self._study, warnings=self.warnings))
 
     def _write(self, changed: Sequence[Trial]) -> None:
         self._follow_best()
@@ -87,8 +99,6 @@ class TrialLog:
 
     def _patiently(self, write: Callable[[], None]) -> None:
         """Outlast a restart of the database server."""
-        from optuna.exceptions import StorageInternalError
-
         database, deadline = self._studies.database, time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:

@@ -1,6 +1,7 @@
 """A study's files: its pinned bases and the checkpoints that it still needs."""
 
 import json
+import math
 import shlex
 import shutil
 import uuid
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from cas.data.seen import SEEN_FILE
 from cas.errors import DamagedFileError
 from cas.files import (
     PARTIAL,
@@ -21,7 +23,7 @@ from cas.files import (
     stamp,
 )
 from cas.records import Best, Progress, Study
-from cas.values import from_json
+from cas.upgrades import read_progress
 
 _STAMPED_NAMES = (
     "README.md", "blend.safetensors", "config.json", "generation_config.json", "model.onnx",
@@ -46,6 +48,12 @@ class StudyFolder:
     def texts(self) -> Path:
         """The study's own copy of text that came from `cas.texts`, and so has no other file."""
         return self.path / "texts.jsonl"
+
+    @property
+    def seen_bytes(self) -> int:
+        """Of the record of its training text, which a study of formats 1 to 4 lacks."""
+        file = self.path / SEEN_FILE
+        return file.stat().st_size if file.exists() else 0
 
     def adopt_base(self, index: int, pinned: Path) -> Path:
         with atomic_folder(self.base(index)) as scratch:
@@ -93,9 +101,11 @@ class StudyFolder:
         """Never an earlier one's name, so that stored figures are those of the file they name."""
         return self.path / f"blend-{uuid.uuid4().hex[:8]}.safetensors"
 
-    def is_scored_in_full(self, best: Best | None) -> bool:
-        """And whether any blend that those figures are of is still whole."""
-        if not (best and best.test and best.test.complete and best.valid.complete):
+    def is_scored(self, best: Best | None, words: int | None) -> bool:
+        """On so many words of each split, or on all, and with any blend that it had still whole."""
+        if not (best and best.test):
+            return False
+        if not all(m.complete or m.words >= (words or math.inf) for m in (best.valid, best.test)):
             return False
         try:
             return not best.blend or bool(read_note(self.path / Path(best.blend.file).name))
@@ -130,7 +140,7 @@ def _number(file: Path) -> int:
 def _saved(file: Path, _stamp: object) -> Progress | None:
     """Remembered, since the checksum takes reading the whole file."""
     try:
-        return from_json(Progress, read_note(file)[0]["progress"], str(file))
+        return read_progress(read_note(file)[0]["progress"], str(file))
     except DamagedFileError:
         return None
 

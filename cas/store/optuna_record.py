@@ -15,7 +15,7 @@ from optuna import distributions
 from optuna.trial import TrialState
 
 from cas import schemas
-from cas.controller.limits import limited
+from cas.controller.planning.limits import limited
 from cas.errors import InputError
 from cas.records import Best, Serving, Trial
 from cas.store.database import SCHEMA_LOCK, Database

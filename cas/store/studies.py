@@ -19,12 +19,13 @@ from cas.records import MAX_NAME_LENGTH, Start, Study, Trial, is_valid_name
 from cas.store import schema
 from cas.store.database import Database
 from cas.store.locks import Held
+from cas.upgrades import Json, upgrade_study, upgrade_trial
 from cas.values import check_format, from_json, to_json
 from cas_spaces.architecture import parameters
 
 _MOST_COMPARED = 100
 FORMAT = 5
-"""Of the JSON in a study's rows. Earlier formats lack only keys that have defaults."""
+"""Of the JSON in a study's rows. `cas.upgrades` reads the earlier ones."""
 
 
 class Studies:
@@ -58,10 +59,7 @@ class Studies:
             rows = [dict(row) for row in connection.execute(query).mappings()]
         for row in rows:
             check_format(row.pop("format"), FORMAT, f"The study {row['name']!r}")
-            for record in filter(None, (row["settings"], row["start"])):
-                for data in filter(None, (record.get("data"), record.get("old_data"))):
-                    data.setdefault("edition", 1)
-        return [from_json(Study, row, f"The study {row['name']!r}") for row in rows]
+        return [from_json(Study, upgrade_study(row), f"The study {row['name']!r}") for row in rows]
 
     def is_driven(self, study: Study) -> bool:
         """A launcher lets go only after the driver has taken its own lock, so it is asked first."""
@@ -186,8 +184,8 @@ def being_run(study: Study) -> ConflictError:
     )
 
 
-def read_trial(record: object, study: Study) -> Trial:
-    trial = from_json(Trial, record, f"A trial of the study {study.name!r}")
+def read_trial(record: Json, study: Study) -> Trial:
+    trial = from_json(Trial, upgrade_trial(record), f"A trial of the study {study.name!r}")
     orphaned = trial.state == "running" and study.state != "running"
     return replace(trial, state="waiting") if orphaned else trial
 

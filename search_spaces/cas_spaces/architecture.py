@@ -1,6 +1,5 @@
 """One point in the search, and how people type and read it."""
 
-import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -131,16 +130,10 @@ def parameters(architecture: Architecture) -> Parameters:
     return {name: parameter for own in found for name, parameter in own.items()}
 
 
-def move_kind(old: Architecture, new: Architecture) -> str:
-    """What moves on different bases have in common, such as `dropout down` or `readout query`."""
-    before, changes = parameters(old), set()
-    for name, (value, _) in parameters(new).items():
-        if name in before and (was := before[name][0]) != value:
-            change = value if isinstance(value, str) else "up" if value > was else "down"
-            if isinstance(value, int) and value and was:  # A second RNN is not like the first.
-                change += " again"
-            changes.add(f"{re.sub(r'_[0-9]+', '', name)} {change}")
-    return ", ".join(sorted(changes))
+def has_same_layers(one: Architecture, other: Architecture) -> bool:
+    """Whether they differ only in how they are trained, so that their weights can be averaged."""
+    layers = (each for each in COORDINATES.values() if not each.is_recipe)
+    return one.base == other.base and all(c.format(one) == c.format(other) for c in layers)
 
 
 def cells(architecture: Architecture) -> list[Cell]:

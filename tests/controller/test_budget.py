@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cas.controller.budget import Budget, Meter, format_seconds, parse_budget
+from cas.controller.budget import Meter, format_seconds, parse_budget
 from cas.errors import InputError
+from cas.records import Budget
 
 
 @pytest.mark.parametrize(
@@ -56,4 +57,5 @@ def test_device_time_sums_over_devices_and_downloads_are_free(kind, spent, left)
 
 @pytest.mark.parametrize(("kind", "seconds"), [("wall", 640), ("device", 80)])
 def test_time_set_aside_for_one_device_is_charged_once(kind, seconds):
-    assert Meter(Budget(800, kind), now=lambda: 0).wall_seconds_left(8, 160) == seconds
+    left = Meter(Budget(800, kind), now=lambda: 0).time_left(8, 8)
+    assert left.less(160).together_seconds == seconds

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cas.controller.limits import Survey, format_serving, parse_limits
+from cas.controller.planning.limits import Survey, format_serving, parse_limits
 from cas.errors import InputError
 from cas.records import Serving
 from cas_spaces.architecture import Architecture, Traits

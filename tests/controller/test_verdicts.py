@@ -1,11 +1,10 @@
 from dataclasses import replace
-from math import log
 from random import Random
 
 import pytest
 
 from benchmarks.simulation import point, progress
-from cas.controller.verdicts import interval, is_clear_loser, judge
+from cas.controller.search.verdicts import interval, judge
 from cas.records import Proposal, Schedule, Trial
 from cas_spaces.coordinates.rnn import parse_rnn
 from tests.controller.world import World
@@ -14,22 +13,21 @@ PLAN = World("none", 300).plan
 START = PLAN.bases[0].start
 
 
-def trial(number, curve, **changes):
-    """`curve` is (tokens, nats) pairs, on top of 100,000 inherited tokens, in 10 seconds."""
+def trial(number, nats, stage="round", coordinate="dropout", **changes):
     proposal = Proposal(
-        stage="round",
+        stage=stage,
         round=1,
+        coordinate=coordinate if number else "",
         move="move",
         architecture=replace(START, **changes),
         control=0 if number else None,
-        schedule=Schedule(seconds=10, checks=2),
+        schedule=Schedule(steps=100),
     )
-    points = [point(100_000 + tokens, nats) for tokens, nats in curve]
-    done = progress(points, curve[-1][0], 10)
+    done = progress([point(100_000, nats)], 100_000, 10)
     return Trial(number=number, state="complete", proposal=proposal, seed=0, progress=done)
 
 
-CONTROL = trial(0, [(50_000, 5.20), (100_000, 5.10)])
+CONTROL = trial(0, 5.1)
 
 
 def verdict(candidate, control=CONTROL):
@@ -45,59 +43,36 @@ def test_the_interval_covers_the_truth_about_95_times_in_100():
 
 
 def test_pairing_sees_a_gain_far_smaller_than_the_spread_of_the_text():
-    assert verdict(trial(1, [(50_000, 5.18), (100_000, 5.08)])).kept
+    found = verdict(trial(1, 5.08))
+    assert (found.kept, found.measured.mean) == (True, pytest.approx(0.02))
 
 
 def test_a_tie_keeps_the_control():
-    twin = trial(1, [(50_000, 5.199), (100_000, 5.099)])
-    assert [t.verdict.kept for t in judge([CONTROL, twin], [CONTROL, twin], PLAN)] == [True, False]
+    twin = trial(1, 5.099)
+    assert [t.is_kept for t in judge([CONTROL, twin], [CONTROL, twin], PLAN)] == [True, False]
 
 
-def test_a_slow_rnn_that_trails_at_equal_time_wins_on_its_trend():
-    result = verdict(trial(1, [(40_000, 5.22), (80_000, 5.105)], rnns=(parse_rnn("lstm:128@4"),)))
-    assert result.measured.mean < 0 < result.projected.low
-    assert result.kept
-
-
-def test_a_lead_that_is_melting_away_is_not_kept():
-    result = verdict(trial(1, [(50_000, 5.16), (100_000, 5.09)], frozen=frozenset({2})))
-    assert result.measured.low > 0
-    assert not result.kept
-
-
-def test_a_lucky_timing_buys_nothing():
-    assert not verdict(trial(1, [(65_000, 5.167), (130_000, 5.0515)], dropout=0.3)).kept
+def test_a_slower_move_must_pay_for_its_steps_after_a_short_run_only():
+    slower = {"coordinate": "rnn", "rnns": (parse_rnn("lstm:512@4"),)}
+    assert not verdict(trial(1, 5.09, **slower)).kept
+    assert verdict(trial(1, 5.0, **slower)).kept
+    assert verdict(trial(1, 5.09, "rerun", **slower)).kept
 
 
 def test_a_failed_control_leaves_the_round_to_the_others():
-    failed = replace(CONTROL, state="failed")
-    assert verdict(trial(1, [(50_000, 6), (100_000, 6)]), failed).kept
+    assert verdict(trial(1, 6), replace(CONTROL, state="failed")).kept
 
 
-def test_only_clear_losers_stop_early():
-    control = point(1, 5.0)
-    assert is_clear_loser(point(1, 5.1), control, inherits=True)
-    assert not is_clear_loser(point(1, 5.02), control, inherits=True)
-    assert not is_clear_loser(point(1, 5.1), control, inherits=False)
+def test_a_move_that_fails_or_a_lucky_repeat_is_never_kept():
+    lucky = trial(1, 5, "rerun", "")
+    repeat = replace(lucky, proposal=replace(lucky.proposal, shuffle=1))
+    for each in (repeat, replace(lucky, state="failed")):
+        assert not judge([each], [CONTROL, each], PLAN)[0].is_kept
 
 
-def test_an_unlucky_timing_costs_nothing():
-    """Both are on the control's curve, less 0.02."""
-    lucky, unlucky = (
-        verdict(
-            trial(1, [(n, 5.18 - 0.1 * log((1e5 + n) / 15e4) / log(4 / 3)) for n in (m, 2 * m)])
-        )
-        for m in (65_000, 35_000)
-    )
-    assert lucky.projected.mean == pytest.approx(unlucky.projected.mean)
-    assert unlucky.kept
-
-
-def test_the_more_whole_runs_have_been_tried_the_more_a_move_must_gain():
+def test_the_more_moves_have_been_tried_the_more_one_must_gain():
     def kept(tried):
-        whole = {"stage": "rerun", "coordinate": "dropout", "schedule": Schedule(decays=True)}
-        run = trial(1, [(100_000, 5.096)])
-        run = replace(run, proposal=replace(run.proposal, **whole))
-        return judge([run], [CONTROL, *[run] * tried], PLAN)[0].verdict.kept
+        run = trial(1, 5.096, "rerun")
+        return judge([run], [CONTROL, *[run] * tried], PLAN)[0].is_kept
 
     assert (kept(1), kept(100)) == (True, False)

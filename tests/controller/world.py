@@ -1,33 +1,8 @@
 """Whole searches played out against a made-up learning curve."""
 
-from dataclasses import replace
-
 from benchmarks.simulation import Simulation
-from cas.controller.priors import Record, Run
 from cas.records import Workload
-from cas_spaces.architecture import Architecture, Traits
-from cas_spaces.coordinates.rnn import parse_rnn
-
-PLAIN = Architecture(base="any", depth=4, dropout=0.1)
-
-
-def record(parameters, **gains):
-    def run(nats, tokens=10**6, **changes):
-        return Run(architecture=replace(PLAIN, **changes), curve=((tokens, nats),), blended=nats)
-
-    moves = {"rnn": {"rnns": (parse_rnn("lstm:8@4"),)}, "query": {"readout": "query"}}
-    return Record(
-        base="any",
-        parameters=parameters,
-        corpus="any",
-        english=True,
-        corpus_tokens=10**6,
-        untuned=9,
-        seeds=(run(5),),
-        averages=(replace(run(4.98), runs=2),),
-        moves=tuple(run(5 - gain, **moves[name]) for name, gain in gains.items()),
-        lengths=(run(5.2, 370_000),),
-    )
+from cas_spaces.architecture import Traits
 
 
 def workload(name="small", depth=4, width=128, train_tokens=1_000_000, speed=4e10, gpu=False):

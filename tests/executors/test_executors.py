@@ -11,7 +11,6 @@ import pytest
 
 from cas.errors import CasError, InputError
 from cas.records import Hardware
-from cas_workers.executors import interface
 from cas_workers.executors.interface import Executor, Kind
 from tests.executors.scripted import RUNNER, Scripted
 from tests.faults.scene import is_alive
@@ -37,7 +36,6 @@ def next_report(executor):
 
 def begin(executor, job):
     """Returns once the job is at work."""
-    until(lambda: executor.poll() or executor.free)
     executor.submit(7, job)
     until(lambda: next_report(executor).beats > 0)
 
@@ -51,7 +49,7 @@ def test_one_worker_runs_job_after_job_in_a_process_of_its_own(executor, caplog)
     (worker,) = {report.progress.steps for report in reports}
     assert worker != os.getpid()
     assert {report.state for report in reports} == {"complete"}
-    assert (executor.pool.workers, executor.pool.gpus, executor.ready) == (1, False, 1)
+    assert (executor.pool.workers, executor.pool.gpus) == (1, False)
     assert caplog.messages == ["A note."]
 
 
@@ -59,7 +57,7 @@ def test_one_worker_runs_job_after_job_in_a_process_of_its_own(executor, caplog)
 @pytest.mark.slow
 def test_a_job_that_shows_progress_may_outlast_its_patience(executor):
     begin(executor, Scripted(seconds=5, patience_seconds=3.5))
-    assert not executor.free
+    assert executor.running
     assert last_report(executor).state == "complete"
 
 
@@ -75,14 +73,16 @@ def test_signals_for_the_driver_leave_a_job_alone(executor):
 @pytest.mark.parametrize(("fate", "cause"), [("die", "died"), ("hang", "hung")])
 @pytest.mark.quick_for("local", "tune")
 def test_a_lost_worker_is_reported_and_replaced(executor, fate, cause):
-    report = executor.run(Scripted(then=fate, patience_seconds=1 if fate == "hang" else 100))
+    executor.submit(
+        7, Scripted(then=fate, seconds=1.5, patience_seconds=2 if fate == "hang" else 100)
+    )
+    report = last_report(executor)
     assert (report.state, cause in report.lost) == ("waiting", True)
     assert executor.run(Scripted()).state == "complete"
 
 
 @pytest.mark.quick_for("local")
-def test_a_frozen_executor_is_replaced(executor, monkeypatch):
-    monkeypatch.setattr(interface, "_KILL_SECONDS", 1)
+def test_a_frozen_executor_is_replaced(executor):
     begin(executor, Scripted(seconds=1000, patience_seconds=2))
     frozen = executor._descendants()
     for process in frozen:
@@ -133,9 +133,11 @@ def test_bad_hardware_is_refused_as_input(kind):
         executor.run(Scripted())
 
 
-def test_workers_that_cannot_start_say_why():
+@pytest.mark.parametrize("kind", ["local", "tune"])
+@pytest.mark.quick_for("local")
+def test_workers_that_cannot_start_say_why(kind):
     with (
-        Executor("local", CPU, "no_such_module:run") as executor,
+        Executor(kind, CPU, "no_such_module:run") as executor,
         pytest.raises(CasError, match="no_such_module"),
     ):
         executor.run(Scripted())

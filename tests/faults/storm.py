@@ -54,13 +54,10 @@ class Instant(Executor):
     """The report that ends a job after its first, if it is not to go well."""
 
     def _start(self):
-        self.pool, self.ready, self._heard = Pool(workers=2, gpus=False), 2, float("inf")
+        self._pool, self._heard = Pool(workers=2, gpus=False), float("inf")
 
     def _end(self):
         self.running.clear()
-
-    def _send(self, message):
-        pass
 
     def submit(self, ticket, job):
         self.running[ticket] = self._reports(job)
@@ -86,13 +83,14 @@ class Instant(Executor):
 
     def _training(self, job):
         """Its figure follows from what is trained, and final training saves itself half way."""
-        nats = 5 - Random(repr(job.architecture)).random() / 5
+        is_final = job.schedule.checks > 1
+        nats = 5 - Random(repr(job.architecture)).random() / 5 - 0.05 * is_final
         if job.parent:
             try:
                 inherited = read_note(job.parent)[0]["progress"]["metrics"]["nats"] / 1000
             except DamagedFileError:
                 yield Report(state="failed", error="Its parent's weights are damaged.")
-            nats = inherited + (nats - 4.95) / 5 - 0.05 * job.schedule.decays
+            nats = inherited - 0.05
         with suppress(DamagedFileError):  # As a real trial, it never replaces better weights.
             if (
                 kept := from_json(Progress, read_note(job.checkpoint)[0]["progress"], "")
@@ -102,7 +100,7 @@ class Instant(Executor):
             metrics = Metrics(nats=1000 * own, words=1000, tokens=1000, bytes=5000)
             point = Point(tokens=step, train_seconds=1, nats_per_word=own, blocks=(own,) * 8)
             progress = Progress(steps=step, tokens=step, curve=(point,), metrics=metrics)
-            _write(job.checkpoint if step == 2 or job.schedule.decays else job.snapshot, progress)
+            _write(job.checkpoint if step == 2 or is_final else job.snapshot, progress)
             yield Report(state="complete" if step == 2 else "running", progress=progress)
             if report := self.fate(job):
                 yield report

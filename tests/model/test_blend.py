@@ -1,8 +1,6 @@
 """A blend is a proper distribution, the same by every path, and fitted honestly."""
 
-import math
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -202,8 +200,7 @@ def test_finishing_reads_each_split_once_and_reports_what_evaluation_gives(
     model, (train, valid, test) = untuned(pinned("bert"), window=16), splits(pinned("bert"), layout)
     scored, head_nats = [], windows._head_nats
     monkeypatch.setattr(windows, "_head_nats", lambda *a: scored.append(len(a[2])) or head_nats(*a))
-    early, done = finish(model, train, valid, test)
-    assert early.figures == replace(done.figures, test=None)
+    done = finish(model, train, valid, test)
     assert sum(scored) == len(valid) + len(test)
     assert (done.network.valid, done.network.test) == tuple(
         evaluate(model, split).metrics for split in (valid, test)
@@ -226,37 +223,25 @@ def test_random_words_stay_at_the_perplexity_of_their_vocabulary(pinned):
         return [" ".join(rng.choices(tiny.WORDS[:8], k=10 * count))]
 
     base = pinned("bert")
-    _, done = finish(untuned(base), *splits(base, "stream", lines))
+    done = finish(untuned(base), *splits(base, "stream", lines))
     assert 8 <= done.figures.valid.word_perplexity < 9
     assert 8 <= done.figures.test.word_perplexity < 9
 
 
 def test_finishing_without_a_blend(pinned):
     model, parts = untuned(pinned("bert")), splits(pinned("bert"), "stream")
-    _, done = finish(model, None, *parts[1:], words=300)
+    done = finish(model, None, *parts[1:], words=300)
     assert (done.blend, done.figures) == (None, done.network)
     assert done.figures.valid == evaluate(model, parts[1], 300).metrics
 
 
-def test_finishing_with_no_time_counts_and_scores_a_stated_part(pinned, monkeypatch):
-    monkeypatch.setattr(finishing, "_PROBE_TOKENS", 1000)
+def test_a_part_of_a_split_is_marked_and_has_an_interval(pinned):
     model, (train, _, _) = untuned(pinned("bert")), splits(pinned("bert"), "stream")
-    limits = {"seconds": 0, "counting_seconds": 0, "least_words": 500, "public_text": True}
-    _, done = finish(model, train, train, train, **limits)
+    done = finish(model, train, train, train, words=500)
     for part in (done.figures.valid, done.figures.test):
         assert (part.complete, 500 <= part.words < 1000) == (False, True)
         low, high = part.word_perplexity_interval
         assert low < part.word_perplexity < high
-    size, end = model.spec.vocabulary_size, model.spec.conventions.end_id
-    whole = count_ngrams(train.ids, size, end, public_text=True)
-    assert 0 < done.blend.ngram_count < whole.count
-
-
-def test_time_that_is_spare_goes_to_more_of_the_test_split(pinned):
-    model, parts = untuned(pinned("bert")), splits(pinned("bert"), "documents")
-    for seconds, is_whole in ((math.inf, False), (1e4, True)):
-        _, done = finish(model, *parts, words=100, seconds=seconds)
-        assert (done.figures.valid.complete, done.figures.test.complete) == (False, is_whole)
 
 
 @pytest.mark.parametrize("words", [9000, 20_000])
@@ -270,7 +255,7 @@ def test_a_part_of_a_stream_is_long_enough_to_fill_the_cache(pinned, monkeypatch
         reached.extend(int(run.positions.max()) for run in runs)
 
     monkeypatch.setattr(finishing, "fit_blend", fit)
-    next(finish(untuned(base), train, valid, test, words=words))
+    finish(untuned(base), train, valid, test, words=words)
     assert max(reached) > CACHE_TOKENS
 
 

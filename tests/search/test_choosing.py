@@ -1,21 +1,16 @@
 """`--base auto`, with tiny models in the Hub's cache under the candidates' names."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from huggingface_hub import constants
 
 import cas
-from cas.controller import bases
-from cas.controller.costs import cost
-from cas.controller.plan import first_plan
-from cas.controller.strategies import STRATEGIES
 from cas.data.sources import DataSpec, open_corpus
 from cas.pretrained.hub import ALIASES
-from cas.records import Allowance
-from cas.run import planning
+from cas.run import choosing, planning
 from cas.run.choosing import describe
-from cas_spaces.space import load_space
 
 pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -53,64 +48,49 @@ def test_with_nothing_at_hand_it_says_what_to_do(have, search):
     assert cas.status() == []
 
 
-@pytest.mark.parametrize(("doubt", "count"), [(1e-9, 1), (100, 2)])
-def test_it_tries_each_untuned_and_races_only_in_doubt(have, search, monkeypatch, doubt, count):
+@pytest.mark.parametrize(("own", "taken"), [(90, SMOL), (110, "distilgpt2")])
+def test_the_larger_base_is_taken_unless_it_is_worse_untuned(have, search, monkeypatch, own, taken):
     have("distilgpt2", "gpt2")
     have(SMOL, "llama")
-    monkeypatch.setattr(bases, "_SHORTLIST_NATS", 100)
-    monkeypatch.setattr(bases, "_LEAST_TOKENS", 0)
-    monkeypatch.setattr(bases, "_DOUBT_NATS", doubt)
+    score = choosing._untuned
+
+    def untuned(*given):
+        assert all(1 < each < 10**9 for each in score(*given))
+        return own, 100
+
+    monkeypatch.setattr(choosing, "_untuned", untuned)
     study = search()
-    assert (len(study["bases"]), study["choice"].count("% behind")) == (count, 1)
-    assert [trial["stage"] for trial in study["trials"]][:-1] == ["opening"] * 2 * (count - 1)
+    assert (study["bases"], f"sample is {own}, and" in study["choice"]) == ([taken], True)
 
 
 @pytest.fixture
 def too_slow(monkeypatch):
-    """Makes the plan find a step of the named bases to take so many seconds."""
+    """Makes the plan find the named bases far too slow."""
 
-    def slow(names, seconds):
+    def slow(*names):
         def measured(inputs, *others):
             workload = really(inputs, *others)
-            if inputs.base.name not in names:
-                return workload
-            base = first_plan([workload], *alone).bases[0]
-            return workload.slowed(1, seconds / cost(base).step_seconds)
+            return replace(workload, training_speed=1) if inputs.base.name in names else workload
 
         monkeypatch.setattr(planning, "measured", measured)
 
     really = planning.measured
-    left = Allowance(alone_seconds=3600, together_seconds=3600, workers=1, steps=2)
-    alone = STRATEGIES["start"], load_space("default"), left
     return slow
 
 
 def test_a_choice_that_the_plan_refuses_gives_way_to_a_smaller_base(have, search, too_slow):
     have("bert-tiny", "bert")
     have(SMOL, "llama")
-    too_slow([SMOL], 1000)
+    too_slow(SMOL)
     study = search()
     assert (study["state"], study["bases"]) == ("finished", ["bert-tiny"])
     assert study["choice"].startswith(f"{SMOL} does not fit after all.")
     assert cas.load(study["study"]).score(["the cat"])
 
 
-@pytest.mark.slow
-def test_a_race_that_does_not_fit_leaves_the_favourite(have, search, too_slow, monkeypatch):
-    have("distilgpt2", "gpt2")
-    have(SMOL, "llama")
-    monkeypatch.setattr(bases, "_SHORTLIST_NATS", 100)
-    monkeypatch.setattr(bases, "_LEAST_TOKENS", 0)
-    monkeypatch.setattr(bases, "_DOUBT_NATS", 100)
-    too_slow([SMOL, "distilgpt2"], 300)
-    study = search()
-    assert study["choice"].startswith(f"There is no room for a race. So {study['bases'][0]} is")
-    assert study["state"] == "finished"
-
-
 def test_if_the_smallest_base_does_not_fit_the_budget_is_named(have, search, too_slow):
     have("bert-tiny", "bert")
-    too_slow(["bert-tiny"], 1000)
+    too_slow("bert-tiny")
     with pytest.raises(cas.InputError, match="too small to start up, train and score bert-tiny"):
         search()
     assert cas.status() == []

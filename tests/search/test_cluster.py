@@ -19,7 +19,7 @@ from cas.controller.budget import Meter
 from cas.controller.costs import Cost
 from cas.errors import InputError
 from cas.files import cache_folder
-from cas.records import Hardware, Rounds
+from cas.records import Hardware
 from cas.run import jobs
 from cas_workers.executors.cluster import keep_ray_on_loopback
 from cas_workers.executors.interface import Executor
@@ -75,19 +75,15 @@ def test_real_trials_run_across_the_nodes(search, small_space):
     assert {trial["state"] for trial in study["trials"]} <= {"complete", "pruned"}
 
 
-def test_workers_live_through_the_rounds_and_device_time_sums_over_them(
-    search, monkeypatch, tmp_path
-):
+def test_a_round_fills_the_workers_and_device_time_sums_over_them(search, monkeypatch):
     held, hold = [], Meter.hold
     monkeypatch.setattr(
         Meter, "hold", lambda meter, count, **more: held.append(count) or hold(meter, count, **more)
     )
-    shape = Rounds(later=("rnn",) * 4, candidates=3, slice_seconds=1)
-    with stand_in.workers(shape, stand_in.three_with_a_latecomer(tmp_path)):
+    with stand_in.workers(6, seconds=8):
         study = search("1gpu-hours")
-    assert len(study["trials"]) == 4 * 3 + 1
-    assert len({trial["peak_memory_bytes"] for trial in study["trials"]}) == 3
-    assert len([*tmp_path.glob("*.started")]) == 3
+    assert [trial["round"] for trial in study["trials"]] == [0, 0, 0, 1, 1, 1, 2]
+    assert len({trial["peak_memory_bytes"] for trial in study["trials"][:3]}) > 1
     assert (max(held), held[-2]) == (3, 1)
     assert study["budget"]["spent_seconds"] > sum(t["device_seconds"] for t in study["trials"])
 
@@ -95,8 +91,7 @@ def test_workers_live_through_the_rounds_and_device_time_sums_over_them(
 @pytest.mark.slow
 def test_a_hung_worker_is_replaced_and_then_its_trial_fails(search, monkeypatch):
     monkeypatch.setattr(Cost, "patience_seconds", 1.5)
-    shape = Rounds(later=("rnn",), candidates=1, slice_seconds=100)
-    with stand_in.workers(shape):
+    with stand_in.workers(1, seconds=100):
         study = search(workers=1)
     assert [trial["state"] for trial in study["trials"]] == ["failed", "complete"]
     assert "hung" in json.dumps(study["trials"][0])
@@ -147,6 +142,4 @@ def test_a_node_that_has_only_just_died_is_not_counted():
     with clusters.loopback_cluster(gpus=2) as own:
         own.remove_node(next(iter(own.worker_nodes)), allow_graceful=False)
         with Executor("train", Hardware(ray_address=own.address)) as executor:
-            while not executor.pool:
-                executor.poll()
-    assert executor.pool.workers == 1
+            assert executor.pool.workers == 1

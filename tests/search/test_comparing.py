@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import cas
 from cas.cli.main import app
-from cas.controller.explaining import reason, steps_to
+from cas.controller.reporting.gains import reason, steps_to
 from cas.records import Best, Gain, Verdict
 from cas.run import manage, study
 from cas.schemas import StudyRequest

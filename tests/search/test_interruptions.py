@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 import cas as library
-from cas.records import Rounds
 from cas.run import driver
 from tests import stand_in
 from tests.faults.scene import is_alive
@@ -88,7 +87,7 @@ def test_frozen_workers_give_the_caller_an_exception(
 
     monkeypatch.setattr(driver.Driver, "_hear", freeze_and_interrupt)
     with (
-        stand_in.workers(Rounds(later=("rnn",), slice_seconds=100)),
+        stand_in.workers(1, seconds=100),
         pytest.raises(library.CasError, match="did not answer"),
     ):
         library.search(tiny_base(), "20min", data=corpus_folder, study="s")

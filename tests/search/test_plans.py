@@ -1,12 +1,15 @@
-"""Real searches whose plans meet the clock: whole runs, a machine that slows, and more budget."""
+"""Real searches whose plans meet the clock: full runs, a machine that slows, and more budget."""
 
 import time
+from dataclasses import replace
 
 import pytest
 
 import cas
-from cas.controller import plan
-from cas.controller.strategies import whole_runs
+from cas.controller.planning import plan
+from cas.controller.policy import POLICY
+from cas.controller.search import coordinate
+from cas_workers.training import finishing
 from cas_workers.training.trainer import Trainer
 from cas_workers.training.trial import TrialRun
 from tests import tiny
@@ -26,11 +29,12 @@ def search(tiny_base, corpus_folder):
 @pytest.fixture
 def short_runs(monkeypatch):
     monkeypatch.setattr(plan, "useful_tokens", lambda traits, corpus_tokens: corpus_tokens // 2)
-    monkeypatch.setattr(whole_runs, "_LEAST_UPSIDE", 1)
-    monkeypatch.setattr(whole_runs, "_MOST_RUNS", 2)
+    monkeypatch.setattr(
+        coordinate, "POLICY", replace(POLICY, moves_per_coordinate=0, most_repeats=2)
+    )
 
 
-def test_whole_runs_are_averaged_through_a_stop_and_the_figures_are_the_exports(
+def test_full_runs_are_averaged_through_a_stop_and_the_figures_are_the_exports(
     search, short_runs, corpus_folder, tmp_path
 ):
     with stopping_after(2):
@@ -39,7 +43,7 @@ def test_whole_runs_are_averaged_through_a_stop_and_the_figures_are_the_exports(
     first, second, mean, *_ = study["trials"]
     assert len({trial["word_perplexity"] for trial in (first, second, mean)}) == 3
     assert (mean["state"], mean["move"]) == ("complete", "average of 2 runs")
-    assert "no longer improve" in study["warnings"][0]
+    assert "stopped gaining" in study["warnings"][0]
     cas.export("s", tmp_path / "model")
     figures = cas.evaluate(tmp_path / "model", corpus_folder, split="test")
     assert figures["nats"] == pytest.approx(study["best"]["test"]["nats"], rel=1e-6)
@@ -47,19 +51,25 @@ def test_whole_runs_are_averaged_through_a_stop_and_the_figures_are_the_exports(
 
 
 @pytest.mark.slow
-def test_a_machine_that_slows_gets_a_new_plan_and_a_warning(search, monkeypatch, tmp_path):
-    step = Trainer.train_step
+def test_on_a_machine_that_slows_only_training_is_shorter(search, monkeypatch, tmp_path):
+    step, fit = Trainer.train_step, finishing.fit_blend
 
     def loaded(trainer, share):
         time.sleep(0.5 if share else 0)  # The plan's own steps have a rate of zero.
         return step(trainer, share)
 
     monkeypatch.setattr(Trainer, "train_step", loaded)
-    study = search("25s", strategy="start")
-    first, second = study["trials"]
-    assert "the plan is made again" in first["error"]
-    assert (second["parent"], second["state"]) == (0, "complete")
-    assert "the machine was slower" in study["warnings"][0]
+    monkeypatch.setattr(finishing, "fit_blend", lambda *given: time.sleep(8) or fit(*given))
+    study = search("20s", strategy="start")
+    best, (trial,) = study["best"], study["trials"]
+    assert (trial["ending"], best["valid"]["complete"], best["test"]["complete"]) == (
+        "deadline",
+        True,
+        True,
+    )
+    assert best["blend"]
+    assert "the time ran out" in study["warnings"][0]
+    assert "over its budget" in study["warnings"][1]
     cas.export("s", tmp_path / "model")
     card = (tmp_path / "model" / "README.md").read_text()
     assert study["warnings"][0] in card
@@ -67,19 +77,22 @@ def test_a_machine_that_slows_gets_a_new_plan_and_a_warning(search, monkeypatch,
 
 
 def test_much_more_budget_gets_a_plan_of_its_own_that_keeps_the_work(search, monkeypatch):
-    with monkeypatch.context() as patched:
-        stop_final_training_at(patched, 3)
-        (paused,) = search("30s", strategy="start")["waiting"]
     jobs, start = [], TrialRun.__init__
     monkeypatch.setattr(
         TrialRun, "__init__", lambda run, job, *more: jobs.append(job) or start(run, job, *more)
     )
+    monkeypatch.setattr(plan, "useful_tokens", lambda *_: 10**10)
+    monkeypatch.setattr(plan, "POLICY", replace(POLICY, checking_share=0.5))
+    with monkeypatch.context() as patched:
+        stop_final_training_at(patched, 3)
+        (paused,) = search("60s", strategy="start")["waiting"]
     stop_final_training_at(monkeypatch, 2)
     study = cas.resume("s", add_budget="2h")
-    old, new = jobs
+    _, old, new = jobs
     assert study["trials"][0]["tokens"] > paused["tokens"]
     assert new.parent == old.checkpoint
-    assert new.schedule.checks > old.schedule.checks
+    assert new.recipe.batch_tokens >= old.recipe.batch_tokens
+    assert new.seconds > 7000
 
 
 def test_a_few_lines_get_a_warning_and_no_moves(search, short_runs, tmp_path):

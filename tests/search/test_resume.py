@@ -114,9 +114,9 @@ def test_when_the_disk_fills_the_best_survives_and_resume_works(stopped, monkeyp
 
 @pytest.mark.slow
 def test_added_budget_continues_a_finished_study_and_checkpoints_stay_few(search, monkeypatch):
-    counts, take = [], Driver._take
+    counts, take = [], Driver._start
     monkeypatch.setattr(
-        Driver, "_take", lambda d: counts.append(len(folder().checkpoints())) or take(d)
+        Driver, "_start", lambda *a: counts.append(len(folder().checkpoints())) or take(*a)
     )
     first = search()
     assert cas.resume("s") == first
@@ -124,7 +124,7 @@ def test_added_budget_continues_a_finished_study_and_checkpoints_stay_few(search
     assert (more["state"], more["budget"]["total_seconds"]) == ("finished", 900)
     assert more["trials"][: len(first["trials"])] == first["trials"]
     assert more["best"]["valid"]["nats"] < first["best"]["valid"]["nats"]
-    while len(more["trials"]) < 30:
+    for _ in range(3):
         more = cas.resume("s", add_budget="5min")
     assert max(counts) <= 5
 
@@ -186,7 +186,7 @@ def fail_in_final_training(monkeypatch, error, from_step=0):
     step = TrialRun._step
 
     def failing(run):
-        if run._job.schedule.decays and run.progress.steps >= from_step:
+        if run._job.schedule.checks > 1 and run.progress.steps >= from_step:
             raise error
         step(run)
 
@@ -198,7 +198,7 @@ def stop_final_training_at(monkeypatch, steps):
 
     def stopping(run):
         step(run)
-        if run._job.schedule.decays and run.progress.steps == steps:
+        if run._job.schedule.checks > 1 and run.progress.steps == steps:
             os.kill(os.getpid(), signal.SIGTERM)
             run._stop.wait()
 
@@ -222,9 +222,13 @@ def test_a_resumed_trial_that_runs_out_of_memory_at_once_keeps_its_weights(searc
 
 def test_a_trial_that_fails_late_counts_with_the_weights_that_it_saved(search, monkeypatch):
     fail_in_final_training(monkeypatch, RuntimeError("broken"), from_step=5)
-    (trial,) = search(strategy="none")["trials"]
-    assert (trial["state"], len(trial["curve"])) == ("complete", 2)
-    assert "broken" in trial["error"]
+    first, second = search(strategy="none")["trials"]
+    assert (first["state"], len(first["curve"]), "broken" in first["error"]) == (
+        "complete",
+        2,
+        True,
+    )
+    assert (second["parent"], second["ending"]) == (0, "length")
 
 
 def test_if_final_training_keeps_failing_the_study_fails_with_its_best_model(

@@ -53,7 +53,7 @@ def make_trial(number, architecture=START, state="complete", nats=5.0, gain=0.02
         architecture=architecture,
         parent=first - 3 if first else None,
         control=None if number == first else first,
-        schedule=Schedule(),
+        schedule=Schedule(steps=1),
     )
     interval = None if number == first else Gain(mean=gain, low=gain - 0.01, high=gain + 0.01)
     verdict = Verdict(kept=number == first, measured=interval)

@@ -77,7 +77,7 @@ def test_it_shares_no_name_with_another(coordinate):
     for other in others:
         assert own_fields(coordinate).isdisjoint(own_fields(other))
         assert coordinate.parameters(START).keys().isdisjoint(other.parameters(START))
-        assert coordinate.title != other.title and coordinate.worth != other.worth
+        assert coordinate.title != other.title and coordinate.order != other.order
     assert coordinate.title in in_words(START)
 
 
@@ -166,13 +166,6 @@ def test_its_move_changes_what_training_gives(coordinate, trainer):
     moved = likeliest_move(coordinate, trainer)
     plain, other = (log_probs(trained(trainer(a)).model) for a in (trainer.start, moved))
     assert not torch.allclose(plain, other, atol=1e-4)
-
-
-def test_it_keeps_predictions_just_where_it_says_so(coordinate, trainer):
-    parent = trained(trainer(trainer.start), 2)
-    child = trainer(likeliest_move(coordinate, trainer), parent.checkpoint(None, resumable=True))
-    same = torch.allclose(log_probs(parent.model), log_probs(child.model), atol=1e-5)
-    assert same == coordinate.keeps_predictions(Space())
 
 
 def test_its_cost_follows_the_weights_that_it_trains(coordinate, trainer):

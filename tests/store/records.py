@@ -27,7 +27,11 @@ def create(studies, name="study", key="key"):
 
 def trial(number, state="complete"):
     proposal = Proposal(
-        stage="round", round=1, move="add a GRU", architecture=ARCHITECTURE, schedule=Schedule()
+        stage="round",
+        round=1,
+        move="add a GRU",
+        architecture=ARCHITECTURE,
+        schedule=Schedule(steps=1),
     )
     point = Point(tokens=2**40, train_seconds=1, nats_per_word=5, blocks=(4.0, 6.0))
     scored = Progress(tokens=2**40, curve=(point,), metrics=METRICS)

@@ -19,6 +19,8 @@ from cas.store.studies import open_studies
 from tests.data.reading import spec, split_texts
 from tests.stored.make import TEXTS
 
+EXPLANATIONS = ("reason", "gains")
+"""Worked out from what is stored, in words that may change."""
 FIXTURES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
 
 
@@ -37,7 +39,8 @@ def expected(stored):
 def holds(new, old):
     """Whether `new` has all that `old` had. Later versions may add keys."""
     if isinstance(old, dict):
-        return all(key in new and holds(new[key], value) for key, value in old.items())
+        stored = {key: value for key, value in old.items() if key not in EXPLANATIONS}
+        return all(key in new and holds(new[key], value) for key, value in stored.items())
     if isinstance(old, list):
         return len(new) == len(old) and all(map(holds, new, old))
     return new == (pytest.approx(old, rel=1e-4) if isinstance(old, float) else old)

@@ -38,7 +38,7 @@ def test_a_lineage_trained_on_a_gpu_scores_the_same_on_a_cpu(inputs, tmp_path, f
         seed=0,
         sample_words=300,
         check_seconds=0.1,
-        limit_seconds=1000,
+        snapshot=tmp_path / "snapshot",
     )
     moved = replace(
         first.architecture,

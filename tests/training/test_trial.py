@@ -1,8 +1,5 @@
 import errno
 import math
-import pickle
-import subprocess
-import sys
 import threading
 from dataclasses import replace
 
@@ -46,7 +43,7 @@ def job(inputs, tmp_path):
             seed=0,
             sample_words=300,
             check_seconds=0.1,
-            **{"limit_seconds": 1000, "exact": True} | usual | changes,
+            **{"exact": True} | usual | changes,
         )
 
     return make
@@ -74,9 +71,8 @@ def reloaded(job):
     )
 
 
-@pytest.mark.parametrize("decays", [False, True])
-def test_training_learns_and_the_checkpoint_scores_what_was_reported(job, decays):
-    made = job(schedule=Schedule(steps=60, checks=3, decays=decays))
+def test_training_learns_and_the_checkpoint_scores_what_was_reported(job):
+    made = job(schedule=Schedule(steps=60, checks=3))
     progress = run(made).progress
     assert progress.curve[-1].nats_per_word < progress.curve[0].nats_per_word
     assert (progress.steps, progress.tokens) == (60, 60 * 128)
@@ -99,7 +95,7 @@ def test_a_trial_stopped_and_run_again_ends_as_if_in_one_go(job, family, memory,
 @pytest.mark.parametrize("checks", [1, 2, 4])
 def test_final_training_improves_on_the_weights_that_it_inherits(job, checks):
     parent = run(job("parent")).progress.metrics
-    schedule = Schedule(steps=40, decays=True, checks=checks)
+    schedule = Schedule(steps=40, checks=checks)
     child = job("child", parent=job("parent").checkpoint, schedule=schedule)
     assert run(child).progress.metrics.nats < 0.95 * parent.nats
 
@@ -111,12 +107,12 @@ def test_a_child_with_a_larger_batch_starts_its_state_afresh(job):
 
 
 def test_a_late_failure_leaves_the_best_weights_so_far(job, monkeypatch):
-    made, step = job(schedule=Schedule(steps=40, decays=True, checks=4)), Trainer.train_step
+    made, step = job(schedule=Schedule(steps=40, checks=4)), Trainer.train_step
     monkeypatch.setattr(
         Trainer, "train_step", lambda t, rate: step(t, rate) if t.step < 25 else math.nan
     )
     report = run(made)
-    assert (report.state, "diverged" in report.error) == ("failed", True)
+    assert (report.state, report.ending) == ("failed", "divergence")
     assert evaluate(*reloaded(made), 300).metrics == report.progress.metrics
 
 
@@ -131,15 +127,17 @@ def test_a_damaged_snapshot_is_passed_over(job):
     assert run(job()).progress.steps == 20
 
 
-def test_a_child_goes_on_with_its_parents_place_and_optimiser(job):
-    run(job("parent"))
-    frozen = architecture(frozen=frozenset({1}))
-    child = job("child", parent=job("parent").checkpoint, architecture=frozen)
-    assert run(child).progress.curve[-1].tokens == 40 * 128
-    before, after = (read_checkpoint(path) for path in (child.parent, child.checkpoint))
-    assert after.optimiser["backbone.blocks.0.feed.up.weight/step"] == 40
-    name = "backbone.blocks.1.feed.up.weight"
-    assert torch.equal(before.weights[name], after.weights[name])
+def test_a_child_goes_on_from_its_parents_place_in_the_text(job):
+    assert run(job("parent")).ending == "length"
+    assert run(job("child", parent=job("parent").checkpoint)).progress.curve[-1].tokens == 40 * 128
+
+
+def test_a_run_with_an_adapter_warms_up_and_has_a_young_adapters_rate(job, monkeypatch):
+    seen, step = [], Optimiser.step
+    run(job("control"))
+    monkeypatch.setattr(Optimiser, "step", lambda o, s: seen.append((o.age, s)) or step(o, s))
+    run(job("move", architecture=architecture(adapter=4)))
+    assert seen[0] == (0, pytest.approx(1 / RECIPE.warmup_steps))
 
 
 def test_the_base_stays_loaded_and_unchanged_between_trials(job):
@@ -154,16 +152,8 @@ def test_the_base_stays_loaded_and_unchanged_between_trials(job):
 def test_learning_rate_10_fails_as_diverged(job):
     made = job(architecture=architecture(learning_rate=10))
     report = run(made)
-    assert (report.state, "diverged" in report.error) == ("failed", True)
+    assert (report.state, report.ending) == ("failed", "divergence")
     assert not made.checkpoint.exists()
-
-
-def test_a_clear_loser_stops_halfway(job):
-    control = run(job("control")).progress.curve[0]
-    rival = replace(control, blocks=tuple(nats - 1 for nats in control.blocks))
-    report = run(job(rival=rival))
-    assert (report.state, report.progress.steps) == ("pruned", 10)
-    assert report.progress.metrics
 
 
 def test_a_leaking_candidate_fails_before_it_trains(job, monkeypatch):
@@ -174,8 +164,8 @@ def test_a_leaking_candidate_fails_before_it_trains(job, monkeypatch):
 
 
 def test_the_time_limit_ends_a_trial_with_a_model(job):
-    made = job(schedule=Schedule(steps=10**9, decays=True), limit_seconds=1, exact=False)
-    assert run(made).state == "complete"
+    made = job(schedule=Schedule(steps=10**9), seconds=1, exact=False)
+    assert run(made).ending == "deadline"
     assert made.checkpoint.exists()
 
 
@@ -237,7 +227,7 @@ def test_the_head_is_calibrated_alike_in_16_and_32_bits(trainer):
 
 
 def test_an_average_holds_the_mean_of_its_runs_by_their_counts(job, tmp_path):
-    whole = Schedule(steps=10, decays=True)
+    whole = Schedule(steps=10)
     jobs = [job(name, schedule=whole, shuffle=order) for order, name in enumerate("ab")]
     for each in jobs:
         run(each)
@@ -272,13 +262,3 @@ def test_the_optimiser_steps_as_pytorchs_class_does(trainer, precision):
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-
-
-def test_training_leaves_the_compiler_unloaded(job):
-    """Its import would be a third of a worker's start."""
-    program = (
-        "import pickle, sys; from cas_workers.training.worker import run_job;"
-        "print(run_job(pickle.load(sys.stdin.buffer), id).state, 'torch._dynamo' in sys.modules)"
-    )
-    done = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(job()))
-    assert done.split() == [b"complete", b"False"]

@@ -1,21 +1,21 @@
 """What a worker is asked to do, and what it answers. Plain values that cross processes."""
 
 import math
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cas.controller.costs import Reserve
 from cas.data.lexicon import Conventions
 from cas.pretrained.base import Base
 from cas.records import (
     Blended,
     Blocks,
+    Ending,
     Figures,
     Machine,
     Metrics,
     OldText,
-    Point,
     Progress,
     Recipe,
     Schedule,
@@ -49,8 +49,6 @@ class Job:
     device: str
     sharing: int = 1
     """How many workers are using this machine's cores."""
-    limit_seconds: float = math.inf
-    """The job is over, with its files written, this long after it begins."""
     patience_seconds: float = 300
     """A worker that shows no progress for this long has hung."""
 
@@ -83,21 +81,11 @@ class ShapeJob(ModelJob):
     space: Space
     limits: Serving
     blend: bool
+    seen_bytes: int
+    """What the record of the training text adds to an export."""
     ranking_seconds: float
     folders: tuple[Path, ...]
     """One for each shape that is wanted, at most."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Pace:
-    """What the plan expects of the machine, which a trial checks as it goes."""
-
-    token_seconds: float
-    """To score one in float32."""
-    reserve: Reserve
-    """Already taken out of the job's limit, at that speed."""
-    training_seconds: tuple[float, float] = (0, math.inf)
-    """For a token. Outside this range the trial ends early, so that the plan can be made again."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -114,10 +102,12 @@ class TrainJob(ModelJob):
     check_seconds: float
     """An estimate, until the first check has been timed."""
     parent: Path | None = None
-    rival: Point | None = None
-    """The control's first point: a trial that is clearly behind it stops there."""
-    pace: Pace | None = None
+    """The weights to go on from, if not the base's."""
+    seconds: float = math.inf
+    """The deadline: the job is over, with its files written, this long after it was made."""
+    made_at: float = field(default_factory=time.time)
     max_loss_seconds: float = 60
+    """The most training that a crash may lose."""
     exact: bool = False
     """Whether the result must not depend on clocks or interruptions."""
     checks_on_stop: bool = False
@@ -137,19 +127,18 @@ class AverageJob(ModelJob):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ScoreJob(ModelJob):
+    """The final evaluation, which has no deadline."""
+
     checkpoint: Path
     words: int | None = None
-    """How much of each split there is thought to be time for, if not all."""
-    least_words: int = 1
-    untuned_seconds: float = 0.0
-    """For the base to score so many, which are the trials' sample."""
-    reserve_seconds: float = 0.0
-    """Of the limit, kept for that."""
+    """Of each held-out split, if not all."""
+    untuned_words: int | None = None
+    """The trials' sample, if the base is to be scored on it."""
     blend: Path | None = None
     """Where to write a blend, if one is wanted and helps."""
     public_text: bool = False
-    counting_seconds: float = math.inf
     limits: Serving = Serving()
+    seen_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -157,6 +146,7 @@ class Report:
     state: TrialState = "running"
     """Waiting, if the job was stopped, lost, or held up by a file: it can be run again."""
     progress: Progress = Progress()
+    ending: Ending | None = None
     error: str | None = None
     bad_input: bool = False
     """Whether the error is one that the user can fix."""
@@ -167,7 +157,6 @@ class Report:
     machine: Machine | None = None
     workload: Workload | None = None
     figures: Figures | None = None
-    """The validation split's come as soon as they are known, in case time runs out."""
     blocks: Blocks = field(default_factory=dict)
     untuned: Metrics | None = None
     blend: Blended | None = None

@@ -6,9 +6,9 @@ import { change, percent } from "./format.js";
 const TICKS = [-50, -5, 0, 5, 50];
 const LINEAR_PERCENT = 1.5;
 
-/** The gain that decided, if the trial was compared at all. */
-export function decidingGain(trial) {
-  return usable(trial.verdict?.projected) ?? usable(trial.verdict?.measured);
+/** Over its control, if the trial was compared at all. */
+export function gainOf(trial) {
+  return usable(trial.verdict?.measured);
 }
 
 export function usable(gain) {
@@ -37,14 +37,11 @@ export function gainAxis() {
 }
 
 export function gainPlot(trial) {
-  const [gain, measured] = [decidingGain(trial), usable(trial.verdict?.measured)];
-  const differs = measured && measured.mean !== gain.mean;
+  const gain = gainOf(trial);
   return h(
     ".forest",
     TICKS.map((tick) => h(tick ? "i.tick" : "i.tick.zero", at(tick))),
     gain && interval(gain),
-    differs &&
-      h("i.measured", { ...at(percent(measured.mean)), title: `Measured: ${gainText(measured)}` }),
     gain && h(`i.mean.${tone(gain)}`, at(percent(gain.mean))),
   );
 }

@@ -2,17 +2,15 @@
 
 import { card, h, pill, region } from "./dom.js";
 import { latestPerplexity, perplexity, stateOf } from "./format.js";
-import { decidingGain, gainAxis, gainPlot, gainText, intervalText, tone } from "./gain.js";
+import { gainAxis, gainOf, gainPlot, gainText, intervalText, tone } from "./gain.js";
 import { trialLink } from "./links.js";
 import { strip, stripLegend } from "./strip.js";
 
-const NOTE =
-  "How much each move lowers perplexity against its control, with a 95% interval. Where a gain " +
-  "is projected to the end of the budget, a ring marks what was measured.";
+const NOTE = "How much each move lowers perplexity against its control, with a 95% interval.";
 const STAGES = {
   "warm-up": "Warm-up",
   final: "Final training",
-  rerun: "Whole run",
+  rerun: "Full run",
   average: "Average",
 };
 const RECENT_ROUNDS = 20;
@@ -71,7 +69,7 @@ function move(name, best, trial) {
 }
 
 function outcome(trial) {
-  const gain = decidingGain(trial);
+  const gain = gainOf(trial);
   if (gain) {
     const figure = h(`b.${tone(gain)}`, gainText(gain));
     return h("span.outcome", figure, " ", h("span.note", intervalText(gain)));

@@ -142,12 +142,8 @@ function describe({ bases, words, notes, device, workers, memory_bytes, disk_byt
       `${workers} × ${device}, ${bytes(memory_bytes)} of memory each, ${bytes(disk_bytes)} of disk`,
     ],
     ...bases.map((base) => {
-      const search = base.rounds.length ? `${base.rounds.length} rounds` : "no rounds";
       const tokens = `${count(base.tokens)} tokens (${base.epochs.toFixed(2)} epochs)`;
-      return [
-        baseName(base.architecture.base),
-        `${tokens}, ${base.whole_runs ? "then whole runs" : search}`,
-      ];
+      return [baseName(base.architecture.base), `${tokens}. ${base.search}`];
     }),
   ];
   const terms = rows.map(([term, text]) => [h("dt", term), h("dd", text)]);

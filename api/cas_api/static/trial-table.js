@@ -10,7 +10,7 @@ import {
   perplexity,
   stateOf,
 } from "./format.js";
-import { decidingGain, gainText, tone } from "./gain.js";
+import { gainOf, gainText, tone } from "./gain.js";
 import { recall, remember, remembered, trialLink } from "./links.js";
 import { strip } from "./strip.js";
 
@@ -108,7 +108,7 @@ function csv(trials) {
 }
 
 function gainPercent(trial) {
-  const gain = decidingGain(trial);
+  const gain = gainOf(trial);
   return gain ? percent(gain.mean) : null;
 }
 
@@ -144,6 +144,6 @@ function numberLink({ number }, name) {
 }
 
 function gainCell(trial) {
-  const gain = decidingGain(trial);
+  const gain = gainOf(trial);
   return gain ? h(`span.${tone(gain)}`, gainText(gain)) : "–";
 }

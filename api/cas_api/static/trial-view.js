@@ -72,14 +72,9 @@ function summary(number, trial, name, measureName, isBest) {
 }
 
 function gainTile({ verdict, control }) {
-  const [measured, projected] = [usable(verdict?.measured), usable(verdict?.projected)];
-  const gain = projected ?? measured;
+  const gain = usable(verdict?.measured);
   if (!gain) return tile("Gain", "–", control === null ? "It has no control" : "Not compared");
-  return tile(
-    projected ? "Projected gain" : "Gain",
-    [h(`span.${tone(gain)}`, gainText(gain)), h("small", intervalText(gain))],
-    projected && measured && `Measured ${gainText(measured)} (${intervalText(measured)})`,
-  );
+  return tile("Gain", [h(`span.${tone(gain)}`, gainText(gain)), h("small", intervalText(gain))]);
 }
 
 function describe(trial) {

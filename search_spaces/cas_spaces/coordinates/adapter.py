@@ -28,7 +28,7 @@ class Choices:
 
 
 class Adapter(Scalar):
-    name, title, key, worth = "adapter", "Adapter", "adapter_ranks", 25
+    name, title, key, order = "adapter", "Adapter", "adapter_ranks", 80
     flag_type, help = str, "lora:RANK trains low-rank changes to the blocks. Or none."
     domain = Range(0, 1024)
 

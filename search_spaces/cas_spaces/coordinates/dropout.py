@@ -23,12 +23,12 @@ class Choices:
 
 
 class Dropout(Scalar):
-    name, title, key, worth = "dropout", "Dropout", "dropouts", 60
+    name, title, key, order = "dropout", "Dropout", "dropouts", 50
     flag_type, help = float, "From 0 to 0.9."
     domain, is_recipe = Range(0, 0.9), True
 
     def usual(self, value: float, traits: Traits) -> Sequence[float]:
-        return round(min(0.6, value + 0.1), 2), round(max(0.0, value - 0.1), 2)
+        return round(max(0.0, value - 0.1), 2), round(min(0.6, value + 0.1), 2)
 
 
 COORDINATE = Dropout()

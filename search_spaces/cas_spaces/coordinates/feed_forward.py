@@ -16,7 +16,7 @@ class Choices:
 
 
 class FeedForward(Settled):
-    name, title, key, worth = "feed forward", "Feed-forward share", "feed_forwards", 120
+    name, title, key, order = "feed forward", "Feed-forward share", "feed_forwards", 120
     flag_type, help = float, "The share of each feed-forward layer to keep, as 0.5."
     domain, unsaid = Range(0.01, 1.0), 1.0
 

@@ -41,7 +41,7 @@ class Choices:
 
 
 class Freeze(Coordinate):
-    name, title, worth = "freeze", "Frozen", 20
+    name, title, order = "freeze", "Frozen", 40
     flag_type, help = str, "Blocks, as 0-8 or embeddings,0,2."
     serving_fields = ("frozen_embeddings",)  # Frozen, they need a table apart from the head's.
 

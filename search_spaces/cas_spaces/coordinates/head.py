@@ -9,7 +9,6 @@ from cas_spaces.coordinates.interface import Footprint, Scalar
 
 if TYPE_CHECKING:
     from cas_spaces.architecture import Architecture, Traits
-    from cas_spaces.space import Space
 
 HeadKind = Literal["pretrained", "linear", "mixture"]
 
@@ -25,12 +24,9 @@ class Choices:
 
 
 class Head(Scalar):
-    name, title, key, worth = "head", "Head", "heads", 80
+    name, title, key, order = "head", "Head", "heads", 70
     flag_type, help = HeadKind, "The output layer."
     domain, serving_fields = get_args(HeadKind), ("head",)
-
-    def keeps_predictions(self, space: Space) -> bool:
-        return False
 
     def cost(self, architecture: Architecture, traits: Traits, so_far: Footprint) -> Footprint:
         return replace(so_far, softmaxes=4 if architecture.head == "mixture" else 1)

@@ -76,8 +76,8 @@ class Coordinate(ABC):
     """On a model card and in the dashboard."""
     help: ClassVar[str]
     flag_type: ClassVar[Any]
-    worth: ClassVar[int]
-    """The lower, the sooner it gets a round."""
+    order: ClassVar[int]
+    """The lower, the sooner its moves are tried. Those that gained most often come first."""
     is_recipe: ClassVar[bool] = False
     """Whether it says how to train, and so suits only one text and one budget."""
     is_searched: ClassVar[bool] = True
@@ -134,10 +134,6 @@ class Coordinate(ABC):
     def nearest(self, architecture: Architecture, space: Space, traits: Traits) -> Architecture:
         """With this coordinate brought within `space`."""
         return architecture
-
-    def keeps_predictions(self, space: Space) -> bool:
-        """Whether a move changes no prediction at once, so that it can inherit trained weights."""
-        return True
 
     def cost(self, architecture: Architecture, traits: Traits, so_far: Footprint) -> Footprint:
         return so_far

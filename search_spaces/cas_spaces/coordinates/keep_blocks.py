@@ -32,7 +32,7 @@ class Choices:
 
 
 class KeepBlocks(Coordinate):
-    name, title, worth = "keep blocks", "Blocks kept", 110
+    name, title, order = "keep blocks", "Blocks kept", 110
     flag_type, help = str, "As 0-1,5. --freeze and --rnn then count only these."
     is_searched = False
 

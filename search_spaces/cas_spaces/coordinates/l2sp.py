@@ -24,12 +24,12 @@ class Choices:
 
 
 class L2SP(Scalar):
-    name, title, key, worth = "l2sp", "L2-SP", "l2sp_scales", 65
+    name, title, key, order = "l2sp", "L2-SP", "l2sp_scales", 10
     flag_type, help = float, "Decay towards the base, as a multiple of the usual. 0 is none."
     domain, is_recipe, unsaid = Range(0, 1e3), True, 1
 
     def usual(self, value: float, traits: Traits) -> Sequence[float]:
-        return min(1e3, 4 * value) or 1.0, value / 4
+        return value / 4, min(1e3, 4 * value) or 1.0
 
     def allowed(self, at: Architecture, space: Space, traits: Traits) -> Sequence[float]:
         return super().allowed(at, space, traits)[: None if traits.pretrained else 1]

@@ -26,7 +26,7 @@ class Choices:
 
 
 class Memory(Scalar):
-    name, title, key, worth = "memory", "Memory", "memories", 40
+    name, title, key, order = "memory", "Memory", "memories", 90
     flag_type, help = int, "Tokens of memory, for Transformer-XL and XLNet."
     domain, unsaid = Range(0, _MOST), 0
     serving_fields = ("memory",)

@@ -26,7 +26,7 @@ class Choices:
 
 
 class Objectives(Scalar):
-    name, title, key, worth = "objective", "Objective", "objectives", 50
+    name, title, key, order = "objective", "Objective", "objectives", 100
     flag_type, help = Objective, "permutation is for XLNet, and needs the query readout."
     domain, unsaid = get_args(Objective), "causal"
 

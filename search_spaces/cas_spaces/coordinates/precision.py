@@ -26,7 +26,7 @@ class Choices:
 
 
 class Bits(Settled):
-    name, title, key, worth = "precision", "Precision", "precisions", 200
+    name, title, key, order = "precision", "Precision", "precisions", 200
     flag_type, help = Precision, "Of the finished model's matrices."
     domain, unsaid = get_args(Precision), "float32"
 

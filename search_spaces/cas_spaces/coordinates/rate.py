@@ -24,12 +24,12 @@ class Choices:
 
 
 class Rate(Scalar):
-    name, title, key, worth = "learning rate", "Learning rate", "learning_rates", 70
+    name, title, key, order = "learning rate", "Learning rate", "learning_rates", 30
     flag_type, help = float, "At its peak."
     domain, is_recipe = Range(1e-9, 100, log=True), True
 
     def usual(self, value: float, traits: Traits) -> Sequence[float]:
-        return [min(100, max(1e-9, float(f"{value * factor:.2g}"))) for factor in (0.5, 2)]
+        return [min(100, max(1e-9, float(f"{value * factor:.2g}"))) for factor in (2, 0.5)]
 
     def distance(self, value: float, other: float) -> float:
         return abs(math.log(other / value))

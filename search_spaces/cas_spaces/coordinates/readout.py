@@ -26,7 +26,7 @@ class Choices:
 
 
 class Readouts(Scalar):
-    name, title, key, worth = "readout", "Readout", "readouts", 30
+    name, title, key, order = "readout", "Readout", "readouts", 60
     flag_type, help = Readout, "query reads a masked model through [MASK] tokens."
     serving_fields = ("readout",)
     domain = get_args(Readout)
@@ -43,9 +43,6 @@ class Readouts(Scalar):
         if architecture.readout not in traits.readouts:
             offered = " or ".join(traits.readouts)
             raise SpaceError(f"{traits.name} has no {architecture.readout} readout: use {offered}.")
-
-    def keeps_predictions(self, space: Space) -> bool:
-        return False
 
     def cost(self, architecture: Architecture, traits: Traits, so_far: Footprint) -> Footprint:
         return replace(so_far, streams=2 if architecture.readout == "query" else 1)

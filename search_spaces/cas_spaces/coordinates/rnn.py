@@ -103,7 +103,7 @@ class Choices:
 
 
 class Rnns(Coordinate):
-    name, title, worth = "rnn", "RNNs", 10
+    name, title, order = "rnn", "RNNs", 20
     flag_type, help = list[str], "As lstm:256@12 or gru:64x2@0. Repeatable."
     serving_fields = ("rnns",)
 
@@ -168,9 +168,6 @@ class Rnns(Coordinate):
             "rnn": [partial(shape, kind) for kind in kinds],
             "rnn position": [partial(place, position) for position in positions],
         }
-
-    def keeps_predictions(self, space: Space) -> bool:
-        return space.rnn.residual
 
     def cost(self, architecture: Architecture, traits: Traits, so_far: Footprint) -> Footprint:
         lowest, added = so_far.lowest_trained, so_far.added_parameters

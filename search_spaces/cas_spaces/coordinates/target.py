@@ -43,7 +43,7 @@ def beyond_transformers(architecture: Architecture) -> Iterator[str]:
 
 
 class Target(Settled):
-    name, title, worth = "target", "Made for", 210
+    name, title, order = "target", "Made for", 210
     flag_type, help = Format, "The export format that the model must fit."
     domain, unsaid = get_args(Format), "cas"
 

@@ -19,7 +19,7 @@ class Choices:
 
 
 class Vocabulary(Settled):
-    name, title, key, worth = "vocabulary", "Vocabulary", "vocabularies", 130
+    name, title, key, order = "vocabulary", "Vocabulary", "vocabularies", 130
     flag_type, help = Extent, "corpus drops the pieces that the training text does not use."
     domain, unsaid = get_args(Extent), "whole"
 

@@ -4,7 +4,6 @@ import logging
 import os
 import secrets
 import socket
-import sys
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,8 +19,6 @@ from cas.machine import usable_cores
 from cas.records import Hardware
 from cas_workers.executors.link import Pool, Setup, at_most, local_pool
 
-RUNNER = "CAS_RUNNER"
-"""The variable that tells `preload` what to import."""
 _SETTINGS = {
     # Ray lowers its workers' priority, and any other busy program would then eat the budget.
     "RAY_worker_niceness": "0",
@@ -61,9 +58,7 @@ def keep_ray_on_loopback() -> None:
     node.Node.start_api_server = lambda *args, **kwargs: None
 
 
-def connect(
-    setup: Setup, tell: Callable[[Pool], None], preload: str | None = None
-) -> tuple[Pool, dict[str, float]]:
+def connect(setup: Setup, tell: Callable[[Pool], None]) -> tuple[Pool, dict[str, float]]:
     """The pool, which is told as soon as it is known, and what each worker reserves."""
     if setup.hardware.ray_address:
         pool, cpus = join_cluster(setup.hardware, setup.again)
@@ -71,8 +66,6 @@ def connect(
     else:
         pool, cpus = local_pool(setup.hardware), 1
         tell(pool)
-        if preload:
-            os.environ.update({"RAY_preload_python_modules": preload, RUNNER: setup.runner})
         start_local_ray(pool.workers, pool.workers * pool.gpus, setup.scratch)
     return pool, {"cpu": cpus, "gpu": int(pool.gpus)}
 
@@ -97,9 +90,6 @@ def start_local_ray(cpus: int, gpus: int, folder: Path) -> None:
     # Without a token of its own, Ray would keep one in the user's home, which may be read-only.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     keep_ray_on_loopback()
-    # Each of these is a Python process that would compete with the worker's start, for nothing.
-    node = sys.modules["ray._private.node"].Node
-    node.start_monitor = node.start_log_monitor = lambda _: None
     _init(
         address="local",
         num_cpus=cpus,

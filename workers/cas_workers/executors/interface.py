@@ -5,7 +5,6 @@ imports neither torch nor Ray, and whatever hangs can be killed without harm to 
 """
 
 import logging
-import math
 import os
 import pickle
 import queue
@@ -16,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,17 +28,17 @@ from cas.errors import CasError
 from cas.files import cache_folder
 from cas.machine import FEW_KERNELS
 from cas.records import Hardware
-from cas_workers.executors.link import Orders, Pool, Setup, kill
+from cas_workers.executors.link import Pool, Setup, kill
 from cas_workers.jobs import Job, Report
 
 Kind = Literal["local", "tune", "train"]
 
 _POLL_SECONDS = 0.2
 _START_SECONDS = 300.0
-"""How long there may be no worker at all."""
-_HANDOVER_SECONDS = 60.0
-_KILL_SECONDS = 10.0
-_MAX_FAILED_STARTS = 3
+"""How long a job may wait for a worker."""
+_DIED = "died, perhaps for lack of memory"
+_ATTEMPTS = 3
+"""At starting a worker, and at a job that the study cannot do without."""
 
 
 @dataclass(slots=True)
@@ -48,7 +47,10 @@ class _Running:
     due: float
     """When its worker counts as hung, unless it shows progress before."""
     beats: int = -1
-    hung: bool = False
+
+    @property
+    def has_begun(self) -> bool:
+        return self.beats >= 0
 
 
 class Executor:
@@ -62,12 +64,9 @@ class Executor:
     ) -> None:
         """`runner` names the function that a worker calls with each job."""
         self.kind, self._hardware, self._runner = kind, hardware, runner
-        self.pool: Pool | None = None
-        """Known after the first few polls."""
-        self.ready = 0
-        """How many workers have started, and so hold a device, idle or not."""
         self.running: dict[int, _Running] = {}
-        self._wanted, self._failed_starts, self._staffed = 1, 0, math.inf
+        self._pool: Pool | None = None
+        self._failed_starts = 0
         self._noted: set[tuple[int, str]] = set()
         self._family: set[psutil.Process] = set()
 
@@ -85,35 +84,33 @@ class Executor:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     @property
-    def free(self) -> bool:
-        """Whether a job would begin at once, as its time limit assumes."""
-        return self.ready > len(self.running)
+    def pool(self) -> Pool:
+        """Waits until it is known."""
+        while not self._pool:
+            self.poll()
+        return self._pool
 
     @property
     def group(self) -> int:
         """How many workers share each job."""
-        return self.pool.workers if self.pool and self.kind == "train" else 1
+        return self.pool.workers if self.kind == "train" else 1
 
     def submit(self, ticket: int, job: Job) -> None:
-        due = clock.now() + max(job.patience_seconds, _HANDOVER_SECONDS)
-        self.running[ticket] = _Running(job.patience_seconds, due)
-        self._send(Orders(job=(ticket, job)))
+        """While fewer are running than the pool has workers."""
+        self.running[ticket] = _Running(job.patience_seconds, clock.now() + _START_SECONDS)
+        self._send((ticket, job))
 
-    def run(self, job: Job) -> Report:
-        """One job, while no other runs, to its last report."""
-        while not self.free:
-            self.poll()
-        self.submit(0, job)
-        while True:
-            for _, report in self.poll():
-                if report.state != "running":
-                    return report
-
-    def resize(self, workers: int) -> None:
-        """Start more workers, or release idle ones."""
-        if workers != self._wanted:
-            self._wanted = workers
-            self._send(Orders(workers=workers))
+    def run(self, job: Job, while_waiting: Callable[[], None] = lambda: None) -> Report:
+        """One job, while no other runs, to its last report. If it is lost, it is tried again."""
+        report = Report()
+        for _ in range(_ATTEMPTS):
+            self.submit(0, job)
+            while self.running:
+                while_waiting()
+                report = next((each for _, each in reversed(self.poll())), report)
+            if not report.lost:
+                break
+        return report
 
     def become(self, kind: Kind) -> None:
         """Give up the workers, which must be idle, for those of another kind."""
@@ -124,7 +121,7 @@ class Executor:
 
     def stop_jobs(self) -> None:
         """Ask the running jobs to save themselves and end."""
-        self._send(Orders(stop=True))
+        self._setup.stop_file.touch()
 
     @property
     def silent_seconds(self) -> float:
@@ -139,7 +136,8 @@ class Executor:
             while message is not None:
                 reports += self._hear(message)
                 message = self._inbox.get_nowait()
-            return reports + self._restart()
+            self._note_failed_start(not any(job.has_begun for job in self.running.values()))
+            return reports + self._restart(dict.fromkeys(self.running, _DIED))
         return reports + self._watch_clocks()
 
     def _hear(self, message: object) -> list[tuple[int, Report]]:
@@ -148,15 +146,18 @@ class Executor:
             case CasError():
                 raise message
             case Pool():
-                self.pool = message
-            case int():
-                self.ready, self._failed_starts = message, 0 if message else self._failed_starts
-                self._family |= self._descendants()
+                self._pool = message
             case (int(ticket), Report() as report) if ticket in self.running:
                 job = self.running[ticket]
+                if report.lost:
+                    self._note_failed_start(not job.has_begun)
+                    return [self._lose(ticket, _DIED)]
+                if not job.has_begun:
+                    self._failed_starts = 0
+                    self._family |= self._descendants()
                 if report.state != "running":
-                    return [self._lose(ticket) if report.lost else self._finish(ticket, report)]
-                if report.beats != job.beats and not job.hung:
+                    return [self._finish(ticket, report)]
+                if report.beats != job.beats:
                     job.beats, job.due = report.beats, self._heard + job.patience_seconds
                 return [(ticket, report)]
         return []
@@ -168,42 +169,39 @@ class Executor:
         self._noted.update(report.notes)
         return ticket, report
 
-    def _lose(self, ticket: int) -> tuple[int, Report]:
-        cause = "hung" if self.running[ticket].hung else "died, perhaps for lack of memory"
+    def _lose(self, ticket: int, cause: str | None) -> tuple[int, Report]:
         return self._finish(ticket, Report(state="waiting", lost=cause))
 
+    def _note_failed_start(self, has_failed: bool) -> None:
+        self._failed_starts += has_failed
+        if self._failed_starts >= _ATTEMPTS * (self._pool.workers if self._pool else 1):
+            said = (self._scratch / "errors").read_text(errors="replace").strip().splitlines()
+            raise CasError(f"The workers cannot start. {' '.join(said[-1:])}")
+
     def _watch_clocks(self) -> list[tuple[int, Report]]:
-        now = clock.now()
-        self._staffed = now if self.ready else min(now, self._staffed)
-        if now > self._staffed + _START_SECONDS:
+        """A hung worker cannot be ended alone, so the others go on from their snapshots too."""
+        overdue = {ticket for ticket, job in self.running.items() if clock.now() > job.due}
+        hung = {ticket for ticket in overdue if self.running[ticket].has_begun}
+        if hung:
+            return self._restart(dict.fromkeys(hung, "hung"))
+        if overdue and overdue == self.running.keys():
             raise CasError(
                 "No worker has been free for five minutes. Check that the cluster has its nodes "
                 "and that nothing else holds them, then `cas resume`."
             )
-        for ticket, job in self.running.items():
-            if now > job.due and job.hung:
-                return self._restart()  # The executor itself does not answer.
-            if now > job.due:
-                job.hung, job.due = True, now + _KILL_SECONDS
-                self._send(Orders(kill=ticket))
         return []
 
-    def _restart(self) -> list[tuple[int, Report]]:
-        self._failed_starts += not self.ready
-        if self._failed_starts >= _MAX_FAILED_STARTS:
-            said = (self._scratch / "errors").read_text(errors="replace").strip().splitlines()
-            raise CasError(f"The workers cannot start. {' '.join(said[-1:])}")
+    def _restart(self, causes: Mapping[int, str]) -> list[tuple[int, Report]]:
         self._end()
         self._start()
-        return [self._lose(ticket) for ticket in list(self.running)]
+        return [self._lose(ticket, causes.get(ticket)) for ticket in list(self.running)]
 
     def _start(self) -> None:
-        self.ready, self._heard, self._staffed = 0, clock.now(), math.inf
-        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._heard, self._inbox = clock.now(), queue.SimpleQueue[object]()
         self._orders, answers = self._spawn()
         threading.Thread(target=_receive, args=(answers, self._inbox), daemon=True).start()
-        self._send(Setup(self._hardware, self._runner, self._scratch, self.pool is not None))
-        self._send(Orders(workers=self._wanted))
+        self._setup = Setup(self._hardware, self._runner, self._scratch, self._pool is not None)
+        self._send(self._setup)
 
     def _spawn(self) -> tuple[IO[bytes], IO[bytes]]:
         """Ctrl-C and a service manager signal every process, but only the driver may act on it."""
@@ -236,7 +234,7 @@ class Executor:
         with suppress(OSError):
             self._orders.close()
 
-    def _send(self, message: Setup | Orders) -> None:
+    def _send(self, message: Setup | tuple[int, Job]) -> None:
         with suppress(OSError):  # If it has died, `poll` finds out.
             self._orders.write(pickle.dumps(message))
             self._orders.flush()

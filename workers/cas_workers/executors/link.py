@@ -1,26 +1,25 @@
 """The child's side of an executor: its link to the driver, and running a job beside it.
 
-Both ends are this package, on private pipes, so messages are pickled. The child sends its `Pool`,
-then the number of its started workers whenever that changes, and each `(ticket, Report)`.
+Both ends are this package, on private pipes, so messages are pickled. The driver sends a `Setup`,
+then each `(ticket, Job)`. The child sends its `Pool`, then each `(ticket, Report)`.
 """
 
-import gc
 import os
 import pickle
 import shutil
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import IO, Any, NamedTuple, NoReturn
+from queue import SimpleQueue
+from typing import IO, NamedTuple, NoReturn
 
 import psutil
 
+from cas.controller.budget import Meter, TimeLeft
 from cas.errors import CasError, InputError
 from cas.machine import has_gpu_driver
 from cas.records import Hardware
@@ -39,13 +38,10 @@ class Setup(NamedTuple):
     again: bool = False
     """Whether workers have been lost, so that a cluster may have fewer than were asked for."""
 
-
-class Orders(NamedTuple):
-    job: tuple[int, Job] | None = None
-    workers: int | None = None
-    stop: bool = False
-    kill: int | None = None
-    """The ticket of a job whose worker has hung."""
+    @property
+    def stop_file(self) -> Path:
+        """Once it exists, running jobs save themselves and end. Every worker can see it."""
+        return self.scratch / "stop"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,15 +61,8 @@ class Pool:
         """Among how many a machine's cores are divided while `running` workers run."""
         return running if self.one_machine else 1
 
-
-def load(name: str) -> Any:
-    """A module, or `module:function`. The collector would take a fifth of a large import's time."""
-    gc.disable()
-    try:
-        return resolve_name(name)
-    finally:
-        gc.freeze()
-        gc.enable()
+    def time_left(self, meter: Meter) -> TimeLeft:
+        return meter.time_left(self.devices(self.workers), self.workers)
 
 
 def local_pool(hardware: Hardware) -> Pool:
@@ -95,32 +84,23 @@ def at_most(hardware: Hardware, most: int, what: str) -> int:
 
 
 class Link:
-    """What the driver has ordered so far. A thread keeps it up to date."""
+    """A thread puts the driver's jobs in `jobs`, until the driver goes."""
 
     def __init__(
         self, orders: IO[bytes], answers: IO[bytes], on_close: Callable[[Setup], None]
     ) -> None:
         self.setup: Setup = pickle.load(orders)
-        self.jobs: deque[tuple[int, Job]] = deque()
-        self.hung: set[int] = set()
-        self.workers, self.stopping, self.changed = 1, False, threading.Event()
+        self.jobs: SimpleQueue[tuple[int, Job]] = SimpleQueue()
         self._answers = answers
         threading.Thread(target=self._listen, args=(orders, on_close), daemon=True).start()
 
     def _listen(self, orders: IO[bytes], on_close: Callable[[Setup], None]) -> None:
         with orders, suppress(EOFError, OSError, pickle.UnpicklingError):
-            while order := pickle.load(orders):
-                if order.job:
-                    self.hung.discard(order.job[0])
-                    self.jobs.append(order.job)
-                if order.kill is not None:
-                    self.hung.add(order.kill)
-                self.workers = order.workers or self.workers
-                self.stopping |= order.stop
-                self.changed.set()
+            while True:
+                self.jobs.put(pickle.load(orders))
         on_close(self.setup)
 
-    def send(self, message: Pool | int | tuple[int, Report] | CasError) -> None:
+    def send(self, message: Pool | tuple[int, Report] | CasError) -> None:
         with suppress(OSError):  # The driver is gone, and `_listen` is about to end all this.
             self._answers.write(pickle.dumps(message))
             self._answers.flush()
@@ -129,19 +109,21 @@ class Link:
 class JobThread:
     """A job in a thread, so that the worker can report on it, and be told to stop it."""
 
-    def __init__(self, runner: Runner, job: Job) -> None:
-        self._report, self.stop = Report(), threading.Event()
+    def __init__(self, runner: Runner, job: Job, stop_file: Path) -> None:
+        self._report, self._stop, self._stop_file = Report(), threading.Event(), stop_file
         self._thread = threading.Thread(target=self._work, args=(runner, job), daemon=True)
         self._thread.start()
 
     def _work(self, runner: Runner, job: Job) -> None:
-        self._hear(runner(job, self._hear, self.stop))
+        self._hear(runner(job, self._hear, self._stop))
 
     def _hear(self, report: Report) -> None:
         self._report = report
 
     def next_report(self) -> Report:
         """The last one as soon as there is one, or else the latest when one is due."""
+        if self._stop_file.exists():
+            self._stop.set()
         self._thread.join(REPORT_SECONDS)
         return self._report
 

@@ -1,25 +1,19 @@
 """The local executor: the child process is itself the one worker."""
 
-from cas_workers.executors.link import JobThread, Link, load, local_pool, run_child
+from pkgutil import resolve_name
+
+from cas_workers.executors.link import JobThread, Link, local_pool, run_child
 
 
 def serve(link: Link) -> None:
     link.send(local_pool(link.setup.hardware))
-    runner = load(link.setup.runner)
-    link.send(1)
-    while link.changed.wait():
-        link.changed.clear()
-        while link.jobs:
-            ticket, job = link.jobs.popleft()
-            thread, state = JobThread(runner, job), "running"
-            while state == "running":
-                if ticket in link.hung:
-                    return  # A thread cannot be killed, so the driver starts another child.
-                if link.stopping:
-                    thread.stop.set()
-                report = thread.next_report()
-                link.send((ticket, report))
-                state = report.state
+    runner = resolve_name(link.setup.runner)
+    while True:
+        ticket, job = link.jobs.get()
+        thread, state = JobThread(runner, job, link.setup.stop_file), "running"
+        while state == "running":
+            link.send((ticket, report := thread.next_report()))
+            state = report.state
 
 
 if __name__ == "__main__":

@@ -10,15 +10,15 @@ import threading
 import time
 import uuid
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import psutil
 
 from cas_workers.executors.cluster import connect
-from cas_workers.executors.link import JobThread, Link, load, run_child
+from cas_workers.executors.link import JobThread, Link, run_child
 
 _POLL_SECONDS = 0.05
-_STOP = "stop"
 
 
 class _Post:
@@ -35,24 +35,22 @@ class _Post:
 
 
 def _work(config: dict[str, Any]) -> None:
-    import ray
     import ray.train
 
-    context, runner = ray.train.get_context(), load(config["runner"])
+    context, runner = ray.train.get_context(), resolve_name(config["setup"].runner)
     rank, size = context.get_world_rank(), context.get_world_size()
     if size > 1:
         _use_interface_of(ray.util.get_node_ip_address())
-        load("cas_workers.training.data_parallel:join_group")(config["rendezvous"], rank, size)
+        resolve_name("cas_workers.training.data_parallel:join_group")(
+            config["rendezvous"], rank, size
+        )
     if rank:
-        load("cas_workers.training.worker:follow")()
-    news: list[Any] = [1]
+        resolve_name("cas_workers.training.worker:follow")()
+    news: list[Any] = []
     ticket, thread = 0, None
     while True:
         for order in ray.get(config["post"].swap.remote(True, news)):
-            if order != _STOP:
-                ticket, thread = order[0], JobThread(runner, order[1])
-            elif thread:
-                thread.stop.set()
+            ticket, thread = order[0], JobThread(runner, order[1], config["setup"].stop_file)
         if thread:
             news = [(ticket, report := thread.next_report())]
             thread = thread if report.state == "running" else None
@@ -74,7 +72,7 @@ def _trainer(link: Link, workers: int, resources: dict[str, float], post: Any) -
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     scratch = Path(link.setup.scratch)
-    config = {"runner": link.setup.runner, "post": post, "rendezvous": scratch / uuid.uuid4().hex}
+    config = {"setup": link.setup, "post": post, "rendezvous": scratch / uuid.uuid4().hex}
     return DataParallelTrainer(
         _work,
         train_loop_config=config,
@@ -89,14 +87,14 @@ def _trainer(link: Link, workers: int, resources: dict[str, float], post: Any) -
 
 def serve(link: Link) -> None:
     pool, resources = connect(link.setup, link.send)
-    import ray
+    import ray  # Only now: it reads the settings that keep it on loopback as it is imported.
 
     post = ray.remote(num_cpus=0)(_Post).remote()
     group = threading.Thread(target=_trainer(link, pool.workers, resources, post).fit, daemon=True)
     group.start()
-    while group.is_alive() and not link.hung:
-        orders: list[Any] = [link.jobs.popleft() for _ in range(len(link.jobs))]
-        for message in ray.get(post.swap.remote(False, orders + [_STOP] * link.stopping)):
+    while group.is_alive():
+        jobs = [link.jobs.get() for _ in range(link.jobs.qsize())]
+        for message in ray.get(post.swap.remote(False, jobs)):
             link.send(message)
         time.sleep(_POLL_SECONDS)
 

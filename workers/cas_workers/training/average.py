@@ -1,7 +1,6 @@
-"""A running average of the weights, which is what gets scored and kept.
+"""A moving average of the weights, which is what a run with several checks scores and keeps.
 
-At a steady learning rate the weights jitter, and anything that calms them (a lower rate, a frozen
-block) looks like a gain although decay would bring the same. Averaging takes the jitter out.
+Until the learning rate has fallen the weights jitter, so early checks would look too poor.
 """
 
 from collections.abc import Iterator, Mapping

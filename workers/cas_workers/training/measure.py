@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from cas.controller.costs import Cost
-from cas.controller.recipe import make_recipe, plain_architecture, usual_window
+from cas.controller.planning.recipe import make_recipe, plain_architecture, usual_window
 from cas.data.tokens import Tokens, open_tokens
 from cas.model.devices import autocast, memory_bytes, training_precision
 from cas.model.evaluation import Sample, evaluate
@@ -17,7 +17,6 @@ from cas.pretrained.weights import base_traits, load_untuned
 from cas.records import Figures, Machine, Workload
 from cas_workers.jobs import JobInputs, UntunedJob
 from cas_workers.training.finishing import blend_cost
-from cas_workers.training.pacing import token_seconds
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 
 OLD_TEXT_WORDS = 3000
@@ -62,7 +61,7 @@ def measure(inputs: JobInputs, weights: Tensors, blend: bool) -> Workload:
     trainer.warm_up()
     steps = _GPU_STEPS if gpu else 1
     step_seconds = _median_seconds(lambda: float([trainer.train_step(0) for _ in range(steps)][-1]))
-    each = min(token_seconds(trainer.model, valid, recipe.batch_tokens) for _ in range(2))
+    each = min(_token_seconds(trainer.model, valid, recipe.batch_tokens) for _ in range(2))
     part, full = (Cost(workload, recipe, a) for a in (architecture, replace(whole, adapter=rank)))
     training_tails = scoring_tails = 0.0
     if depth < traits.depth and not gpu:
@@ -76,6 +75,13 @@ def measure(inputs: JobInputs, weights: Tensors, blend: bool) -> Workload:
         scoring_speed=whole_speed(each, scoring_tails, part.scoring_work, full.scoring_work),
         blend=blend_cost(trainer.model, train, valid) if blend else None,
     )
+
+
+def _token_seconds(model: LanguageModel, tokens: Tokens, words: int) -> float:
+    """To score one token of such a text in float32."""
+    began = time.perf_counter()
+    scored = evaluate(model, tokens, words).metrics.tokens
+    return (time.perf_counter() - began) / scored
 
 
 def whole_speed(seconds: float, tail_seconds: float, timed_work: float, whole_work: float) -> float:

@@ -1,8 +1,7 @@
-"""Fused AdamW whose state is kept by parameter name, so that another architecture can take it."""
+"""Fused AdamW whose state is kept by parameter name, so that a snapshot can hold it."""
 
 import math
 from collections.abc import Mapping
-from inspect import unwrap
 
 import torch
 from torch import Tensor
@@ -29,13 +28,6 @@ def adapter_boost(width: int, age: int) -> float:
     return max(least, min(most, width / _WIDTH_PER_BOOST) * fading)
 
 
-class _EagerAdamW(torch.optim.AdamW):
-    """Without the wrappers that hide it from the compiler, whose import takes a worker seconds."""
-
-    add_param_group = unwrap(torch.optim.AdamW.add_param_group)
-    step = torch.no_grad()(unwrap(torch.optim.AdamW.step))
-
-
 class Optimiser:
     def __init__(self, model: LanguageModel, weight_decay: float, precision: torch.dtype) -> None:
         self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
@@ -51,7 +43,7 @@ class Optimiser:
             {"params": own, "peak": peak, "weight_decay": decay, "is_adapter": is_adapter}
             for (peak, decay, is_adapter), own in groups.items()
         ]
-        self._adam = _EagerAdamW(listed, betas=_BETAS, fused=True)
+        self._adam = torch.optim.AdamW(listed, betas=_BETAS, fused=True)
         self._scaler = torch.amp.GradScaler(model.device.type, enabled=precision == torch.float16)
         self.age = 0
         """Steps taken since the state was new."""

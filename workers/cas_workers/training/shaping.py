@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from cas import clock
-from cas.controller.limits import Survey, network_limits, shortened
-from cas.controller.recipe import make_recipe, plain_architecture
+from cas.controller.planning.limits import Survey, network_limits, shortened
+from cas.controller.planning.recipe import make_recipe, plain_architecture
 from cas.data.lexicon import Lexicon, read_tokenizer
 from cas.data.tokens import open_tokens
 from cas.errors import InputError
@@ -125,7 +125,8 @@ class Shaper:
         loaded = self._stand_in(shape)
         self._beat()
         return Serving(
-            latency_seconds=latency_seconds(loaded.model), size_bytes=export_bytes(loaded)
+            latency_seconds=latency_seconds(loaded.model),
+            size_bytes=export_bytes(loaded) + self._job.seen_bytes,
         )
 
     def _network_limits(self, least: Architecture) -> Serving:

@@ -87,8 +87,7 @@ def add_gradients(model: LanguageModel, precision: torch.dtype, step: Step) -> t
             tensors.get("real"),
         )
     if features.requires_grad:
-        # As `features.backward(gradient)`, whose check of the shapes imports SymPy.
-        (features * gradient).sum().backward()
+        features.backward(gradient.to(features.dtype))
     return nats, state
 
 

@@ -54,7 +54,7 @@ def first_checkpoint(spec: ModelSpec, train: Tokens, base: Tensors | None = None
 
 
 class Trainer:
-    """Trains the architecture in `spec`, from a checkpoint that may be of another one."""
+    """Trains the architecture in `spec`, from a checkpoint with the same layers."""
 
     def __init__(
         self,
@@ -78,19 +78,14 @@ class Trainer:
         )
         self._recipe = recipe
         self._optimiser = Optimiser(self.model, recipe.weight_decay, self.precision)
-        # An adapter of another rank starts anew, under the same names.
-        shapes = {name: each.shape for name, each in self.model.named_parameters()}
-        resized = {name for name, each in start.weights.items() if shapes.get(name) != each.shape}
-        stored = {k: v for k, v in start.optimiser.items() if k.partition("/")[0] not in resized}
-        self._optimiser.restore(stored)
-        self.average = Average(self.model, stored)
-        same = start.spec.architecture.memory == spec.architecture.memory
+        self._optimiser.restore(start.optimiser)
+        self.average = Average(self.model, start.optimiser)
         batch = self._batches[self.step]
         rows = len(batch.ids)  # Added budget can change the batch.
         self._states: defaultdict[int, State] = defaultdict(dict)
         for name, value in start.state.items():
             stream, _, key = name.partition("/")
-            if same and len(value) == rows:
+            if len(value) == rows:
                 self._states[int(stream)][key] = value[self._own_rows(rows)].to(self.model.device)
         counts = torch.from_numpy(train.counts(spec.vocabulary_size)).to(self.model.device)
         if recipe.sampled_classes:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,24 +14,28 @@ import psutil
 import torch
 
 from cas import clock
-from cas.controller.verdicts import is_clear_loser
+from cas.controller.policy import POLICY
 from cas.data.tokens import open_tokens
 from cas.errors import CasError, DamagedFileError
 from cas.model.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from cas.model.devices import autocast
 from cas.model.evaluation import evaluate, probe_for_leaks
 from cas.model.model import Tensors
-from cas.records import DIVERGED, OVERFIT_NATS, Metrics, Point, Progress, TrialState
-from cas.values import from_json, to_json
+from cas.records import Ending, Metrics, Point, Progress
+from cas.upgrades import read_progress
+from cas.values import to_json
 from cas_workers.jobs import TrainJob
 from cas_workers.training.data_parallel import Assignment, Leader, is_in_group
-from cas_workers.training.pacing import Deadline
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 
 _DIVERGED_STEPS = 5
-_PATIENCE_CHECKS = 3
-_MIN_SNAPSHOT_SECONDS = 10
-_SNAPSHOT_COST_MULTIPLE = 50
+"""In a row, with a loss above the ceiling. One or two may be a passing spike."""
+_MIN_SNAPSHOT_SECONDS, _SNAPSHOT_COST_MULTIPLE = 10, 50
+"""So snapshots take 2% of the time at most, unless a crash would then lose too much."""
+_AVERAGE_RECENCY = 16
+"""The moving average spans about the last sixteenth of the steps."""
+_LONGEST_QUEUE_SECONDS = 300
+"""A job that seems to have waited longer was made on a machine whose clock is wrong."""
 
 _Saved = tuple[Checkpoint, Progress]
 
@@ -42,7 +47,7 @@ class _StoppedError(Exception):
 class DivergedError(CasError):
     def __init__(self, nats: float, rate: float) -> None:
         super().__init__(
-            f"{DIVERGED}: the loss reached {nats:.3g} nats a token at learning rate "
+            f"Training diverged: the loss reached {nats:.3g} nats a token at learning rate "
             f"{rate:g}. Try a lower learning rate."
         )
 
@@ -90,9 +95,9 @@ class TrialRun:
         )
         trainable = sum(p.numel() for p in self._trainer.model.parameters() if p.requires_grad)
         self.progress = replace(self.progress, trainable_parameters=trainable)
-        self._deadline, self._step_seconds = Deadline(job, began), 0.0
-        self.remark: str | None = None
-        """Why it ended early, where the driver has to act on that."""
+        queued = min(max(0, time.time() - job.made_at), _LONGEST_QUEUE_SECONDS)
+        self._deadline = clock.now() + job.seconds - queued
+        self._check_seconds, self._step_seconds = job.check_seconds, 0.0
         self._losses: deque[float] = deque(maxlen=_DIVERGED_STEPS)
         self._unread: SupportsFloat | None = None
         self._ceiling, self._is_from_base = 2 * math.log(spec.vocabulary_size), not start.step
@@ -100,59 +105,56 @@ class TrialRun:
     def close(self) -> None:
         self._trainer.close()
 
-    def run(self) -> TrialState:
+    def run(self) -> Ending | None:
+        """None if it was stopped."""
         if self._has_ended:
-            return "complete"
+            return self._ending()
         probe_for_leaks(self._trainer.model)
         if self._seconds_left() > 0:
             self._trainer.warm_up()
         self._training_began = now = clock.now()
-        self._snapshot_due = now + self._snapshot_interval(self._job.check_seconds / 4)
+        self._snapshot_due = now + self._snapshot_interval(self._check_seconds / 4)
         with suppress(_StoppedError):
             while not self._stop.is_set():
-                if state := self._check_if_due():
-                    return state
-                if (
-                    clock.now() >= self._snapshot_due
-                    and self._seconds_left() > self._deadline.check_seconds
-                ):
+                if self._is_check_due():
+                    self._check()
+                    if self.progress.fraction >= 1 or self._overfits():
+                        return self._ending()
+                if clock.now() >= self._snapshot_due and self._seconds_left() > self._check_seconds:
                     self._snapshot()
                 self._step()
         if self.progress.steps > self._before.steps:
             self._snapshot()
         if self.progress.steps and self._job.checks_on_stop:
             self._check()
-        return "waiting"
+        return None
 
-    def _check_if_due(self) -> TrialState | None:
-        """How the trial ends, if it does here."""
+    def _ending(self) -> Ending:
+        if self._overfits():
+            return "overfitting"
+        return "length" if self.progress.steps >= self._job.schedule.steps else "deadline"
+
+    def _overfits(self) -> bool:
+        curve = [point.nats_per_word for point in self.progress.curve]
+        return min(curve[-POLICY.overfit_checks :]) > min(curve) + POLICY.overfit_nats
+
+    def _is_check_due(self) -> bool:
         progress = self.progress
-        if progress.fraction >= 1:
-            self._check()
-            return "complete"
-        if remark := self._deadline.off_pace(progress):
-            self._check()
-            self.remark = remark
-            return "pruned"
-        is_late = self._seconds_left() < self._deadline.check_seconds and not self._job.exact
-        if is_late or progress.fraction * self._job.schedule.checks < len(progress.curve) + 1:
-            return None
-        self._check()
-        return self._early_end()
+        is_late = self._seconds_left() < self._check_seconds and not self._job.exact
+        is_due = progress.fraction * self._job.schedule.checks >= len(progress.curve) + 1
+        return progress.fraction >= 1 or (is_due and not is_late)
 
     def _seconds_left(self) -> float:
-        """For training, leaving time for the last check."""
-        closing = 1.2 * self._deadline.check_seconds + self._step_seconds
-        return self._deadline.seconds_left - closing
+        """For training, leaving time for a step and the last check."""
+        return self._deadline - clock.now() - self._check_seconds - self._step_seconds
 
     def _step(self) -> None:
-        schedule, trainer, progress = self._job.schedule, self._trainer, self.progress
+        trainer, progress = self._trainer, self.progress
         started, tokens = clock.now(), trainer.tokens
-        share = 1 - progress.fraction if schedule.decays else 1.0
-        loss = trainer.train_step(share)
-        # A decaying rate calms the weights by itself, so averaging helps only the earlier checks.
-        if not schedule.decays or schedule.checks > 2:
-            trainer.average.update(progress.steps + 1, recency=16 if schedule.decays else 4)
+        loss = trainer.train_step(1 - progress.fraction)
+        # The falling rate calms the weights by itself, so averaging helps only the earlier checks.
+        if self._job.schedule.checks > 2:
+            trainer.average.update(progress.steps + 1, _AVERAGE_RECENCY)
         else:
             trainer.average.weights.clear()  # An inherited one would be scored in their place.
         self._read_loss(loss)
@@ -163,23 +165,16 @@ class TrialRun:
             tokens=progress.tokens + trainer.tokens - tokens,
             train_seconds=progress.train_seconds + self._step_seconds,
         )
-        self._deadline.follow(trainer.model, self._valid)
-        timed = self._deadline.token_seconds
-        self._publish(replace(self.progress, fraction=self._fraction(), token_seconds=timed))
+        self._publish(replace(self.progress, fraction=self._fraction()))
 
     def _fraction(self) -> float:
-        schedule, progress, left = self._job.schedule, self.progress, self._seconds_left()
-        if left <= 0:
+        """Of the run: by its steps, or by the clock if the deadline will come first."""
+        progress, left = self.progress, self._seconds_left()
+        if left <= 0 or progress.steps >= self._job.schedule.steps:
             return 1.0
-        shares = [progress.fraction]
-        if schedule.steps:
-            shares.append(progress.steps / schedule.steps)
-        if schedule.seconds:
-            shares.append(progress.train_seconds / schedule.seconds)
-        if not self._job.exact:
-            gone, done = clock.now() - self._training_began, self._before.fraction
-            shares.append(done + (1 - done) * gone / (gone + left))
-        return min(1.0, max(shares))
+        gone, before = clock.now() - self._training_began, self._before.fraction
+        by_clock = 0 if self._job.exact else before + (1 - before) * gone / (gone + left)
+        return max(progress.fraction, progress.steps / self._job.schedule.steps, by_clock)
 
     def _read_loss(self, latest: SupportsFloat | None = None) -> None:
         """A step late, so that the device always has work in hand, but before anything is saved."""
@@ -205,26 +200,20 @@ class TrialRun:
         self._on_progress(self.progress)
 
     def _check(self) -> None:
-        """Score the validation sample, and save the weights if they are the ones to keep."""
+        """Score the validation sample, and save the weights if they are the best so far."""
         self._read_loss()
-        started, decays = clock.now(), self._job.schedule.decays
+        started = clock.now()
         point, metrics = self._score()
-        if not self._job.recipe.low_precision_checks:
-            self._deadline.timed((clock.now() - started) / metrics.tokens)
-        progress, best = self.progress, self.progress.metrics
         progress = replace(
-            progress,
-            token_seconds=self._deadline.token_seconds,
-            curve=(*progress.curve, point),
-            evaluation_seconds=progress.evaluation_seconds + clock.now() - started,
+            self.progress,
+            curve=(*self.progress.curve, point),
+            evaluation_seconds=self.progress.evaluation_seconds + clock.now() - started,
         )
-        if (best is None or metrics.nats <= best.nats) if decays else progress.fraction >= 1:
+        if progress.metrics is None or metrics.nats <= progress.metrics.nats:
             progress = replace(progress, metrics=metrics)
-            saved = self._trainer.checkpoint(to_json(progress), resumable=not decays)
+            saved = self._trainer.checkpoint(to_json(progress), resumable=False)
             write_checkpoint(self._job.checkpoint, saved)
-            self._deadline.check_seconds = clock.now() - started
-        elif not decays and self._is_pruned(progress):
-            progress = replace(progress, metrics=metrics)
+            self._check_seconds = clock.now() - started
         self._publish(progress)
 
     def _score(self) -> tuple[Point, Metrics]:
@@ -243,18 +232,6 @@ class TrialRun:
         self._on_progress(self.progress)
         if self._stop.is_set() and not self._job.checks_on_stop:
             raise _StoppedError
-
-    def _is_pruned(self, progress: Progress) -> bool:
-        job = self._job
-        inherits = job.parent is not None
-        return job.rival is not None and is_clear_loser(progress.curve[0], job.rival, inherits)
-
-    def _early_end(self) -> TrialState | None:
-        if not self._job.schedule.decays:
-            return "pruned" if self._is_pruned(self.progress) else None
-        curve = [point.nats_per_word for point in self.progress.curve]
-        overfits = min(curve[-_PATIENCE_CHECKS:]) > min(curve) + OVERFIT_NATS
-        return "complete" if overfits else None
 
     def _snapshot(self) -> None:
         self._read_loss()
@@ -291,4 +268,4 @@ def _own(path: Path) -> _Saved | None:
         checkpoint = read_checkpoint(path)
     except DamagedFileError:
         return None
-    return checkpoint, from_json(Progress, checkpoint.progress, str(path))
+    return checkpoint, read_progress(checkpoint.progress, str(path))

@@ -1,14 +1,12 @@
 """The job that finishes a study: its winner's precision, blend, figures, latency and size."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
 
-from cas import clock
 from cas.data.lexicon import Lexicon
-from cas.data.tokens import open_tokens
+from cas.data.tokens import Tokens, open_tokens
 from cas.export.folder import BLEND_FILE, export_bytes
 from cas.model.blend.blend import read_blend, write_blend
 from cas.model.checkpoint import read_checkpoint
@@ -18,78 +16,58 @@ from cas.model.latency import latency_seconds
 from cas.model.model import EARLIER, LanguageModel, Loaded, ModelSpec, Tensors
 from cas.model.precision import set_precision
 from cas.pretrained.weights import base_traits, untuned_architecture
-from cas.records import Blended, OldText, Serving
-from cas_workers.jobs import (
-    Report,
-    ScoreJob,
-)
+from cas.records import Blended, Metrics, OldText, Serving
+from cas_workers.jobs import Report, ScoreJob
 from cas_workers.training.finishing import finish
-from cas_workers.training.measure import (
-    OLD_TEXT_WORDS,
-)
+from cas_workers.training.measure import OLD_TEXT_WORDS
 
 _TIMINGS = 3
 
 
-def score_winner(
-    job: ScoreJob, base: Tensors, began: float, beat: Callable[[], None]
-) -> Iterator[Report]:
-    loaded, serving = _finished_network(job, base), Serving()
-    model, most_bytes = loaded.model, job.limits.size_bytes or math.inf
+def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Report:
+    loaded, earlier = _finished_network(job, base), None
+    model = loaded.model
     train, valid, test = (
         open_tokens(job.inputs.tokens_folder, split) for split in ("train", "valid", "test")
     )
-    old_folder, counted, before, old_seconds = job.inputs.old_tokens_folder, None, None, 0.0
-    old = old_folder and open_tokens(old_folder, "valid")
-    earlier = None
     if layers := job.inputs.base.manifest.earlier:
-        spec, started = replace(model.spec, architecture=layers), clock.now()
+        spec = replace(model.spec, architecture=layers)
         earlier = LanguageModel(spec, base, {"kept": base[f"{EARLIER}kept"]})
         if BLEND_FILE in job.inputs.base.manifest.sizes:
             earlier.blend = read_blend(job.inputs.base.folder / BLEND_FILE, model.device)
-        counted = earlier.blend.ngrams if earlier.blend else None
-        before = old and evaluate(earlier, old, OLD_TEXT_WORDS, None, lambda _: beat()).metrics
-        old_seconds = clock.now() - started
-    for done in finish(
+    done = finish(
         model,
         train if job.blend else None,
         valid,
         test,
-        earlier=counted,
+        earlier=earlier.blend.ngrams if earlier and earlier.blend else None,
         public_text=job.public_text,
-        seconds=began + job.limit_seconds - old_seconds - job.reserve_seconds - clock.now(),
-        counting_seconds=job.counting_seconds,
-        blend_bytes=most_bytes - export_bytes(loaded),
+        blend_bytes=(job.limits.size_bytes or math.inf) - export_bytes(loaded) - job.seen_bytes,
         words=job.words,
-        least_words=job.least_words,
         beat=beat,
-    ):
-        if not serving:
-            model.blend = done.blend
-            serving = _serving(loaded, job.limits)
-        blend, figures = None, done.network
-        blocks = done.blocks if model.blend is done.blend else {}
-        if job.blend and done.blend and model.blend:
-            figures = done.figures
-            if not job.blend.exists():
-                write_blend(job.blend, done.blend)
-            blend = Blended(file=job.blend.name, parts=done.blend.parts, network=done.network)
-        yield (report := Report(figures=figures, blend=blend, serving=serving, blocks=blocks))
-    if old and before:
-        after = evaluate(model, old, OLD_TEXT_WORDS, None, lambda _: beat()).metrics
-        yield (report := replace(report, old_text=OldText(before=before, after=after)))
-    untuned = earlier or _untuned(job, model.spec, base)
-    untuned.blend, deadline = None, began + job.limit_seconds
+    )
+    model.blend = done.blend
+    report = Report(state="complete", figures=done.network, serving=_serving(loaded, job))
+    if model.blend is done.blend:
+        report = replace(report, figures=done.figures, blocks=done.blocks)
+    if job.blend and model.blend:
+        write_blend(job.blend, model.blend)
+        blended = Blended(file=job.blend.name, parts=model.blend.parts, network=done.network)
+        report = replace(report, blend=blended)
 
-    def in_time(_: int) -> None:
-        beat()
-        if clock.now() > deadline:
-            raise TimeoutError
+    def metrics(scorer: LanguageModel, tokens: Tokens, words: int) -> Metrics:
+        return evaluate(scorer, tokens, words, None, lambda _: beat()).metrics
 
-    with suppress(TimeoutError):
-        if clock.now() + 0.8 * job.untuned_seconds < deadline:
-            sample = evaluate(untuned, valid, job.least_words, None, in_time).metrics
-            yield replace(report, untuned=sample if math.isfinite(sample.nats) else None)
+    if earlier and job.inputs.old_tokens_folder:
+        old = open_tokens(job.inputs.old_tokens_folder, "valid")
+        before, after = (metrics(each, old, OLD_TEXT_WORDS) for each in (earlier, model))
+        report = replace(report, old_text=OldText(before=before, after=after))
+    if job.untuned_words:
+        untuned = earlier or _untuned(job, model.spec, base)
+        untuned.blend = None
+        sample = metrics(untuned, valid, job.untuned_words)
+        report = replace(report, untuned=sample if math.isfinite(sample.nats) else None)
+    return report
 
 
 def _untuned(job: ScoreJob, spec: ModelSpec, base: Tensors) -> LanguageModel:
@@ -109,14 +87,17 @@ def _finished_network(job: ScoreJob, base: Tensors) -> Loaded:
     return Loaded(model, Lexicon(job.inputs.base.tokenizer_file, spec.conventions))
 
 
-def _serving(loaded: Loaded, limits: Serving) -> Serving:
+def _serving(loaded: Loaded, job: ScoreJob) -> Serving:
     """The blend goes, if it is what takes the model past a limit."""
+    limits = job.limits
 
     def weigh() -> Serving:
         tries = (
             latency_seconds(loaded.model) for _ in range(_TIMINGS if limits.latency_seconds else 1)
         )
-        return Serving(latency_seconds=median(tries), size_bytes=export_bytes(loaded))
+        return Serving(
+            latency_seconds=median(tries), size_bytes=export_bytes(loaded) + job.seen_bytes
+        )
 
     if (blended := weigh()).meets(limits) or loaded.model.blend is None:
         return blended

@@ -34,14 +34,10 @@ from cas_workers.jobs import (
     UntunedJob,
 )
 from cas_workers.training import data_parallel
-from cas_workers.training.measure import (
-    measure,
-    time_machine,
-    untuned,
-)
+from cas_workers.training.measure import measure, time_machine, untuned
 from cas_workers.training.shaping import Shaper
 from cas_workers.training.soup import average_runs
-from cas_workers.training.trial import TrialRun
+from cas_workers.training.trial import DivergedError, TrialRun
 from cas_workers.training.winner import score_winner
 
 ALL_THREADS = min(torch.get_num_threads(), usable_cores())
@@ -67,7 +63,11 @@ def run_job(
         # A file is no fault of the trial's, which can go on later.
         state: TrialState = "waiting" if isinstance(error, OSError | DamagedFileError) else "failed"
         last = replace(
-            latest, state=state, error=_explain(error), bad_input=isinstance(error, InputError)
+            latest,
+            state=state,
+            ending="divergence" if isinstance(error, DivergedError) else "error",
+            error=_explain(error),
+            bad_input=isinstance(error, InputError),
         )
     finally:
         log.removeHandler(notes)
@@ -88,16 +88,16 @@ def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Eve
     base = set_up(job.inputs, job.device, job.sharing)
     if isinstance(job, TrainJob):
         with closing(TrialRun(job, base, began, lambda now: tell(progress=now), stop)) as run:
-            return Report(state=run.run(), progress=run.progress, error=run.remark)
+            ending = run.run()
+        return Report(
+            state="complete" if ending else "waiting", progress=run.progress, ending=ending
+        )
     if isinstance(job, AverageJob):
         return Report(state="complete", progress=average_runs(job, base, began, tell))
     if isinstance(job, ShapeJob):
         return Shaper(job, base, tell).run()
     if isinstance(job, ScoreJob):
-        for report in score_winner(job, base, began, tell):
-            keys = ("figures", "blend", "old_text", "serving", "blocks")
-            tell(**{key: getattr(report, key) for key in keys})
-        return replace(report, state="complete")
+        return score_winner(job, base, tell)
     assert isinstance(job, MeasureJob)
     return Report(state="complete", workload=measure(job.inputs, base, job.blend))
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from cas.controller.strategies.interface import best_trial
+from cas.controller.search.state import best_trial
 from cas.errors import InputError
 from cas.records import Serving, Settings, Trial
 from cas_spaces.architecture import Architecture, Traits

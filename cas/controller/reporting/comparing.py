@@ -5,11 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, variance
 
-from cas.controller.verdicts import interval
+from cas.controller.search.verdicts import interval
 from cas.records import Gain, Hardware, Metrics, Study, Trial, students_t
-
-_FEW_DRAWS = {2: 12.71, 3: 4.30, 4: 3.18}
-"""Student's t, where `students_t` is too low."""
 
 
 def seed_name(stem: str, seed: int) -> str:
@@ -70,8 +67,8 @@ def paired_gain(ours: Sequence[Study], theirs: Sequence[Study], split: str) -> G
     seeds = [[getattr(b, split).nats_per_word for b in side] for side in sides if side[1:]]
     spread = math.sqrt(sum(variance(each) / len(each) for each in seeds))
     draws = 1 + sum(len(each) - 1 for each in seeds)
-    reach = math.hypot(gain.high - gain.mean, _FEW_DRAWS.get(draws, students_t(draws)) * spread)
-    return Gain(mean=gain.mean, low=gain.mean - reach, high=gain.mean + reach)
+    margin = math.hypot(gain.high - gain.mean, students_t(draws) * spread)
+    return Gain(mean=gain.mean, low=gain.mean - margin, high=gain.mean + margin)
 
 
 def best_so_far(trials: Sequence[Trial]) -> list[tuple[float, float]]:

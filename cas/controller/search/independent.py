@@ -1,6 +1,6 @@
-"""Strategies whose candidates are each fine-tuned from pretrained weights."""
+"""Strategies that sample whole architectures, each fine-tuned in a short run."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
@@ -8,11 +8,13 @@ from itertools import islice
 from random import Random
 from typing import TYPE_CHECKING
 
+from cas.controller.budget import TimeLeft
 from cas.controller.costs import cost
-from cas.controller.strategies.interface import MIN_STEPS, SearchState, Strategy
-from cas.controller.verdicts import can_compare
-from cas.records import Allowance, BasePlan, Proposal, Rounds
-from cas_spaces.architecture import Architecture, Traits, describe_move
+from cas.controller.policy import POLICY
+from cas.controller.search.state import SearchState
+from cas.controller.search.strategy import Strategy
+from cas.records import BasePlan
+from cas_spaces.architecture import Architecture, Traits
 from cas_spaces.coordinates import COORDINATES
 from cas_spaces.coordinates.interface import Edit
 from cas_spaces.space import Space
@@ -21,61 +23,47 @@ if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
     from optuna.samplers import BaseSampler
 
-_ROUNDS = 10
-_MAX_ROUNDS = 200
 _MOST_DRAWS = 64
 """With no new candidate among so many, the space counts as used up."""
 
 
-class Independent(Strategy):
-    """Half the budget goes to candidates, and the best of them trains on with the rest."""
+class Independent(Strategy, ABC):
+    """Half the budget goes to candidates, and the best architecture is trained with the rest."""
+
+    searches = True
 
     @abstractmethod
-    def sample(self, state: SearchState) -> Iterator[Architecture]:
+    def sample(self, state: SearchState, rng: Random) -> Iterator[Architecture]:
         """Candidates without end. Those that have been tried are passed over."""
 
-    def rounds(
-        self, base: BasePlan, space: Space, allowance: Allowance, check_seconds: float
-    ) -> Rounds:
-        seconds, count = 0.0, _ROUNDS
-        if not can_compare(base):
-            return Rounds()
-        if not allowance.steps:
-            full = cost(base).training_seconds(base.useful_tokens)
-            share = max(0.5, 1 - full / allowance.alone_seconds) * allowance.together_seconds
-            least = max(MIN_STEPS * cost(base).step_seconds, 1.0)
-            seconds = min(full, max(share / _ROUNDS - check_seconds, least, 2 * check_seconds))
-            count = min(_MAX_ROUNDS, round(share / (seconds + check_seconds)))
-        return Rounds(later=("all",) * count, candidates=allowance.workers, slice_seconds=seconds)
+    def with_short_runs(
+        self, base: BasePlan, space: Space, left: TimeLeft, is_counted: bool
+    ) -> BasePlan:
+        if not is_counted:
+            return replace(base, short_runs=POLICY.sampler_rounds * left.workers)
+        price, full_steps = cost(base), base.schedule.steps
+        share = max(POLICY.sampler_share, 1 - full_steps * price.step_seconds / left.alone_seconds)
+        seconds, check = (
+            share * left.together_seconds,
+            price.check_seconds(POLICY.least_sample_words),
+        )
+        # A run trains for at least as long as it is scored.
+        steps = max(check, seconds / POLICY.sampler_rounds - check) / price.step_seconds
+        steps = base.short_steps or min(full_steps, max(POLICY.least_steps, int(steps)))
+        rounds = min(
+            POLICY.most_sampler_rounds, round(seconds / (steps * price.step_seconds + check))
+        )
+        return replace(base, short_runs=rounds * left.workers * (rounds > 1), short_steps=steps)
 
-    def propose(self, state: SearchState) -> list[Proposal]:
-        rounds, workers, at = state.base.rounds, state.left.workers, state.architecture
-        schedule = state.plan.slice(rounds.slice_seconds, decays=True)
-        searching = state.rounds_of("round") < len(rounds.later)
-        if not searching or state.rounds_of("final") or not state.affords_round(schedule, 1):
-            return state.final()
-        incumbent = state.incumbent
-        tried, fresh = {trial.architecture for trial in state.trials} | {at}, []
-        for other in islice(self.sample(state), _MOST_DRAWS):
-            if other not in tried and other not in fresh:
-                fresh.append(other)
-            if len(fresh) == workers:
+    def candidates(self, state: SearchState, count: int) -> list[tuple[str, Architecture]]:
+        tried = {trial.architecture for trial in state.trials} | {state.architecture}
+        fresh: dict[Architecture, None] = {}
+        for other in islice(self.sample(state, Random(f"{state.seed}/{state.round}")), _MOST_DRAWS):
+            if len(fresh) == count:
                 break
-        if incumbent and not fresh:
-            return state.final()
-        return [
-            Proposal(
-                stage="round",
-                round=state.round,
-                coordinate="all",
-                move=describe_move(at, other) if incumbent or other != at else "start",
-                architecture=other,
-                parent=state.parent,
-                control=state.parent,
-                schedule=schedule,
-            )
-            for other in (fresh if incumbent else [at, *fresh])[:workers]
-        ]
+            if other not in tried:
+                fresh[other] = None
+        return [("all", other) for other in fresh]
 
 
 class Paper(Independent):
@@ -83,8 +71,8 @@ class Paper(Independent):
 
     space, blends = "paper", False
 
-    def sample(self, state: SearchState) -> Iterator[Architecture]:
-        rng, at, traits = state.rng, state.architecture, state.base.traits
+    def sample(self, state: SearchState, rng: Random) -> Iterator[Architecture]:
+        at, traits = state.architecture, state.base.traits
         while True:
             yield state.space.nearest(_mutate(at, state.space, traits, rng), traits)
 
@@ -111,12 +99,12 @@ class RandomSearch(Independent):
 
         return RandomSampler(seed)
 
-    def sample(self, state: SearchState) -> Iterator[Architecture]:
+    def sample(self, state: SearchState, rng: Random) -> Iterator[Architecture]:
         """The sampler learns from the stored trials each time, and so needs no state of its own."""
-        import optuna
+        import optuna  # It takes a second, which `cas status` should not wait for.
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        study = optuna.create_study(sampler=self.sampler(state.rng.getrandbits(31)))
+        study = optuna.create_study(sampler=self.sampler(rng.getrandbits(31)))
         start, traits = state.base.start, state.base.traits
         edits = {
             name: listed
@@ -128,7 +116,7 @@ class RandomSearch(Independent):
             name: optuna.distributions.CategoricalDistribution(range(len(listed)))
             for name, listed in edits.items()
         }
-        for trial in state.leg:
+        for trial in state.planned:
             if trial.proposal.stage == "round" and trial.state == "complete":
                 params = _chosen(edits, trial.architecture)
                 known = {name: ranges[name] for name in params}

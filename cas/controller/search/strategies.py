@@ -1,9 +1,9 @@
 """The search strategies, by the name that `--strategy` takes."""
 
-from cas.controller.strategies.coordinate import Coordinate
-from cas.controller.strategies.independent import Paper, RandomSearch, Tpe
-from cas.controller.strategies.interface import Strategy
-from cas.controller.strategies.single import Given, NoSearch, StartOnly
+from cas.controller.search.coordinate import Coordinate
+from cas.controller.search.independent import Paper, RandomSearch, Tpe
+from cas.controller.search.single import Given, NoSearch, StartOnly
+from cas.controller.search.strategy import Strategy
 from cas.errors import InputError
 from cas.records import Settings
 

@@ -1,0 +1,88 @@
+"""What each step of a study gained, and why a trial was or was not kept."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from cas.records import Best, Metrics, Trial, perplexity
+
+Cause = Literal["base", "training", "moves", "averaging", "split", "blend"]
+
+
+class Step(NamedTuple):
+    cause: Cause
+    label: str
+    word_perplexity: float | None
+    """Measured after this step."""
+    gain: float | None
+    """The share of the last step's perplexity that this one took off."""
+    words: int
+    """Of the validation split, that it was measured on."""
+    note: str = ""
+
+
+def steps_to(best: Best | None, trials: Sequence[Trial]) -> list[Step]:
+    """From the untuned base to the study's validation perplexity. Never on the test split."""
+    if not best or not (sample := trials[best.trial].progress.metrics):
+        return []
+    winner, steps = trials[best.trial], list[Step]()
+
+    def add(cause: Cause, label: str, metrics: Metrics | None, note: str = "") -> None:
+        before = steps[-1].word_perplexity if steps and cause != "split" else None
+        after = metrics.word_perplexity if metrics else None
+        gain = before and after and 1 - after / before
+        steps.append(Step(cause, label, after, gain, (metrics or sample).words, note))
+
+    lacking = "Not scored: `cas eval` gives it." if best.is_scored else "Scored at the end."
+    add("base", "The base, untuned", best.untuned, "" if best.untuned else lacking)
+    kept = [t for t in trials[: best.trial + 1] if t.is_kept and not t.proposal.averages]
+    first = single = kept[-1] if winner.proposal.averages and kept else winner
+    while first.proposal.stage == "rerun" and first.proposal.control is not None:
+        first = trials[first.proposal.control]
+    moves = [t for t in kept if t.proposal.coordinate not in ("", "base") and t.verdict]
+    chosen = "; ".join(
+        t.proposal.move for t in moves if t.proposal.is_short and t.proposal.control is not None
+    )
+    note = f"With the moves that short runs chose: {chosen}." if chosen else ""
+    add("training", "Training", first.progress.metrics, note)
+    if any(trial.proposal.stage == "rerun" for trial in trials):
+        note = "; ".join(t.proposal.move for t in kept if t.proposal.stage == "rerun")
+        add("moves", "The moves kept", single.progress.metrics, note or "None beat its control.")
+    if (count := winner.proposal.runs) > 1:
+        add("averaging", f"Averaging {count} runs", sample)
+    network, precision = best.network.valid, best.architecture.precision
+    if best.is_scored and (network.words != sample.words or precision != "float32"):
+        label = "The same network" if precision == "float32" else f"In {precision}"
+        note = "Another text, so neither a gain nor a loss." * (network.words != sample.words)
+        add("split", label, network, note)
+    if best.blend:
+        parts = " and ".join({"ngrams": "n-grams"}.get(each, each) for each in best.blend.parts)
+        add("blend", "The blend", best.valid, f"With {parts}.")
+    return steps
+
+
+def reason(trial: Trial) -> str | None:
+    """In plain words, once its round has been judged."""
+    verdict, proposal = trial.verdict, trial.proposal
+    if not trial.has_run:
+        return f"Not run. {trial.error or ''}".strip()
+    if verdict is None or trial.state == "failed":
+        return "Not kept: it failed." if trial.state == "failed" else None
+    if not (gain := verdict.measured) or not math.isfinite(gain.mean):
+        if proposal.control is not None:
+            return "Not compared: its control did not finish."
+        if not proposal.is_short:
+            return None
+        return (
+            "Kept: nothing in its round was better." if verdict.kept else "Not kept: it was beaten."
+        )
+    change = perplexity(-gain.mean) - 1
+    direction = "lower" if change < 0 else "higher"
+    found = f"its perplexity was {abs(change):.1%} {direction} than trial {proposal.control}'s"
+    if proposal.shuffle and not verdict.kept:
+        return f"A repeat, for averaging: {found}."
+    if verdict.kept or change >= 0:
+        return f"{'Kept' if verdict.kept else 'Not kept'}: {found}."
+    if gain.low <= 0:
+        return f"Not kept: {found}, which could be chance."
+    return f"Not kept: {found}, but another did better, or that is under its threshold."

@@ -1,0 +1,75 @@
+"""A plan in words: what will be tried, and if nothing, why not and what it would take."""
+
+from itertools import count
+
+from cas.controller.budget import TimeLeft, format_budget
+from cas.controller.costs import cost
+from cas.controller.planning.evaluation import final_evaluation
+from cas.controller.planning.plan import first_plan
+from cas.controller.policy import POLICY
+from cas.controller.search.coordinate import Coordinate
+from cas.records import BasePlan, Budget, Plan
+from cas_spaces.space import Space
+
+_GROWTH = 1.25
+"""From one budget that is tried to the next. The one named is a step past the first that does."""
+
+
+def outline(plan: Plan, base: BasePlan) -> str:
+    if base.short_runs:
+        final = f" of {base.schedule.steps:,} steps" if plan.steps else ""
+        short = f"Up to {base.short_runs} short runs of {base.short_steps:,} steps"
+        return f"{short} try moves. The best architecture then gets the final run{final}."
+    if not plan.searches:
+        return "One run, with no moves."
+    if plan.steps or (runs := _full_runs(plan, base)) < 1 + POLICY.shortest_repeat:
+        return f"One run. {why_no_moves(plan, base)}"
+    if not _tries_moves(plan, base):
+        return f"One run, then repeats that are averaged with it. {why_no_moves(plan, base)}"
+    return (
+        f"About {runs:,.0f} full runs fit. Those after the first try moves, or repeat the best run "
+        "and are averaged with it."
+    )
+
+
+def why_no_moves(plan: Plan, base: BasePlan) -> str:
+    if base.workload.valid_words < POLICY.least_valid_words:
+        return "There is too little validation text to judge a move."
+    if plan.steps:
+        return "The space allows no move."
+    cause = (
+        "The first run leaves too little time to try moves"
+        if base.is_text_limited
+        else "More training gains more here than trying moves would"
+    )
+    return (
+        f"{cause}: a budget of about {format_budget(_budget_for_moves(plan, base))} would try some."
+    )
+
+
+def _full_runs(plan: Plan, base: BasePlan) -> float:
+    price, words = cost(base), plan.sample_words
+    run = base.schedule.steps * price.step_seconds + base.schedule.checks * price.check_seconds(
+        words
+    )
+    return (plan.seconds - final_evaluation(base, plan.seconds, words).seconds) / run
+
+
+def _tries_moves(plan: Plan, base: BasePlan) -> bool:
+    """In short runs, or in a second full run beside the share that is kept for repeats."""
+    if base.workload.valid_words < POLICY.least_valid_words:
+        return False
+    return bool(base.short_runs) or _full_runs(plan, base) > 2 / (1 - POLICY.repeat_share)
+
+
+def _budget_for_moves(plan: Plan, base: BasePlan) -> Budget:
+    start_up, kind = plan.budget.seconds - plan.seconds, plan.budget.kind
+    devices = plan.workers if kind == "device" and base.workload.gpu else 1
+
+    def is_enough(seconds: float) -> bool:
+        left = TimeLeft(seconds, seconds / devices, plan.workers)
+        longer = first_plan([base.workload], Coordinate(), Space(), Budget(seconds, kind), left)
+        return _tries_moves(longer, longer.bases[0])
+
+    seconds = next(filter(is_enough, (plan.seconds * _GROWTH**power for power in count())))
+    return Budget(start_up + _GROWTH * seconds, kind)

@@ -1,0 +1,64 @@
+"""What a reader of a study's results has to know, in sentences."""
+
+from collections.abc import Iterator, Sequence
+
+from cas.controller.budget import format_seconds
+from cas.controller.planning.limits import format_serving, limited
+from cas.controller.policy import POLICY
+from cas.controller.reporting.outline import why_no_moves
+from cas.records import Best, Plan, Serving, Trial
+
+_FAR_FEWER = 0.4
+"""Of the planned tokens. An estimate of the speed is seldom out by half."""
+_OVER, _UNDER = 1.02, 0.8
+"""Of the budget. Spending between the two needs no explaining."""
+
+
+def warnings_while_running(plan: Plan) -> Iterator[str]:
+    if (words := plan.bases[0].workload.valid_words) < POLICY.least_valid_words:
+        yield (
+            f"The validation text has only {words} words. Its perplexity is rough, and moves are "
+            f"judged only on {POLICY.least_valid_words} or more: give more text."
+        )
+
+
+def warnings_at_the_end(
+    plan: Plan, trials: Sequence[Trial], best: Best, limits: Serving, spent: float
+) -> Iterator[str]:
+    base, runs = plan.of(best.architecture), [t for t in trials if not t.proposal.averages]
+    budget = plan.budget
+    final = next((t for t in reversed(runs) if t.proposal.stage == "final"), None)
+    trained = final.tokens_trained if final and final.progress.curve else 0
+    if (not final or final.ending == "deadline") and trained < _FAR_FEWER * base.tokens:
+        yield (
+            f"The final run trained on {trained:,} tokens, where {base.tokens:,} were planned: the "
+            "time ran out. Run it again on a quiet machine, or add budget."
+        )
+    if plan.searches and len(runs) == 1:
+        yield f"It ran one trial, of CAS's starting architecture. {why_no_moves(plan, base)}"
+    elif spent < _UNDER * budget.seconds and not plan.steps:
+        yield f"Only {spent / budget.seconds:.0%} of the budget was spent. {_why_no_more(runs[-1])}"
+    if spent > _OVER * budget.seconds:
+        yield (
+            f"It ran {format_seconds(spent - budget.seconds)} over its budget. The blend and the "
+            "final evaluation always complete, and they took longer than planned."
+        )
+    if not best.serving.meets(limits):
+        taken = limited(best.serving, limits)
+        is_large = limits.size_bytes and (taken.size_bytes or 0) > limits.size_bytes
+        cause = "The export is larger" if is_large else "The machine is slower"
+        yield (
+            f"The finished model takes {format_serving(taken)}, against a limit of "
+            f"{format_serving(limits)}. {cause} than when the shape was chosen. Export a smaller "
+            "trial on the front, with `cas export --trial`."
+        )
+
+
+def _why_no_more(last: Trial) -> str:
+    if last.error:
+        return f"Its last trial ended early: {last.error}"
+    if last.ending == "deadline":
+        return "The final evaluation took less time than was set aside for it."
+    if last.proposal.stage == "rerun":
+        return "The rest would not pay for another run, or more runs had stopped gaining."
+    return "More training would only learn so small a text by heart."

@@ -1,0 +1,1 @@
+"""During a study: which trials to run next, and which to keep."""

@@ -1,0 +1,116 @@
+"""A study between two rounds, as a strategy sees it."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from cas.controller.budget import TimeLeft
+from cas.controller.costs import Cost, cost
+from cas.controller.policy import POLICY
+from cas.records import BasePlan, Plan, Schedule, Trial
+from cas_spaces.architecture import Architecture, has_same_layers
+from cas_spaces.space import Space
+
+
+def best_trial(trials: Iterable[Trial], checkpoints: Collection[int]) -> Trial | None:
+    """The lowest perplexity among the trials whose weights exist, finished or not.
+
+    One that has a control counts once it is kept: until then its gain may be chance.
+    """
+
+    def rank(trial: Trial) -> tuple[bool, float]:
+        is_unproven = trial.proposal.control is not None and not trial.is_kept
+        return is_unproven, trial.word_perplexity or math.inf
+
+    usable = [t for t in trials if t.number in checkpoints and t.word_perplexity is not None]
+    return min(usable, key=rank, default=None)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SearchState:
+    """All its trials have finished and been judged."""
+
+    trials: Sequence[Trial]
+    checkpoints: frozenset[int]
+    """The trials whose weights are still on disk."""
+    plan: Plan
+    space: Space
+    seed: int
+    left: TimeLeft
+    """Until the final evaluation must begin."""
+
+    @property
+    def planned(self) -> Sequence[Trial]:
+        """The trials of the present plan."""
+        return self.trials[self.plan.first_trial :]
+
+    @property
+    def round(self) -> int:
+        """The number of the round to be proposed."""
+        return self.trials[-1].proposal.round + 1 if self.trials else 0
+
+    @property
+    def last_round(self) -> list[Trial]:
+        return [trial for trial in self.planned if trial.proposal.round == self.round - 1]
+
+    @property
+    def failed_rounds(self) -> int:
+        """In a row, up to now."""
+        failed = takewhile(lambda trial: trial.state == "failed", reversed(self.planned))
+        return len({trial.proposal.round for trial in failed})
+
+    @property
+    def best(self) -> Trial | None:
+        return best_trial(self.trials, self.checkpoints)
+
+    @property
+    def incumbent(self) -> Trial | None:
+        """The single run that was kept last, which moves are made from and compared with."""
+        runs = (t for t in reversed(self.trials) if t.is_kept and not t.proposal.averages)
+        return next(runs, None)
+
+    def best_like(self, architecture: Architecture, before: int | None = None) -> Trial | None:
+        """Among the runs and averages whose weights could be averaged with its own."""
+        alike = (t for t in self.trials[:before] if has_same_layers(t.architecture, architecture))
+        return best_trial(alike, self.checkpoints)
+
+    @property
+    def worth_keeping(self) -> set[int]:
+        """The trials whose weights a later round may need, beside those that it names."""
+        growing = self.incumbent and self.best_like(self.incumbent.architecture)
+        return {trial.number for trial in (self.best, growing) if trial}
+
+    @property
+    def architecture(self) -> Architecture:
+        """The one to go on with. If that has itself just diverged, its learning rate is lowered."""
+        last, incumbent = self.last_round, self.incumbent
+        own = next((trial.architecture for trial in last if trial.proposal.control is None), None)
+        if own and all(trial.ending == "divergence" for trial in last):
+            lowered = max(1e-9, POLICY.diverged_rate_factor * own.learning_rate)
+            lower = [r for r in self.space.learning_rates or [lowered] if r < own.learning_rate]
+            return replace(own, learning_rate=max(lower, default=own.learning_rate))
+        if incumbent and (incumbent.number >= self.plan.first_trial or self.plan.is_exhausted):
+            return incumbent.architecture
+        return self.plan.bases[0].start
+
+    @property
+    def base(self) -> BasePlan:
+        return self.plan.of(self.architecture)
+
+    def run_seconds(self, architecture: Architecture, schedule: Schedule) -> float:
+        """By the cost model, corrected by how long the latest run really took."""
+
+        def modelled(price: Cost, steps: int, checks: int) -> float:
+            return steps * price.step_seconds + checks * price.check_seconds(self.plan.sample_words)
+
+        seconds = modelled(self._cost(architecture), schedule.steps, schedule.checks)
+        timed = (t for t in reversed(self.trials) if t.state == "complete" and t.progress.steps)
+        if last := next(timed, None):
+            done = last.progress
+            took = done.train_seconds + done.evaluation_seconds
+            seconds *= took / modelled(self._cost(last.architecture), done.steps, len(done.curve))
+        return seconds + self._cost(architecture).check_seconds(0)
+
+    def _cost(self, architecture: Architecture) -> Cost:
+        return cost(self.plan.of(architecture), architecture)

@@ -1,0 +1,126 @@
+"""The course that every search takes, and the places where a strategy has its say.
+
+1. Several bases race, with a short run each.
+2. The strategy may try architectures in short runs.
+3. The incumbent's architecture gets a full run.
+4. The strategy may use what time is left for more full runs.
+"""
+
+from dataclasses import replace
+
+from cas.controller.budget import TimeLeft
+from cas.controller.policy import POLICY
+from cas.controller.search.state import SearchState
+from cas.records import BasePlan, Proposal, Schedule
+from cas_spaces.architecture import Architecture, describe_move, describe_start
+from cas_spaces.space import Space
+
+
+class Strategy:
+    """A function of the stored trials: it keeps no state of its own. This one tries nothing."""
+
+    space = "default"
+    """The preset that it searches unless told otherwise."""
+    blends = True
+    """Whether its winner may get a blend."""
+    searches = False
+    final_multiple = POLICY.final_multiple
+
+    def start(self, base: BasePlan, space: Space, training_seconds: float) -> Architecture:
+        return space.nearest(base.start, base.traits)
+
+    def with_short_runs(
+        self, base: BasePlan, space: Space, left: TimeLeft, is_counted: bool
+    ) -> BasePlan:
+        """With their number, and their length unless it has one. Time may not be `is_counted`."""
+        return base
+
+    def candidates(self, state: SearchState, count: int) -> list[tuple[str, Architecture]]:
+        """At most `count` new architectures to set against the incumbent, with their coordinate."""
+        return []
+
+    def after_final_run(self, state: SearchState) -> list[Proposal]:
+        return []
+
+    def next_round(self, state: SearchState) -> list[Proposal]:
+        """Trials that can run side by side. None ends the search."""
+        if _is_trained(state):
+            return self.after_final_run(state)
+        return _race(state) or self._short_runs(state) or _final_run(state)
+
+    def _short_runs(self, state: SearchState) -> list[Proposal]:
+        base, at, incumbent = state.base, state.architecture, state.incumbent
+        done = [trial for trial in state.planned if trial.proposal.coordinate != "base"]
+        count = min(state.left.workers, base.short_runs - len(done))
+        if count <= 0 or state.failed_rounds >= POLICY.attempts:
+            return []
+        schedule = Schedule(steps=base.short_steps)
+        # However slow the machine has become, the final run is not to be the shortest.
+        needed = 0 if state.plan.steps else 2 * state.run_seconds(at, schedule)
+        if state.left.together_seconds <= needed or not all(t.proposal.is_short for t in done):
+            return []
+        start = Proposal(
+            stage="round", round=state.round, move="start", architecture=at, schedule=schedule
+        )
+        control = incumbent.number if incumbent else len(state.trials)
+        moves = [
+            replace(
+                start,
+                coordinate=coordinate,
+                move=describe_move(at, other),
+                architecture=other,
+                parent=control,
+                control=control,
+            )
+            for coordinate, other in self.candidates(state, count if incumbent else count - 1)
+        ]
+        return moves if incumbent else [start, *moves]
+
+
+def _race(state: SearchState) -> list[Proposal]:
+    if state.trials or not state.plan.bases[1:]:
+        return []
+    return [
+        Proposal(
+            stage="opening",
+            round=0,
+            coordinate="base",
+            move=describe_start(base.start),
+            architecture=base.start,
+            control=0 if index else None,
+            schedule=Schedule(steps=base.short_steps),
+        )
+        for index, base in enumerate(state.plan.bases)
+    ]
+
+
+def _is_trained(state: SearchState) -> bool:
+    """Not if the weights have been lost since, or if an error cut the final run short."""
+    finals = [trial for trial in state.planned if trial.proposal.stage == "final"]
+    is_done = any(trial.state == "complete" and not trial.error for trial in finals)
+    return state.best is not None and (is_done or state.plan.is_exhausted)
+
+
+def _final_run(state: SearchState) -> list[Proposal]:
+    """From the base's weights, unless an earlier final run has left some to go on from."""
+    base, best, at = state.base, state.best, state.architecture
+    finals = [trial for trial in state.planned if trial.proposal.stage == "final"]
+    is_hopeless = not best and state.failed_rounds >= POLICY.attempts
+    is_late = state.left.alone_seconds < state.run_seconds(at, Schedule(steps=POLICY.least_steps))
+    if len(finals) >= POLICY.attempts or is_hopeless or (best and is_late):
+        return []
+    if best and best.proposal.is_short and best.proposal.schedule.steps >= base.schedule.steps:
+        return []  # The short runs were as long as the text is worth.
+    origin = best if best and not best.proposal.is_short else None
+    parent = origin or state.incumbent
+    done = sum(trial.progress.steps for trial in finals if origin and trial.state == "complete")
+    proposal = Proposal(
+        stage="final",
+        round=state.round,
+        move="final training",
+        architecture=at,
+        parent=parent.number if parent else None,
+        inherits=origin is not None,
+        schedule=replace(base.schedule, steps=max(1, base.schedule.steps - done)),
+    )
+    return [proposal]
