@@ -22,7 +22,7 @@ import torch
 
 from cas.data.sources import DataSpec, open_corpus
 from cas.data.tokens import open_tokens, tokenise
-from cas.export.folder import load_export
+from cas.exporting.folder import load_export
 from cas.model.blend.blend import gather_evidence
 from cas.model.blend.counting import count_ngrams
 from cas.model.blend.fitting import enough_to_fit, fit_blend

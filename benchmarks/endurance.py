@@ -21,7 +21,7 @@ import psutil
 from cas.controller.strategies.coordinate import Coordinate
 
 import cas
-from cas.records import Rounds
+from cas.records.plans import Rounds
 from cas.store.studies import open_studies
 
 ROWS = 8

@@ -18,7 +18,7 @@ from cas.data.tokens import open_tokens, tokenise
 from cas.inference.opening import open_model
 from cas.model.evaluation import evaluate
 from cas.model.windows import token_nats
-from cas.records import Protocol
+from cas.records.metrics import Protocol
 
 SEGMENT = 128
 

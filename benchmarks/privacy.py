@@ -25,7 +25,7 @@ from benchmarks.blend import show
 from benchmarks.commands import run
 from benchmarks.corpora import data_flag
 from cas.data.sources import DataSpec, open_corpus
-from cas.export.folder import load_export
+from cas.exporting.folder import load_export
 from cas.inference.model import Model
 from cas.model.blend.ngrams import ORDER
 from tests.model.blends import phrases_of

@@ -33,10 +33,10 @@ from cas.model.checkpoint import read_checkpoint
 from cas.model.model import LanguageModel
 from cas.pretrained.weights import base_traits
 from cas.progress import Observer
-from cas.records import Schedule
+from cas.records.trials import Schedule
 from cas.run.manage import settings_for
 from cas.run.preparation import prepare
-from cas.schemas import StudyRequest
+from cas.schemas.requests import StudyRequest
 from cas.values import to_json
 from cas_spaces.coordinates import COORDINATES
 from cas_workers.jobs import AverageJob, TrainJob, UntunedJob

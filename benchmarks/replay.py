@@ -23,7 +23,7 @@ from benchmarks.simulation import Simulation
 from cas.controller.budget import format_seconds
 from cas.controller.costs import Cost
 from cas.controller.planning.recipe import make_recipe, plain_architecture, usual_dropout
-from cas.records import BlendCost, Workload
+from cas.records.plans import BlendCost, Workload
 from cas_spaces.architecture import Traits, train_flags
 from cas_spaces.coordinates import COORDINATES
 

@@ -14,7 +14,9 @@ from cas.controller.planning.plan import extended_plan, first_plan
 from cas.controller.search.state import SearchState, best_trial
 from cas.controller.search.strategies import STRATEGIES
 from cas.controller.search.verdicts import judge
-from cas.records import Budget, Metrics, Point, Progress, Trial
+from cas.records.metrics import Metrics
+from cas.records.plans import Budget
+from cas.records.trials import Point, Progress, Trial
 from cas_spaces.space import load_space
 
 DIFFICULTY = [Random(block).gauss(0, 0.5) for block in range(24)]

@@ -34,7 +34,7 @@ import cas.run.preparation as preparation
 from cas.controller.budget import Budget, Meter
 from cas.progress import Observer
 from cas.run.manage import settings_for
-from cas.schemas import StudyRequest
+from cas.schemas.requests import StudyRequest
 
 class Stopwatch(Observer):
     began = {}

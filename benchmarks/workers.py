@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 import cas
-from cas.records import Rounds
+from cas.records.plans import Rounds
 from tests import clusters, stand_in, tiny
 
 SPARE_SECONDS = 100

@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 # Imported later, the package of this name would take the place of the function below.
-import_module("cas.export")
+import_module("cas.exporting")
 
 _Path = str | os.PathLike[str]
 _Paths = _Path | Sequence[_Path]
@@ -74,7 +74,8 @@ def search(
     given["old_data"] = _strings(old_data)
     from cas.progress import Observer
     from cas.run import study as run
-    from cas.schemas import Plan, StudyRequest
+    from cas.schemas.plans import Plan
+    from cas.schemas.requests import StudyRequest
     from cas.store.studies import open_studies
 
     request = StudyRequest.among(given | {"space": space and os.fspath(space)})
@@ -140,7 +141,7 @@ def resume(
     given = locals() | {"data": _strings(data)}
     from cas.progress import Observer
     from cas.run import study as run
-    from cas.schemas import ResumeRequest
+    from cas.schemas.requests import ResumeRequest
     from cas.store.studies import open_studies
 
     with open_studies(storage) as studies:
@@ -150,7 +151,7 @@ def resume(
 
 def status(study: str | None = None, *, storage: str | None = None) -> Any:
     """One study with its trials, or a list of all the studies, newest first."""
-    from cas.schemas import StudySummary
+    from cas.schemas.studies import StudySummary
     from cas.store.studies import open_studies
 
     with open_studies(storage) as studies:
@@ -230,8 +231,8 @@ def export(
 ) -> dict[str, Any]:
     """Write a study's best model so far, or an exported one, into the new or empty folder `out`."""
     given = locals() | {"model": os.fspath(study), "data": _strings(data)}
-    from cas.export.writing import export_model
-    from cas.schemas import ExportRequest
+    from cas.exporting.writing import export_model
+    from cas.schemas.requests import ExportRequest
 
     return export_model(ExportRequest.among(given), storage).plain()
 

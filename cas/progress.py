@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from cas.data.summary import Summary
-from cas.records import Study, Trial
+from cas.records.studies import Study
+from cas.records.trials import Trial
 
 if TYPE_CHECKING:
-    from cas.schemas import Plan
+    from cas.schemas.plans import Plan
 
 T = TypeVar("T")
 _PROGRESS_EVERY = 500

@@ -5,7 +5,7 @@ A study's row and its trials are written at different times, so each is known by
 
 from typing import Any
 
-from cas.records import Progress
+from cas.records.trials import Progress
 from cas.values import from_json
 
 Json = dict[str, Any]

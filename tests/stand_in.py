@@ -11,7 +11,8 @@ from unittest.mock import patch
 from safetensors.numpy import save_file
 
 from cas.controller.search.coordinate import Coordinate
-from cas.records import Figures, Metrics, Point, Progress
+from cas.records.metrics import Figures, Metrics
+from cas.records.trials import Point, Progress
 from cas.values import to_json
 from cas_workers.jobs import MeasureJob, Report, ScoreJob
 from tests.controller.world import workload

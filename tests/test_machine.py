@@ -10,7 +10,7 @@ import torch
 from cas import machine
 from cas.errors import InputError
 from cas.model import devices
-from cas.records import Hardware
+from cas.records.studies import Hardware
 from cas_workers.executors.interface import Executor
 from cas_workers.executors.link import local_pool
 from tests.executors.scripted import RUNNER, Scripted

@@ -17,7 +17,7 @@ from tests.postgres import free_port
 LAUNCHER = [sys.executable, Path(__file__).parents[1] / "docker/ray_node.py", "--host=127.0.0.1"]
 DRIVER = """
 import sys
-from cas.records import Hardware
+from cas.records.studies import Hardware
 from cas_workers.executors.interface import Executor
 with Executor("tune", Hardware(device="cpu", ray_address=sys.argv[1])) as executor:
     while not executor.pool:

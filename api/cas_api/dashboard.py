@@ -14,7 +14,7 @@ from string import Template
 from cas.errors import InputError
 from cas.files import home
 from cas.outputs import Output, check_files, output_file
-from cas.records import Study
+from cas.records.studies import Study
 from cas.store.studies import Studies
 
 STATIC = Path(__file__).parent / "static"

@@ -16,7 +16,8 @@ from cas.data.reading.source import format_suffix
 from cas.data.sources import DataSpec
 from cas.errors import InputError, about
 from cas.files import home
-from cas.schemas import Line, NewStudy, StudyRequest
+from cas.schemas.base import Line
+from cas.schemas.requests import NewStudy, StudyRequest
 from cas.values import from_json
 from cas_api import uploads
 from cas_spaces.space import PRESETS

@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from cas.errors import CasError
-from cas.schemas import ExportRequest
+from cas.schemas.requests import ExportRequest
 from cas.store.studies import Studies
 
 
@@ -39,7 +39,7 @@ def _export_in_child(request: ExportRequest, storage: str) -> None:
 
 
 def _export(request: ExportRequest, storage: str, outcome: Connection) -> None:
-    from cas.export.writing import export_model
+    from cas.exporting.writing import export_model
 
     try:
         export_model(request, storage, is_study=True)

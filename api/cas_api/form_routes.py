@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request
 from starlette.concurrency import run_in_threadpool
 
-from cas import schemas
 from cas.data.catalogue import NAMED
 from cas.data.reading.finding import find
 from cas.data.reading.formats import check_has_fields, has_fields, read_rows
@@ -17,10 +16,12 @@ from cas.data.summary import Summary
 from cas.data.text import Split
 from cas.errors import FieldError, about
 from cas.progress import Observer
-from cas.schemas import Body, Line, View
+from cas.schemas.base import Body, Line, View
+from cas.schemas.plans import Plan
+from cas.schemas.requests import NewStudy
 from cas_api import uploads
 from cas_api.problems import documented
-from cas_api.service import Serving
+from cas_api.service import ServingCost
 
 _MOST_FILES = 1000
 _TEXTS, _CHARACTERS, _ROWS_READ = 5, 300, 1000
@@ -57,13 +58,13 @@ class Preview(View):
     notes: list[str]
 
 
-class Planned(schemas.Plan):
+class Planned(Plan):
     words: dict[Split, int]
     notes: list[str]
 
 
 @router.get("/files")
-def list_files(service: Serving) -> Files:
+def list_files(service: ServingCost) -> Files:
     """What `data` can name, beside the named corpora."""
     files = uploads.listed() + service.root.listed(_MOST_FILES)
     return Files(files=files, upload_limit_bytes=service.upload_bytes)
@@ -72,7 +73,7 @@ def list_files(service: Serving) -> Files:
 @router.post("/uploads", status_code=201, openapi_extra={"requestBody": _FILE})
 async def upload(
     name: Annotated[str, Query(max_length=1000, description="Its suffix tells its format.")],
-    service: Serving,
+    service: ServingCost,
     request: Request,
 ) -> Upload:
     """The body is the file. One that no study uses is removed after a day."""
@@ -82,7 +83,7 @@ async def upload(
 
 
 @router.post("/preview")
-def preview(body: ToPreview, service: Serving) -> Preview:
+def preview(body: ToPreview, service: ServingCost) -> Preview:
     """Of the first file that `data` names."""
     spec = DataSpec(paths=(body.data,), **body.model_dump(exclude={"data"}))
     found = Preview(texts=[], fields=[], notes=[])
@@ -119,7 +120,7 @@ class _Noting(Observer):
 
 
 @router.post("/plan", responses=documented(429))
-def plan_study(body: schemas.NewStudy, service: Serving) -> Planned:
+def plan_study(body: NewStudy, service: ServingCost) -> Planned:
     """As `cas search --dry-run`. It fetches the base and times it, and stores no study."""
     from cas.run.study import dry_run
 
@@ -127,6 +128,6 @@ def plan_study(body: schemas.NewStudy, service: Serving) -> Planned:
     storage = service.studies.database.url.render_as_string(hide_password=False)
     with service.alone():
         service.launcher.check_room()
-        plan = schemas.Plan.of(dry_run(request, storage, seen, cwd_counts=False))
+        plan = Plan.of(dry_run(request, storage, seen, cwd_counts=False))
     notes = list(map(service.root.shown, dict.fromkeys(seen.notes)))
     return Planned(**dict(plan), words=seen.words, notes=notes)

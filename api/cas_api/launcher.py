@@ -17,9 +17,9 @@ import sqlalchemy as sa
 from cas.controller.budget import parse_budget
 from cas.errors import CasError, ConflictError, InputError
 from cas.files import home
-from cas.records import Study
+from cas.records.studies import Study
 from cas.run import manage
-from cas.schemas import ResumeRequest, StudyRequest
+from cas.schemas.requests import ResumeRequest, StudyRequest
 from cas.store.folder import folder_of
 from cas.store.studies import Studies, launch_lock, name_taken
 

@@ -9,10 +9,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field
 
 from cas.errors import InputError
-from cas.schemas import Body, Figure, Line, View
+from cas.schemas.base import Body, Line, Number, View
 from cas_api.lanes import Task
 from cas_api.problems import documented
-from cas_api.service import Service, Serving
+from cas_api.service import Service, ServingCost
 
 if TYPE_CHECKING:
     from cas.inference.model import Model
@@ -71,16 +71,16 @@ class ToGenerate(ForModel):
 
 class WordScore(View):
     word: str
-    logprob: Figure
+    logprob: Number
 
 
 class Score(View):
-    logprob: Figure
+    logprob: Number
     """The natural logarithm, the end mark included."""
     words: int
     tokens: int
     unknown: int
-    perplexity: Figure | None
+    perplexity: Number | None
     empty: bool
     """Whether there was no text. If so, it has no perplexity."""
     per_word: list[WordScore] | None = Field(None, exclude_if=lambda value: value is None)
@@ -89,12 +89,12 @@ class Score(View):
 
 class Prediction(View):
     word: str
-    probability: Figure
+    probability: Number
 
 
 class Completion(View):
     text: str
-    probability: Figure
+    probability: Number
     needs_space: bool
     """Whether a space has to go between the punctuation mark that ends the prompt, and this."""
 
@@ -123,7 +123,7 @@ def _scores(service: Service, bodies: Sequence[ToScore]) -> list[str]:
 
 
 @router.post("/score", response_model=list[Score])
-async def score(body: ToScore, service: Serving, request: Request) -> Response:
+async def score(body: ToScore, service: ServingCost, request: Request) -> Response:
     """One score for each text, in order, each read from a fresh start."""
     size = sum(len(body.context) + len(text) + 5 for text in body.texts)
     if size > MAX_READ_CHARACTERS:
@@ -137,7 +137,7 @@ async def score(body: ToScore, service: Serving, request: Request) -> Response:
 
 
 @router.post("/predict")
-async def predict(body: ToContinue, service: Serving, request: Request) -> list[Prediction]:
+async def predict(body: ToContinue, service: ServingCost, request: Request) -> list[Prediction]:
     """The likeliest whole words after the text, likeliest first."""
     size = len(body.text) + WRITING_SIZE * body.count
     return await with_model(
@@ -146,7 +146,7 @@ async def predict(body: ToContinue, service: Serving, request: Request) -> list[
 
 
 @router.post("/complete")
-async def complete(body: ToComplete, service: Serving, request: Request) -> list[Completion]:
+async def complete(body: ToComplete, service: ServingCost, request: Request) -> list[Completion]:
     """Phrases that begin with the word being typed, or else with the next word."""
     size = len(body.text) + WRITING_SIZE * body.count * body.max_words
     given = body.text, body.count, body.max_words
@@ -154,7 +154,7 @@ async def complete(body: ToComplete, service: Serving, request: Request) -> list
 
 
 @router.post("/generate")
-async def generate(body: ToGenerate, service: Serving, request: Request) -> Generated:
+async def generate(body: ToGenerate, service: ServingCost, request: Request) -> Generated:
     """The text, and a continuation that is sampled up to an end mark."""
     size, given = (
         len(body.text) + WRITING_SIZE * body.max_tokens,

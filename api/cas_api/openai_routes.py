@@ -12,10 +12,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from cas.errors import InputError
-from cas.schemas import Body, Figure, Line, View
+from cas.schemas.base import Body, Line, Number, View
 from cas_api.model_routes import MAX_TEXTS, MAX_TOKENS, WRITING_SIZE, Text, with_model
 from cas_api.problems import documented
-from cas_api.service import OWN, Service, Serving, StudyName
+from cas_api.service import OWN, Service, ServingCost, StudyName
 
 if TYPE_CHECKING:
     from cas.inference.model import Model
@@ -99,8 +99,8 @@ class CompletionRequest(Body):
 
 class Logprobs(View):
     tokens: list[str]
-    token_logprobs: list[Figure | None]
-    top_logprobs: list[dict[str, Figure] | None]
+    token_logprobs: list[Number | None]
+    top_logprobs: list[dict[str, Number] | None]
     text_offset: list[int]
 
     @classmethod
@@ -170,7 +170,7 @@ class TokenizerInfo(View):
 
 
 @router.get("/models")
-def list_models(service: Serving) -> ModelList:
+def list_models(service: ServingCost) -> ModelList:
     """The server's own, and each study that has one."""
     own = [ListedModel(id=OWN)] * service.models.has_own
     studies = (each for each in service.studies.all() if each.best)
@@ -181,7 +181,7 @@ def list_models(service: Serving) -> ModelList:
 
 @router.post("/completions", response_model=TextCompletion)
 async def create_completion(
-    body: CompletionRequest, service: Serving, request: Request
+    body: CompletionRequest, service: ServingCost, request: Request
 ) -> Response:
     """Each prompt, as text or as token ids, is read from a fresh start."""
     copies, prompts = body.n or 1, body.prompts
@@ -202,14 +202,14 @@ async def create_completion(
 
 @router.post("/models/{name}", response_model=TextCompletion)
 async def create_completion_by_name(
-    name: StudyName, body: CompletionRequest, service: Serving, request: Request
+    name: StudyName, body: CompletionRequest, service: ServingCost, request: Request
 ) -> Response:
     """As `/completions`, at an address under which a client also finds the model's tokenizer."""
     return await create_completion(body.model_copy(update={"model": name}), service, request)
 
 
 @router.get("/models/{name}/tokenizer_info")
-async def tokenizer_info(name: StudyName, service: Serving, request: Request) -> TokenizerInfo:
+async def tokenizer_info(name: StudyName, service: ServingCost, request: Request) -> TokenizerInfo:
     def end_mark(model: "Model") -> str:
         return model._pieces.name(model._loaded.lexicon.conventions.end_id)
 
@@ -218,7 +218,7 @@ async def tokenizer_info(name: StudyName, service: Serving, request: Request) ->
 
 @router.post("/models/{name}/tokenize")
 async def tokenize(
-    name: StudyName, body: ToTokenize, service: Serving, request: Request
+    name: StudyName, body: ToTokenize, service: ServingCost, request: Request
 ) -> Tokenized:
     """The ids that scoring gives a text, without end marks."""
 
@@ -232,7 +232,7 @@ async def tokenize(
 
 @router.post("/models/{name}/detokenize")
 async def detokenize(
-    name: StudyName, body: ToDetokenize, service: Serving, request: Request
+    name: StudyName, body: ToDetokenize, service: ServingCost, request: Request
 ) -> Detokenized:
     def text(model: "Model") -> str:
         from cas.inference.token_by_token import decode

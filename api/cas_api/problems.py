@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from cas.errors import BusyError, CasError, ConflictError, InputError, NotFoundError
-from cas.schemas import key_at_fault
+from cas.schemas.base import key_at_fault
 from cas.values import explain
 from cas_api.service import OPENAI_PREFIX, Service
 

@@ -14,20 +14,23 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 from pydantic import Field
 
-from cas import schemas
 from cas.controller.planning.limits import front
 from cas.controller.search.strategies import STRATEGIES
 from cas.data.catalogue import NAMED
 from cas.files import cache_folder
-from cas.records import Study
+from cas.records.studies import Study
 from cas.run import manage
-from cas.schemas import Line, Trial, View
+from cas.schemas.base import Line, View
+from cas.schemas.comparisons import Comparison
+from cas.schemas.requests import ExportRequest, NewStudy, ResumeRequest, Resumption
+from cas.schemas.studies import Step, StudySummary, Trial
+from cas.schemas.studies import Study as StudyView
 from cas.store import queries
 from cas_api import uploads
 from cas_api.dashboard import page, plotly_file
 from cas_api.downloads import export_archive
 from cas_api.problems import documented
-from cas_api.service import PREFIX, Service, Serving, StudyName
+from cas_api.service import PREFIX, Service, ServingCost, StudyName
 from cas_api.trial_csv import csv_chunks
 from cas_spaces.coordinates.precision import Precision
 from cas_spaces.coordinates.target import Format
@@ -45,7 +48,7 @@ Wait = Annotated[
 _USUAL_WAIT_SECONDS = 25
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")
 _STILL_STARTING = {
-    202: {"model": schemas.StudySummary, "description": "Still starting: ask for the study later."}
+    202: {"model": StudySummary, "description": "Still starting: ask for the study later."}
 }
 _HEAD = """<link rel="stylesheet" href="static/style.css">
 <script type="module" src="static/dashboard.js"></script>"""
@@ -76,19 +79,19 @@ class Health(View):
 
 
 @studies.get("")
-def list_studies(service: Serving) -> list[schemas.StudySummary]:
+def list_studies(service: ServingCost) -> list[StudySummary]:
     """Newest first."""
     return [_summary(study, service) for study in service.studies.all()]
 
 
 @studies.post("", status_code=201, responses=documented(400, 409, 413) | _STILL_STARTING)
 def start_study(
-    body: schemas.NewStudy,
-    service: Serving,
+    body: NewStudy,
+    service: ServingCost,
     asked: Request,
     response: Response,
     wait: Wait = _USUAL_WAIT_SECONDS,
-) -> schemas.StudySummary:
+) -> StudySummary:
     """The search is a process of its own, which goes on if the server stops.
 
     With `seeds`, the answer is the first study. Each of the others appears when its turn comes.
@@ -98,20 +101,20 @@ def start_study(
 
 
 @studies.get("/{name}", responses=documented(404))
-def get_study(name: StudyName, service: Serving) -> schemas.Study:
+def get_study(name: StudyName, service: ServingCost) -> StudyView:
     """With all its trials, as `cas status STUDY --json` gives it."""
     return service.studies.view(name)
 
 
 @studies.delete("/{name}", status_code=204, responses=documented(404, 409))
-def delete_study(name: StudyName, service: Serving) -> None:
+def delete_study(name: StudyName, service: ServingCost) -> None:
     """Its trials and checkpoints go for good. One that is running must be stopped first."""
     manage.delete(service.studies, name)
     uploads.remove_unused(service.studies.all())
 
 
 @studies.get("/{name}/request", responses=documented(404))
-def get_request(name: StudyName, service: Serving) -> dict[str, Any]:
+def get_request(name: StudyName, service: ServingCost) -> dict[str, Any]:
     """The body that would start this study again. A space from a file is left out."""
     asked, shown = manage.request_of(service.studies.get(name)), service.root.shown
     for key in asked.keys() & {"data", "old_data"}:
@@ -122,7 +125,7 @@ def get_request(name: StudyName, service: Serving) -> dict[str, Any]:
 @studies.get("/{name}/export", response_class=ZipResponse, responses=documented(404, 429))
 def download_model(
     name: StudyName,
-    service: Serving,
+    service: ServingCost,
     format: Format = "cas",
     precision: Precision | None = None,
     blend: Literal["auto", "none"] = "auto",
@@ -131,7 +134,7 @@ def download_model(
     study = service.studies.get(name)
     with service.alone(), ExitStack() as until_sent:
         folder = until_sent.enter_context(TemporaryDirectory(dir=cache_folder("exports")))
-        request = schemas.ExportRequest(
+        request = ExportRequest(
             model=study.name,
             out=Path(folder) / "model",
             format=format,
@@ -155,39 +158,37 @@ def download_model(
 
 @comparisons.get("/comparison")
 def compare_studies(
-    study: Annotated[list[Line], Query(max_length=100)], service: Serving
-) -> schemas.Comparison:
+    study: Annotated[list[Line], Query(max_length=100)], service: ServingCost
+) -> Comparison:
     """As `cas compare`. Repeat `study` for each."""
     return service.studies.compare(study)
 
 
 @studies.post("/{name}/stop", responses=documented(404))
-def stop_study(name: StudyName, service: Serving) -> schemas.StudySummary:
+def stop_study(name: StudyName, service: ServingCost) -> StudySummary:
     """Answers once the search has stopped. A study that is not running is left as it is."""
-    return schemas.StudySummary.of(manage.stop(service.studies, name))
+    return StudySummary.of(manage.stop(service.studies, name))
 
 
 @studies.post("/{name}/resume", responses=documented(400, 404, 409, 413) | _STILL_STARTING)
 def resume_study(
     name: StudyName,
-    service: Serving,
+    service: ServingCost,
     asked: Request,
     response: Response,
-    body: schemas.Resumption | None = None,
+    body: Resumption | None = None,
     wait: Wait = _USUAL_WAIT_SECONDS,
-) -> schemas.StudySummary:
+) -> StudySummary:
     """Go on with a stopped or interrupted study, or give a finished one more budget."""
-    request = schemas.ResumeRequest.of(**dict(body or {}), ray_address=service.ray_address)
+    request = ResumeRequest.of(**dict(body or {}), ray_address=service.ray_address)
     return _launched(service.launcher.resume(name, request, wait), asked, response)
 
 
-def _summary(study: Study, service: Service) -> schemas.StudySummary:
-    return schemas.StudySummary.of(
-        replace(study, error=study.error and service.root.shown(study.error))
-    )
+def _summary(study: Study, service: Service) -> StudySummary:
+    return StudySummary.of(replace(study, error=study.error and service.root.shown(study.error)))
 
 
-def _launched(study: Study, asked: Request, response: Response) -> schemas.StudySummary:
+def _launched(study: Study, asked: Request, response: Response) -> StudySummary:
     """A proxy may serve this under a prefix that it does not tell, so it gets a relative path."""
     forwarded = any(name.startswith(_PROXY_HEADERS) for name in asked.headers)
     root = ""
@@ -196,12 +197,12 @@ def _launched(study: Study, asked: Request, response: Response) -> schemas.Study
     response.headers["Location"] = f"{root}{PREFIX}/studies/{quote(study.name, safe='')}"
     if study.state == "starting":
         response.status_code = 202
-    return schemas.StudySummary.of(study)
+    return StudySummary.of(study)
 
 
 @trials.get("/trials")
 def list_trials(
-    name: StudyName, service: Serving, query: Annotated[PageQuery, Query()]
+    name: StudyName, service: ServingCost, query: Annotated[PageQuery, Query()]
 ) -> TrialPage:
     """A trial has to meet every filter that is given."""
     study = service.studies.get(name)
@@ -211,7 +212,7 @@ def list_trials(
 
 @trials.get("/trials.csv", response_class=CsvResponse)
 def download_trials(
-    name: StudyName, service: Serving, query: Annotated[queries.TrialQuery, Query()]
+    name: StudyName, service: ServingCost, query: Annotated[queries.TrialQuery, Query()]
 ) -> CsvResponse:
     """Every trial that meets the filters."""
     study = service.studies.get(name)
@@ -221,27 +222,27 @@ def download_trials(
 
 
 @trials.get("/front")
-def get_front(name: StudyName, service: Serving) -> list[int]:
+def get_front(name: StudyName, service: ServingCost) -> list[int]:
     """The study's `front` alone."""
     study = service.studies.get(name)
     return front(service.studies.trials(study), study.settings)
 
 
 @trials.get("/gains")
-def get_gains(name: StudyName, service: Serving) -> list[schemas.Step]:
+def get_gains(name: StudyName, service: ServingCost) -> list[Step]:
     """The study's `gains` alone."""
     study = service.studies.get(name)
-    return schemas.Step.all_of(study, service.studies.trials(study))
+    return Step.all_of(study, service.studies.trials(study))
 
 
 @trials.get("/trials/{number}")
-def get_trial(name: StudyName, number: int, service: Serving) -> Trial:
+def get_trial(name: StudyName, number: int, service: ServingCost) -> Trial:
     study = service.studies.get(name)
     return Trial.of(study, queries.numbered(service.studies, study, number))
 
 
 @site.get("/health", tags=["server"], responses=documented(403, 503))
-def health(service: Serving) -> Health:
+def health(service: ServingCost) -> Health:
     """Whether the server and its database answer."""
     with service.studies.database.engine.connect() as connection:
         connection.execute(sa.select(1))
@@ -249,7 +250,7 @@ def health(service: Serving) -> Health:
 
 
 @site.get("/", include_in_schema=False)
-def dashboard(service: Serving) -> HTMLResponse:
+def dashboard(service: ServingCost) -> HTMLResponse:
     offers: dict[str, object] = {
         "strategies": [*STRATEGIES],
         "corpora": [*NAMED],

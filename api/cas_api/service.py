@@ -57,7 +57,7 @@ class ModelCache:
         with self._loading:
             best, model = self._recent.pop(study.key, (None, None))
             if model is None or best != study.best:
-                from cas.export.study import load_study
+                from cas.exporting.study import load_study
                 from cas.inference.model import Model
                 from cas.model.devices import choose_device
 
@@ -111,5 +111,5 @@ async def _name(
     return unquote(name)
 
 
-Serving = Annotated[Service, Depends(_service)]
+ServingCost = Annotated[Service, Depends(_service)]
 StudyName = Annotated[str, Depends(_name)]

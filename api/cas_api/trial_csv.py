@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from cas.schemas import Trial
+from cas.schemas.studies import Trial
 from cas_spaces.coordinates import COORDINATES
 
 _COORDINATES = {"rnns" if c.name == "rnn" else c.keyword: c for c in COORDINATES.values()}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cas.errors import InputError
 from cas.files import atomic_folder, home
-from cas.records import Study
+from cas.records.studies import Study
 from cas.store.cleanup import data_folder_names
 
 SCHEME = "upload:"

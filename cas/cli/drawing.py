@@ -6,12 +6,15 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
-from cas import schemas
 from cas.cli.output import errors
 from cas.controller.budget import format_seconds
 from cas.controller.planning.limits import format_serving
 from cas.data.summary import Summary
-from cas.records import Serving, perplexity
+from cas.records.metrics import ServingCost, perplexity
+from cas.schemas.comparisons import Comparison, Spread
+from cas.schemas.models import Best, Converted, Evaluation, Metrics
+from cas.schemas.plans import BasePlan, Plan
+from cas.schemas.studies import Budget, Study, StudySummary, Trial
 from cas_spaces.architecture import Architecture, cells, train_flags
 
 _GLYPHS = {
@@ -74,7 +77,7 @@ def _pairs(rows: Iterable[tuple[str, str | Text]]) -> Table:
     return table
 
 
-def trial_line(trial: schemas.Trial) -> Text:
+def trial_line(trial: Trial) -> Text:
     curve = trial.curve
     latest = trial.word_perplexity or (curve[-1].word_perplexity if curve else None)
     kept = " *" if trial.verdict and trial.verdict.kept else ""
@@ -111,7 +114,7 @@ def corpus_table(base: str, summary: Summary) -> Table:
     )
 
 
-def plan_table(plan: schemas.Plan) -> Table:
+def plan_table(plan: Plan) -> Table:
     workers = f"{plan.workers} worker{'s' * (plan.workers > 1)} on {plan.device}"
     needs = f"{_size(plan.memory_bytes)} of memory each, {_size(plan.disk_bytes)} of disk"
     rows: list[tuple[str, str | Text]] = [("Plan", f"{workers}; about {needs}")]
@@ -122,7 +125,7 @@ def plan_table(plan: schemas.Plan) -> Table:
     return _pairs([*rows, ("Key", legend())])
 
 
-def _base_rows(base: schemas.BasePlan, plan: schemas.Plan) -> list[tuple[str, str | Text]]:
+def _base_rows(base: BasePlan, plan: Plan) -> list[tuple[str, str | Text]]:
     start, words = base.architecture, base.evaluation_words
     recipe = f"learning rate {start.learning_rate:g}, dropout {start.dropout:g}"
     training = (
@@ -142,7 +145,7 @@ def _base_rows(base: schemas.BasePlan, plan: schemas.Plan) -> list[tuple[str, st
     ]
 
 
-def figures(metrics: schemas.Metrics, unit: str) -> str:
+def figures(metrics: Metrics, unit: str) -> str:
     count = metrics.bytes if unit == "byte" else metrics.words
     amount = f"{count:,} {'character' if unit == 'byte' else unit}s"
     scored = f"on all {amount}" if metrics.complete else f"on {amount}, a part of the split"
@@ -160,7 +163,7 @@ def _labelled(label: str, value: str | Text, style: str = "bold") -> Text:
     return Text.assemble((f"{label:<8}", style), value)
 
 
-def model_lines(model: schemas.Best, unit: str) -> list[Text]:
+def model_lines(model: Best, unit: str) -> list[Text]:
     lines = [
         _labelled("Model", strip(model.architecture)),
         _labelled("", train_flags(model.architecture)),
@@ -180,13 +183,15 @@ def model_lines(model: schemas.Best, unit: str) -> list[Text]:
     return lines
 
 
-def _serving_line(model: schemas.Best | schemas.Converted) -> Text:
-    latency = format_serving(Serving(latency_seconds=model.latency_seconds))
-    size = format_serving(Serving(size_bytes=model.size_bytes))
-    return _labelled("Serving", size + f"; {latency} for 32 tokens on one thread" * bool(latency))
+def _serving_line(model: Best | Converted) -> Text:
+    latency = format_serving(ServingCost(latency_seconds=model.latency_seconds))
+    size = format_serving(ServingCost(size_bytes=model.size_bytes))
+    return _labelled(
+        "ServingCost", size + f"; {latency} for 32 tokens on one thread" * bool(latency)
+    )
 
 
-def _front_lines(study: schemas.Study) -> list[Text]:
+def _front_lines(study: Study) -> list[Text]:
     if not (study.limits.latency_seconds or study.limits.size_bytes):
         return []
     points = [trial for n in study.front for trial in study.trials if trial.number == n]
@@ -195,14 +200,14 @@ def _front_lines(study: schemas.Study) -> list[Text]:
             "" if index else "Front",
             f"trial {trial.number}: {number(trial.word_perplexity)} at "
             + format_serving(
-                Serving(latency_seconds=trial.latency_seconds, size_bytes=trial.size_bytes)
+                ServingCost(latency_seconds=trial.latency_seconds, size_bytes=trial.size_bytes)
             ),
         )
         for index, trial in enumerate(points)
     ]
 
 
-def _headline(metrics: schemas.Metrics, unit: str) -> str:
+def _headline(metrics: Metrics, unit: str) -> str:
     return f"{metrics.bits_per_byte:.4f}" if unit == "byte" else number(metrics.word_perplexity)
 
 
@@ -210,12 +215,8 @@ def _warning_lines(warnings: Iterable[str]) -> list[Text]:
     return [_labelled("Warning", warning, "bold yellow") for warning in warnings]
 
 
-def saved_lines(model: schemas.Converted) -> list[Text]:
-    lines = (
-        model_lines(model, model.unit)
-        if isinstance(model, schemas.Best)
-        else [_serving_line(model)]
-    )
+def saved_lines(model: Converted) -> list[Text]:
+    lines = model_lines(model, model.unit) if isinstance(model, Best) else [_serving_line(model)]
     if change := model.change:
         before, after = (_headline(each, model.unit) for each in (change.before, change.after))
         share = change.after.word_perplexity / change.before.word_perplexity - 1
@@ -225,7 +226,7 @@ def saved_lines(model: schemas.Converted) -> list[Text]:
     return [*lines, *_warning_lines(model.warnings), saved]
 
 
-def evaluation_lines(result: schemas.Evaluation) -> list[str]:
+def evaluation_lines(result: Evaluation) -> list[str]:
     read, adapted = result.protocol, result.adapted
     return [
         f"{result.data} ({result.split}): {figures(result, read.unit)}",
@@ -235,11 +236,11 @@ def evaluation_lines(result: schemas.Evaluation) -> list[str]:
     ]
 
 
-def spending(budget: schemas.Budget) -> str:
+def spending(budget: Budget) -> str:
     return f"{format_seconds(budget.spent_seconds)} of {format_seconds(budget.total_seconds)}"
 
 
-def study_lines(study: schemas.Study) -> list[Text]:
+def study_lines(study: Study) -> list[Text]:
     count, best = len(study.trials), study.best
     trials = _counted(count, "trial")
     headline = f"{study.study}: {study.state}, {trials}, {spending(study.budget)}"
@@ -254,7 +255,7 @@ def study_lines(study: schemas.Study) -> list[Text]:
     return lines + _front_lines(study) + _warning_lines(study.warnings)
 
 
-def _step_lines(study: schemas.Study) -> list[Text]:
+def _step_lines(study: Study) -> list[Text]:
     """Trials' own figures are for a sample, so these show how they lead to the winner's."""
     lines: list[Text] = []
     for step in (each for each in study.gains if each.word_perplexity):
@@ -265,7 +266,7 @@ def _step_lines(study: schemas.Study) -> list[Text]:
     return lines
 
 
-def comparison_lines(compared: schemas.Comparison) -> list[Table | Text]:
+def comparison_lines(compared: Comparison) -> list[Table | Text]:
     table = Table(
         "Study", "Split", "Seeds", "Perplexity", "Range", "Gain (95%)", box=None, pad_edge=False
     )
@@ -289,7 +290,7 @@ def comparison_lines(compared: schemas.Comparison) -> list[Table | Text]:
     return [table, *notes]
 
 
-def _spread_cells(spread: schemas.Spread) -> list[str]:
+def _spread_cells(spread: Spread) -> list[str]:
     span = f"{number(spread.low)} to {number(spread.high)}" * (spread.seeds > 1)
     gain = ""
     if found := spread.gain:
@@ -298,7 +299,7 @@ def _spread_cells(spread: schemas.Spread) -> list[str]:
     return [str(spread.seeds), number(spread.mean) + " (part)" * (not spread.complete), span, gain]
 
 
-def studies_table(studies: list[schemas.StudySummary]) -> Table:
+def studies_table(studies: list[StudySummary]) -> Table:
     table = Table("Study", "State", "Budget", "Perplexity", "Best", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for study in studies:

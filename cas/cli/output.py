@@ -10,7 +10,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from cas.schemas import View
+    from cas.schemas.base import View
 
 # Users' text, such as a study's name, must never be read as markup.
 results = Console(markup=False, highlight=False, emoji=False)

@@ -11,13 +11,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from cas import schemas
 from cas.cli import drawing
 from cas.cli.output import errors
 from cas.controller.budget import format_seconds
 from cas.data.summary import Summary
 from cas.progress import Observer
-from cas.records import Study, Trial
+from cas.records.studies import Study
+from cas.records.trials import Trial
+from cas.schemas.plans import Plan
+from cas.schemas.studies import Trial as TrialView
 
 _REDRAW_SECONDS = 0.5
 _LOG_SECONDS = 30
@@ -56,7 +58,7 @@ class Display(Observer):
     def corpus(self, base: str, summary: Summary) -> None:
         errors.print(drawing.corpus_table(base, summary))
 
-    def planned(self, plan: schemas.Plan) -> None:
+    def planned(self, plan: Plan) -> None:
         if self._prints_plan:
             errors.print(drawing.plan_table(plan))
 
@@ -77,7 +79,7 @@ class Display(Observer):
         self._bar(label, spent_seconds, total_seconds, running)
 
     def _line(self, trial: Trial) -> Text:
-        return drawing.trial_line(schemas.Trial.of(self._study, trial))
+        return drawing.trial_line(TrialView.of(self._study, trial))
 
     def _print_finished(self, trials: Sequence[Trial]) -> None:
         for trial in trials:

@@ -78,7 +78,7 @@ def filter_rows(
     from cas.data.reading.source import Reading
     from cas.data.records import noted
     from cas.inference.filtering import parse_cut
-    from cas.records import Hardware
+    from cas.records.studies import Hardware
     from cas.run.filtering import FilterJob, filter_files
 
     cut, reads_stdin = parse_cut(keep, threshold), "-" in (file or ["-"])

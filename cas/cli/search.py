@@ -15,7 +15,8 @@ from cas_spaces.coordinates import COORDINATES
 from cas_spaces.coordinates.target import Format
 
 if TYPE_CHECKING:
-    from cas.schemas import Study, StudyRequest, StudySummary
+    from cas.schemas.requests import StudyRequest
+    from cas.schemas.studies import Study, StudySummary
     from cas.store.studies import Studies
 
 app = Typer()
@@ -72,7 +73,8 @@ def search(
     from cas.cli.drawing import plan_table
     from cas.cli.progress import Display
     from cas.run import study as run
-    from cas.schemas import Plan, StudyRequest
+    from cas.schemas.plans import Plan
+    from cas.schemas.requests import StudyRequest
     from cas.store.studies import open_studies
 
     request = StudyRequest.among(given)
@@ -193,7 +195,7 @@ def resume(
     given = locals() | {"data": options.data_paths(context, data) if data or context.args else ()}
     from cas.cli.progress import Display
     from cas.run import study as run
-    from cas.schemas import ResumeRequest
+    from cas.schemas.requests import ResumeRequest
     from cas.store.studies import open_studies
 
     with open_studies(storage) as studies:

@@ -18,7 +18,7 @@ def status(
 ) -> None:
     """List the studies, or show one with its trials."""
     from cas.cli import drawing
-    from cas.schemas import StudySummary
+    from cas.schemas.studies import StudySummary
     from cas.store.studies import open_studies
 
     with open_studies(storage) as studies:
@@ -57,7 +57,7 @@ def stop(
 ) -> None:
     """Stop a running study, keeping all that it has finished."""
     from cas.run import manage
-    from cas.schemas import StudySummary
+    from cas.schemas.studies import StudySummary
     from cas.store.studies import open_studies
 
     with open_studies(storage) as studies:

@@ -96,8 +96,8 @@ def export(
     """Write a model as a folder that stands alone: for CAS, transformers or ONNX Runtime."""
     given = locals() | {"model": study, "data": data or ()}
     from cas.cli.drawing import saved_lines
-    from cas.export.writing import export_model
-    from cas.schemas import ExportRequest
+    from cas.exporting.writing import export_model
+    from cas.schemas.requests import ExportRequest
 
     model = export_model(ExportRequest.among(given), storage)
     show(model, as_json, *saved_lines(model))

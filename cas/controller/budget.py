@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cas import clock
 from cas.errors import InputError
-from cas.records import Budget
+from cas.records.plans import Budget
 
 _SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),

@@ -3,7 +3,7 @@
 import math
 
 from cas.errors import InputError
-from cas.records import BasePlan, Recipe, Workload
+from cas.records.plans import BasePlan, Recipe, Workload
 from cas_spaces.architecture import Architecture, Traits
 
 _RUNTIME_BYTES = 700_000_000

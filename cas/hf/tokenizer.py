@@ -10,7 +10,7 @@ from transformers import PythonBackend
 
 from cas.data.lexicon import UNKNOWN_WORD, Lexicon
 from cas.data.text import clean_line
-from cas.export.folder import copy_tokenizer, export_lexicon
+from cas.exporting.folder import copy_tokenizer, export_lexicon
 from cas.inference.writing import Pieces
 
 _OPTIONS = ("padding_side", "truncation_side", "model_max_length", "split_special_tokens")

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import asdict, replace
 
-from cas import schemas
 from cas.data.lexicon import Lexicon
 from cas.data.sources import DataSpec, fetch, open_as_trained, open_corpus, open_whole
 from cas.data.summary import loses_layout
@@ -16,7 +15,8 @@ from cas.model.adapt import evaluate_adapting
 from cas.model.evaluation import evaluate
 from cas.model.model import LanguageModel, Loaded
 from cas.progress import Observer
-from cas.records import Protocol
+from cas.records.metrics import Protocol
+from cas.schemas.models import Evaluation, EvaluationProtocol, Metrics
 from cas_spaces.coordinates.precision import Precision, check_precision
 
 
@@ -63,7 +63,7 @@ def evaluate_model(
     memory: int | None = None,
     adapt: bool = False,
     precision: Precision | None = None,
-) -> schemas.Evaluation:
+) -> Evaluation:
     """The text is read first, so that a mistake in it does not wait for the model."""
     check_precision(precision)
     if split not in (None, "valid", "test"):
@@ -99,14 +99,14 @@ def evaluate_model(
     metrics = evaluate(loaded.model, tokens, None, protocol, on_window).metrics
     adapted = evaluate_adapting(loaded.model, tokens, None, protocol, on_window) if adapt else None
     lossy = [*lexicon.losses, *["whitespace"] * loses_layout(corpus, lexicon)]
-    reading = schemas.Reading(
+    reading = EvaluationProtocol(
         **asdict(protocol), layout=corpus.layout, unit=corpus.unit, lossy=lossy
     )
-    totals = dict(schemas.Metrics.model_validate(metrics))
-    return schemas.Evaluation(
+    totals = dict(Metrics.model_validate(metrics))
+    return Evaluation(
         **totals,
         data=corpus.name,
         split=name,
         protocol=reading,
-        adapted=schemas.Metrics.model_validate(adapted) if adapted else None,
+        adapted=Metrics.model_validate(adapted) if adapted else None,
     )

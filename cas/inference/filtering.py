@@ -28,7 +28,7 @@ from cas.model.devices import choose_device
 from cas.model.model import Loaded
 from cas.model.precision import set_precision
 from cas.progress import Observer
-from cas.records import perplexity
+from cas.records.metrics import perplexity
 from cas_spaces.coordinates.precision import Precision
 
 By = Literal["word", "token", "byte"]

@@ -8,8 +8,8 @@ from typing import Any
 from cas.controller.costs import check_room
 from cas.controller.planning.recipe import usual_window
 from cas.errors import InputError
-from cas.export.folder import load_export
-from cas.export.names import resolve_model
+from cas.exporting.folder import load_export
+from cas.exporting.names import resolve_model
 from cas.machine import set_up_for_scoring
 from cas.model.devices import choose_device, memory_bytes
 from cas.model.model import Loaded
@@ -17,7 +17,7 @@ from cas.model.precision import set_precision
 from cas.pretrained.base import pin_published
 from cas.pretrained.hub import SCRATCH, is_export, locate
 from cas.pretrained.weights import base_traits, load_untuned, traits_of
-from cas.records import Study
+from cas.records.studies import Study
 from cas_spaces.coordinates.precision import Precision, check_precision
 
 Opener = Callable[[str], Loaded]
@@ -89,7 +89,7 @@ def _find_study(storage: str | None, name: str) -> Study | None:
 
 
 def _open_study(name: str, storage: str | None, device: str) -> tuple[Loaded, Opener]:
-    from cas.export.study import load_best, load_study
+    from cas.exporting.study import load_best, load_study
     from cas.store.studies import open_studies
 
     with open_studies(storage) as studies:

@@ -15,7 +15,7 @@ from cas.data.text import UNSPACED, clean_row
 from cas.model.model import Loaded
 from cas.model.precision import set_precision
 from cas.model.windows import Nats, token_nats
-from cas.records import perplexity
+from cas.records.metrics import perplexity
 from cas_spaces.coordinates.precision import Precision
 
 _SHOWN_END = "</s>"

@@ -13,7 +13,7 @@ from cas.model.evaluation import Sample
 from cas.model.heads import row_slices
 from cas.model.model import LanguageModel
 from cas.model.windows import Chunk, OnWindow, as_runs, collect_nats, cut_chunks
-from cas.records import Metrics, Protocol
+from cas.records.metrics import Metrics, Protocol
 
 _STEP_TOKENS = 32
 """At least: a step waits for the end of a window."""

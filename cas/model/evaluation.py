@@ -14,7 +14,8 @@ from cas.errors import CasError
 from cas.model.blend.blend import Scored
 from cas.model.model import LanguageModel
 from cas.model.windows import Nats, OnWindow, collect_nats, network_runs
-from cas.records import Metrics, Point, Protocol, students_t
+from cas.records.metrics import Metrics, Protocol, students_t
+from cas.records.trials import Point
 
 _BLOCKS = 24
 _PASSAGE_WORDS = 250

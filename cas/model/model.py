@@ -20,7 +20,7 @@ from cas.model.blend.blend import Blend
 from cas.model.heads import Linear, Mixture, Shortlist, Side, Vocabulary
 from cas.model.invariance import batch_invariant
 from cas.model.rnn import Recurrence
-from cas.records import Protocol
+from cas.records.metrics import Protocol
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.precision import Precision
 

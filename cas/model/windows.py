@@ -14,7 +14,7 @@ from cas.model.backbones.interface import State, distinct
 from cas.model.blend.blend import Blend, Scored
 from cas.model.devices import is_out_of_memory
 from cas.model.model import LanguageModel
-from cas.records import Protocol
+from cas.records.metrics import Protocol
 
 Nats = NDArray[np.float32]
 OnWindow = Callable[[int], None]

@@ -10,8 +10,8 @@ from cas.data.shingles import hash_rows, in_batches
 from cas.data.sources import DataSpec, open_corpus
 from cas.data.text import Corpus
 from cas.errors import CasError, InputError
-from cas.export.as_base import Database, find_model
-from cas.records import Study
+from cas.exporting.as_base import Database, find_model
+from cas.records.studies import Study
 from cas.store.folder import folder_of, is_exported
 
 _MOST_REPEATED = 0.1
@@ -26,7 +26,7 @@ def seen_by(
     Models of export formats 1 to 3 have none. Theirs is made from their study's text, if that is
     still there, or else from `old_data`.
     """
-    from cas.export.folder import export_seen  # It imports torch.
+    from cas.exporting.folder import export_seen  # It imports torch.
 
     model = find_model(name, database)
     if isinstance(model, Path) and (seen := export_seen(model)):

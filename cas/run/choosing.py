@@ -15,7 +15,8 @@ from cas.errors import CasError, InputError
 from cas.pretrained.base import Base, pin_published
 from cas.pretrained.hub import is_at_hand, locate
 from cas.progress import Observer
-from cas.records import Machine, Settings
+from cas.records.plans import Machine
+from cas.records.studies import Settings
 from cas.run.planning import ask_machine
 from cas.run.preparation import shared_conventions
 from cas_workers.executors.interface import Executor

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from cas import clock, schemas
+from cas import clock
 from cas.controller.planning.limits import front
 from cas.controller.planning.plan import extended_plan
 from cas.controller.policy import POLICY
@@ -17,10 +17,12 @@ from cas.controller.search.verdicts import judge
 from cas.data.seen import INCOMPLETE, read_seen
 from cas.errors import CasError
 from cas.progress import Observer
-from cas.records import StudyState, Trial, TrialState
+from cas.records.studies import StudyState
+from cas.records.trials import Trial, TrialState
 from cas.run.jobs import JobMaker
 from cas.run.supervision import Supervisor
 from cas.run.trial_log import TrialLog
+from cas.schemas.plans import Plan
 from cas_workers.executors.interface import Executor
 from cas_workers.jobs import AverageJob, Report, TrainJob
 
@@ -117,7 +119,7 @@ class Driver:
         )
         self._jobs = replace(jobs, plan=plan)
         log.set_plan(plan)
-        self._observer.planned(schemas.Plan.of(plan))
+        self._observer.planned(Plan.of(plan))
 
     def _run_round(self) -> None:
         executor, pool, waiting = self._executor, self._jobs.pool, self._having("waiting")

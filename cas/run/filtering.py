@@ -39,7 +39,7 @@ from cas.inference.opening import find_model
 from cas.inference.scoring import round_on
 from cas.outputs import Output, check_files, other_files, output_file
 from cas.progress import Observer
-from cas.records import Hardware
+from cas.records.studies import Hardware
 from cas_spaces.coordinates.precision import Precision
 
 _log = logging.getLogger("cas")

@@ -9,7 +9,9 @@ from cas.controller.costs import Cost, cost
 from cas.controller.planning.evaluation import FinalEvaluation, final_evaluation
 from cas.controller.planning.plan import pays_in_parallel
 from cas.controller.planning.recipe import warmup_steps
-from cas.records import Plan, Settings, Trial
+from cas.records.plans import Plan
+from cas.records.studies import Settings
+from cas.records.trials import Trial
 from cas.store.folder import StudyFolder
 from cas_spaces.architecture import Architecture
 from cas_workers.executors.link import Pool

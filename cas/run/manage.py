@@ -12,16 +12,17 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cas import schemas
 from cas.controller.budget import format_seconds, parse_budget
 from cas.controller.planning.bases import AUTO
 from cas.controller.reporting.comparing import seed_name
 from cas.controller.search.strategies import strategy_named
 from cas.errors import CasError, ConflictError, InputError
-from cas.export.extras import check_extra
+from cas.exporting.extras import check_extra
 from cas.outputs import check_folder
 from cas.pretrained.hub import lasting_name
-from cas.records import Budget, Hardware, Settings, Start, Study, Training
+from cas.records.plans import Budget
+from cas.records.studies import Hardware, Settings, Start, Study, Training
+from cas.schemas.requests import NewStudy, ResumeRequest, StudyRequest
 from cas.store.cleanup import clean_up_after
 from cas.store.folder import folder_of
 from cas.store.locks import Held
@@ -34,7 +35,7 @@ _STOP_SECONDS = 45
 _HARDWARE = {"device", "workers", "ray_address"}
 
 
-def settings_for(request: schemas.StudyRequest, cwd_counts: bool = True) -> Settings:
+def settings_for(request: StudyRequest, cwd_counts: bool = True) -> Settings:
     """Refuses whatever can be seen to be wrong without reading the text or the base.
 
     Without `cwd_counts`, a folder here cannot stand for a Hub id of the same name.
@@ -88,13 +89,13 @@ def request_of(study: Study) -> dict[str, Any]:
         **{key: getattr(settings, key) for key in ("target", "seed", "steps")},
         **{key: getattr(settings.hardware, key) for key in ("device", "workers")},
     }
-    usual = {key: field.default for key, field in schemas.NewStudy.model_fields.items()}
+    usual = {key: field.default for key, field in NewStudy.model_fields.items()}
     return {key: value for key, value in asked.items() if value != usual[key] or key == "base"}
 
 
 def training_request(
     studies: Studies, like: str | None, flags: dict[str, Any], values: dict[str, Any]
-) -> schemas.StudyRequest:
+) -> StudyRequest:
     """`like` lends its best architecture, less the recipe, which suited its own text and budget."""
     lent = {}
     if like is not None:
@@ -106,7 +107,7 @@ def training_request(
     if not values["base"]:
         raise InputError("Say what to train: give --base, or --like with a study's name.")
     given = {keyword: value for keyword, value in flags.items() if value is not None}
-    return schemas.StudyRequest.among(values | {"flags": lent | given})
+    return StudyRequest.among(values | {"flags": lent | given})
 
 
 def _base_of(studies: Studies, study: Study) -> str:
@@ -154,7 +155,7 @@ def _check_out_is_free(studies: Studies, settings: Settings) -> None:
             )
 
 
-def for_each_seed(studies: Studies, request: schemas.StudyRequest) -> list[schemas.StudyRequest]:
+def for_each_seed(studies: Studies, request: StudyRequest) -> list[StudyRequest]:
     """A name that is taken is refused now, and not after hours."""
     if not (seeds := request.seeds):
         return [request]
@@ -204,7 +205,7 @@ def holding(studies: Studies, name: str) -> Iterator[tuple[Study, Held]]:
         yield replace(latest, state=study.state) if latest.active else latest, held
 
 
-def ask_to_resume(studies: Studies, study: Study, request: schemas.ResumeRequest) -> Study:
+def ask_to_resume(studies: Studies, study: Study, request: ResumeRequest) -> Study:
     """Added time is of the study's own kind: an hour added to a GPU budget is one GPU-hour."""
     settings = study.settings
     if settings.training and study.state == "finished":

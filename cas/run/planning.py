@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cas import schemas
 from cas.controller.budget import Meter
 from cas.controller.planning.plan import (
     check_affordable,
@@ -18,7 +17,10 @@ from cas.controller.search.strategies import strategy_of
 from cas.errors import CasError, InputError, about
 from cas.files import home
 from cas.progress import Observer
-from cas.records import Hardware, Machine, Plan, Settings, Trial, Workload
+from cas.records.plans import Machine, Plan, Workload
+from cas.records.studies import Hardware, Settings
+from cas.records.trials import Trial
+from cas.schemas.plans import Plan as PlanView
 from cas_workers.executors.interface import Executor
 from cas_workers.jobs import Job, JobInputs, MeasureJob, Report
 
@@ -79,7 +81,7 @@ def make_plan(
         plan = extended_plan(plan, best, len(earlier.trials), *terms)
     with about("budget"):
         check_affordable(plan, budget.seconds - (earlier.spent_seconds if earlier else 0))
-    observer.planned(schemas.Plan.of(plan))
+    observer.planned(PlanView.of(plan))
     return plan
 
 
@@ -130,7 +132,7 @@ def answer(executor: Executor, job: Job) -> Report:
 
 def _check_fits(plan: Plan) -> None:
     view, memory = (
-        schemas.Plan.of(plan),
+        PlanView.of(plan),
         min(base.workload.device_memory_bytes for base in plan.bases),
     )
     needs = (

@@ -17,12 +17,13 @@ from cas.data.summary import Summary, in_capitals, summarise
 from cas.data.text import Corpus
 from cas.data.tokens import tokenise
 from cas.errors import InputError, about
-from cas.export.as_base import Database, pin_model
+from cas.exporting.as_base import Database, pin_model
 from cas.files import link_or_copy
 from cas.pretrained.base import Base, pin_published, pin_scratch
 from cas.pretrained.hub import SCRATCH, locate
 from cas.progress import Observer
-from cas.records import Machine, Settings
+from cas.records.plans import Machine
+from cas.records.studies import Settings
 from cas.run.ancestry import check_held_out, seen_by
 from cas.store.folder import StudyFolder
 from cas.store.studies import open_studies

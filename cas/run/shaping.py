@@ -12,7 +12,8 @@ from cas.controller.search.strategies import strategy_of
 from cas.errors import InputError
 from cas.pretrained.base import Base
 from cas.progress import Observer
-from cas.records import Serving, Settings, Shape
+from cas.records.metrics import ServingCost
+from cas.records.studies import Settings, Shape
 from cas.run.planning import answer, measured
 from cas.store.folder import StudyFolder
 from cas_spaces.architecture import Architecture, parse_flags
@@ -46,7 +47,7 @@ def shape_bases(
 ) -> tuple[Settings, list[Base]]:
     """With a base in `folder` for each shape. A limit that none can meet is refused."""
     limits = settings.limits
-    shapes, conventions, bases, least = list[Shape](), [], list[Base](), list[Serving]()
+    shapes, conventions, bases, least = list[Shape](), [], list[Base](), list[ServingCost]()
     observer.doing("Finding the shapes that meet the limits" if limits else "Cutting the base")
     for inputs in whole:
         settled = _settled(settings)
@@ -94,7 +95,7 @@ def shape_bases(
     ), bases
 
 
-def _unmet(limits: Serving, least: Serving, settings: Settings) -> InputError:
+def _unmet(limits: ServingCost, least: ServingCost, settings: Settings) -> InputError:
     return InputError(
         f"No model cut from {' or '.join(settings.bases)} can keep to {format_serving(limits)}. "
         f"The least that can be met here is {format_serving(limited(least, limits), up=True)}: "

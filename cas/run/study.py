@@ -11,13 +11,13 @@ from tempfile import TemporaryDirectory
 
 import sqlalchemy as sa
 
-from cas import schemas
 from cas.controller.budget import Meter, parse_budget
 from cas.errors import CasError, DamagedFileError, InputError
-from cas.export.as_base import Database
+from cas.exporting.as_base import Database
 from cas.files import cache_folder
 from cas.progress import Observer
-from cas.records import Budget, Plan, Settings, Study, StudyState
+from cas.records.plans import Budget, Plan
+from cas.records.studies import Settings, Study, StudyState
 from cas.run import manage
 from cas.run.choosing import Chooser
 from cas.run.driver import Driver
@@ -27,6 +27,8 @@ from cas.run.preparation import prepare
 from cas.run.shaping import needs_shaping, shape_bases
 from cas.run.supervision import StoppedError, Supervisor
 from cas.run.trial_log import TrialLog
+from cas.schemas.requests import ResumeRequest, StudyRequest
+from cas.schemas.studies import StudySummary, Trained
 from cas.store.folder import StudyFolder, exported_files, folder_of, is_exported
 from cas.store.locks import Held
 from cas.store.studies import Studies, open_studies, this_process
@@ -37,7 +39,7 @@ _log = logging.getLogger("cas")
 
 
 def start(
-    request: schemas.StudyRequest, studies: Studies, observer: Observer, spent_seconds: float = 0
+    request: StudyRequest, studies: Studies, observer: Observer, spent_seconds: float = 0
 ) -> Study:
     """Run a new study until it ends or is stopped. One that is refused leaves nothing behind."""
     settings, key = manage.settings_for(request), manage.new_key()
@@ -54,7 +56,7 @@ def start(
 
 
 def start_seeds(
-    request: schemas.StudyRequest, studies: Studies, observer: Observer, spent_seconds: float = 0
+    request: StudyRequest, studies: Studies, observer: Observer, spent_seconds: float = 0
 ) -> Iterator[str]:
     """One study after another, until one does not finish. Yields each one's name as it ends."""
     for each in manage.for_each_seed(studies, request):
@@ -67,7 +69,7 @@ def start_seeds(
 
 def resume(
     name: str,
-    request: schemas.ResumeRequest,
+    request: ResumeRequest,
     studies: Studies,
     observer: Observer,
     spent_seconds: float = 0,
@@ -113,7 +115,7 @@ def _carry_out(studies: Studies, study: Study, held: Held, spent_seconds: float)
 
 
 def dry_run(
-    request: schemas.StudyRequest,
+    request: StudyRequest,
     storage: str | None,
     observer: Observer,
     spent_seconds: float = 0,
@@ -275,7 +277,7 @@ class _Run:
 
     def _export(self, study: Study) -> None:
         """The study's own weights go only once they are finished, and safe in the export."""
-        from cas.export.writing import export_trained
+        from cas.exporting.writing import export_trained
 
         self._observer.doing("Exporting")
         training = None
@@ -297,9 +299,9 @@ class _Run:
             folder_of(study).delete()
 
 
-def trained(study: Study, out: Path) -> schemas.Trained:
+def trained(study: Study, out: Path) -> Trained:
     """What `cas train` answers with. It is an error if there is no model."""
-    summary, name = schemas.StudySummary.of(study), shlex.quote(study.name)
+    summary, name = StudySummary.of(study), shlex.quote(study.name)
     if not study.best:
         raise CasError(study.error or f"Stopped before any training. To go on: cas resume {name}")
     if study.state != "finished":
@@ -315,4 +317,4 @@ def trained(study: Study, out: Path) -> schemas.Trained:
         "format": study.best.architecture.target,
         "precision": study.best.architecture.precision,
     }
-    return schemas.Trained.of(study.best, out=out, **shared | written)
+    return Trained.of(study.best, out=out, **shared | written)

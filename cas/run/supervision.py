@@ -10,7 +10,7 @@ from typing import Self
 import sqlalchemy as sa
 
 from cas.controller.budget import Meter
-from cas.records import Study
+from cas.records.studies import Study
 from cas.store.locks import Held
 from cas.store.studies import Studies
 

@@ -11,7 +11,9 @@ from optuna.exceptions import StorageInternalError
 from cas.controller.budget import Meter
 from cas.controller.search.state import best_trial
 from cas.errors import CasError
-from cas.records import Best, Plan, Study, Trial
+from cas.records.plans import Plan
+from cas.records.studies import Best, Study
+from cas.records.trials import Trial
 from cas.store.folder import folder_of
 from cas.store.optuna_record import OptunaRecord
 from cas.store.studies import Studies

@@ -10,7 +10,7 @@ from typing import Any
 
 from cas import caches
 from cas.files import home
-from cas.records import Study
+from cas.records.studies import Study
 from cas.store.folder import folder_of
 
 _log = logging.getLogger("cas")

@@ -22,7 +22,8 @@ from cas.files import (
     read_seal,
     stamp,
 )
-from cas.records import Best, Progress, Study
+from cas.records.studies import Best, Study
+from cas.records.trials import Progress
 from cas.upgrades import read_progress
 
 _STAMPED_NAMES = (

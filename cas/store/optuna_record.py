@@ -14,10 +14,12 @@ import sqlalchemy as sa
 from optuna import distributions
 from optuna.trial import TrialState
 
-from cas import schemas
 from cas.controller.planning.limits import limited
 from cas.errors import InputError
-from cas.records import Best, Serving, Trial
+from cas.records.metrics import ServingCost
+from cas.records.studies import Best
+from cas.records.trials import Trial
+from cas.schemas.models import Best as BestView
 from cas.store.database import SCHEMA_LOCK, Database
 from cas_spaces.architecture import parameters
 from cas_spaces.coordinates.interface import Range
@@ -45,7 +47,7 @@ class OptunaRecord:
     def exists(self) -> bool:
         return self._name in optuna.get_all_study_names(self._storage)
 
-    def open(self, bases: Sequence[str], limits: Serving = Serving()) -> None:
+    def open(self, bases: Sequence[str], limits: ServingCost = ServingCost()) -> None:
         """Each limited quantity is a further objective, after perplexity."""
         self._bases, self._limits = tuple(dict.fromkeys(bases)), limits
         names = ["word_perplexity", *self._limited(limits)]
@@ -61,7 +63,7 @@ class OptunaRecord:
             found = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
             self._states[trial.number] = (found, trial.state)
 
-    def record(self, trial: Trial, serving: Serving = Serving()) -> None:
+    def record(self, trial: Trial, serving: ServingCost = ServingCost()) -> None:
         """Trials must first be recorded in order of number."""
         # A write that raises may still have been committed, so it must leave nothing remembered.
         remembered = self._states.pop(trial.number, None)
@@ -79,7 +81,7 @@ class OptunaRecord:
         return found, self._storage.get_trial(found).state
 
     def _advance(
-        self, trial_id: int, old: TrialState, trial: Trial, serving: Serving
+        self, trial_id: int, old: TrialState, trial: Trial, serving: ServingCost
     ) -> TrialState:
         new = _STATES[trial.state]
         if old == TrialState.WAITING:
@@ -98,12 +100,12 @@ class OptunaRecord:
         )
         return new
 
-    def _limited(self, serving: Serving) -> dict[str, float]:
+    def _limited(self, serving: ServingCost) -> dict[str, float]:
         figures = asdict(limited(serving, self._limits))
         return {name: value for name, value in figures.items() if value is not None}
 
     def record_best(self, best: Best) -> None:
-        self._study.set_user_attr("best", schemas.Best.of(best).plain())
+        self._study.set_user_attr("best", BestView.of(best).plain())
 
     def delete(self) -> None:
         with suppress(KeyError):

@@ -11,8 +11,9 @@ import sqlalchemy as sa
 from pydantic import ConfigDict, Field
 
 from cas.errors import InputError, NotFoundError
-from cas.records import Stage, Study, Trial, TrialState
-from cas.schemas import Body, Line
+from cas.records.studies import Study
+from cas.records.trials import Stage, Trial, TrialState
+from cas.schemas.base import Body, Line
 from cas.store import schema
 from cas.store.studies import Studies, read_trial
 from cas_spaces.coordinates.head import HeadKind

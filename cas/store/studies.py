@@ -13,9 +13,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cas import schemas
 from cas.errors import ConflictError, InputError, NotFoundError
-from cas.records import MAX_NAME_LENGTH, Start, Study, Trial, is_valid_name
+from cas.records.studies import MAX_NAME_LENGTH, Start, Study, is_valid_name
+from cas.records.trials import Trial
+from cas.schemas.comparisons import Comparison
+from cas.schemas.studies import Study as StudyView
 from cas.store import schema
 from cas.store.database import Database
 from cas.store.locks import Held
@@ -65,11 +67,11 @@ class Studies:
         """A launcher lets go only after the driver has taken its own lock, so it is asked first."""
         return any(map(self.database.locks.is_held, (launch_lock(study.key), study.key)))
 
-    def view(self, name: str) -> schemas.Study:
+    def view(self, name: str) -> StudyView:
         study = self.get(name)
-        return schemas.Study.with_trials(study, self.trials(study))
+        return StudyView.with_trials(study, self.trials(study))
 
-    def compare(self, names: Iterable[str]) -> schemas.Comparison:
+    def compare(self, names: Iterable[str]) -> Comparison:
         """A name that is no study's own stands for its seeds."""
         found, known = dict[str, Study](), self.names()
         for name in names:
@@ -79,7 +81,7 @@ class Studies:
         if not 1 <= len(found) <= _MOST_COMPARED:
             raise InputError(f"Name from 1 to {_MOST_COMPARED} studies to compare.")
         trials = {name: self.trials(study) for name, study in found.items()}
-        return schemas.Comparison.of(list(found.values()), trials)
+        return Comparison.of(list(found.values()), trials)
 
     def _checked(self, study: Study) -> Study:
         if not study.active or self.is_driven(study):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from cas.controller.budget import Meter, format_seconds, parse_budget
 from cas.errors import InputError
-from cas.records import Budget
+from cas.records.plans import Budget
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from cas.controller.policy import POLICY
 from cas.controller.reporting.gains import reason, steps_to
-from cas.records import Best
+from cas.records.studies import Best
 from tests.controller.world import World, workload
 
 SMALL, LARGE = [workload(depth=2, train_tokens=30_000)], [workload(train_tokens=10**9)]

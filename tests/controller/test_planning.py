@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import replay
-from cas import schemas
 from cas.controller.budget import parse_budget
 from cas.controller.planning.bases import CANDIDATES, TextProfile, shortlist
 from cas.controller.planning.evaluation import final_evaluation
@@ -14,7 +13,10 @@ from cas.controller.planning.plan import check_affordable
 from cas.controller.planning.recipe import useful_tokens, usual_dropout
 from cas.controller.reporting.warnings import warnings_at_the_end
 from cas.errors import InputError
-from cas.records import Best, Machine, Serving
+from cas.records.metrics import ServingCost
+from cas.records.plans import Machine
+from cas.records.studies import Best
+from cas.schemas.plans import Plan
 from tests.controller.world import World, workload
 
 LAPTOP, GPU = Machine(1e11, 1e11, 16 * 10**9, False), Machine(3e14, 2.5e13, 80 * 10**9, True)
@@ -60,7 +62,7 @@ def test_dropout_waits_until_the_model_could_overfit():
 
 @pytest.mark.parametrize("speed", [25_000, 8000, 3000])
 def test_the_demo_scores_whole_splits_even_on_a_busy_machine(speed):
-    (base,) = schemas.Plan.of(World("coordinate", 290, [tiny(speed=speed)]).plan).bases
+    (base,) = Plan.of(World("coordinate", 290, [tiny(speed=speed)]).plan).bases
     assert base.evaluation_words is None
 
 
@@ -80,7 +82,7 @@ def test_a_budget_that_is_too_small_names_one_that_is_enough():
     check_affordable(World("coordinate", enough, large).plan, enough)
 
 
-def warnings(world, spent, limits=Serving(), **more):
+def warnings(world, spent, limits=ServingCost(), **more):
     trial = world.best
     best = Best(trial=trial.number, architecture=trial.architecture, valid=None, **more)
     return " ".join(warnings_at_the_end(world.plan, world.trials, best, limits, spent))
@@ -109,15 +111,15 @@ def test_a_run_that_the_clock_cut_short_quotes_the_tokens_that_the_plan_printed(
     (trial,) = world.play()
     short = replace(trial.progress, curve=(replace(trial.progress.curve[-1], tokens=9),))
     world.trials[0] = replace(trial, progress=short)
-    printed = schemas.Plan.of(world.plan).tokens
+    printed = Plan.of(world.plan).tokens
     assert f"on 9 tokens, where {printed:,} were planned" in warnings(world, 30)
 
 
 def test_only_a_latency_over_its_limit_is_put_down_to_the_machine():
-    world, taken = World("start", 30), Serving(latency_seconds=1, size_bytes=10**6)
+    world, taken = World("start", 30), ServingCost(latency_seconds=1, size_bytes=10**6)
     world.play()
-    assert "machine" in warnings(world, 30, Serving(latency_seconds=0.5), serving=taken)
-    assert "machine" not in warnings(world, 30, Serving(size_bytes=10**5), serving=taken)
+    assert "machine" in warnings(world, 30, ServingCost(latency_seconds=0.5), serving=taken)
+    assert "machine" not in warnings(world, 30, ServingCost(size_bytes=10**5), serving=taken)
 
 
 def chosen(text, machine, seconds):

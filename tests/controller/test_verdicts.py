@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.simulation import point, progress
 from cas.controller.search.verdicts import interval, judge
-from cas.records import Proposal, Schedule, Trial
+from cas.records.trials import Proposal, Schedule, Trial
 from cas_spaces.coordinates.rnn import parse_rnn
 from tests.controller.world import World
 

@@ -1,7 +1,7 @@
 """Whole searches played out against a made-up learning curve."""
 
 from benchmarks.simulation import Simulation
-from cas.records import Workload
+from cas.records.plans import Workload
 from cas_spaces.architecture import Traits
 
 

@@ -16,9 +16,9 @@ from functools import partial, wraps
 
 STEPS = 1
 _PRELOADED = (
-    "cas.cli.main", "cas.export.writing", "cas.inference.model", "cas.run.study", "torch._dynamo",
-    "cas_workers.executors.local", "transformers.modeling_utils", "transformers.pipelines",
-    "cas.export.onnx.graph",
+    "cas.cli.main", "cas.exporting.writing", "cas.exporting.onnx.graph", "cas.inference.model",
+    "cas.run.study", "cas_workers.executors.local", "torch._dynamo", "transformers.modeling_utils",
+    "transformers.pipelines",
 )  # fmt: skip
 
 

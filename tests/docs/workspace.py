@@ -6,6 +6,7 @@ import random
 import re
 
 from cas.controller.bases import CANDIDATES
+
 from cas.pretrained.hub import ALIASES
 from tests import tiny
 

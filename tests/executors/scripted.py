@@ -4,7 +4,7 @@ import os
 import time
 from dataclasses import dataclass
 
-from cas.records import Progress
+from cas.records.trials import Progress
 from cas_workers.jobs import Job, Report
 
 RUNNER = f"{__name__}:run"

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from cas.errors import CasError, InputError
-from cas.records import Hardware
+from cas.records.studies import Hardware
 from cas_workers.executors.interface import Executor, Kind
 from tests.executors.scripted import RUNNER, Scripted
 from tests.faults.scene import is_alive
@@ -104,7 +104,7 @@ def test_a_job_is_stopped_and_then_nothing_is_left(executor):
 
 KILLED_DRIVER = f"""
 import sys, time
-from cas.records import Hardware
+from cas.records.studies import Hardware
 from cas_workers.executors.interface import Executor
 from tests.executors.scripted import Scripted
 with Executor(sys.argv[1], Hardware(device="cpu"), {RUNNER!r}) as executor:

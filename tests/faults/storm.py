@@ -31,7 +31,8 @@ from safetensors.numpy import save_file
 import cas
 from cas.errors import CasError, DamagedFileError
 from cas.files import UNSEALED, atomic_file, read_note, seal
-from cas.records import Figures, Metrics, Point, Progress
+from cas.records.metrics import Figures, Metrics
+from cas.records.trials import Point, Progress
 from cas.run import study as run
 from cas.store.folder import folder_of
 from cas.store.studies import open_studies

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from cas.export.folder import save_export
+from cas.exporting.folder import save_export
 from cas.model.model import Loaded
 from tests.model.blends import with_random_blend
 from tests.model.models import lexicon_of, pin, shaken, tunable

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 import cas
-from cas.export.folder import export_seen
+from cas.exporting.folder import export_seen
 from cas.store.folder import StudyFolder
 from tests import tiny
 from tests.without_ray import in_this_process

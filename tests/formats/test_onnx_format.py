@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cas
-from cas.export.folder import load_export
+from cas.exporting.folder import load_export
 from cas.model.windows import token_nats
 from tests import tiny
 from tests.model.blends import repetitive

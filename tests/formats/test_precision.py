@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import cas
-from cas.export.folder import export_bytes, load_export
+from cas.exporting.folder import export_bytes, load_export
 from cas.model import matrix
 from cas.model.matrix import Matrix
 from cas.model.precision import mimic_precision, set_precision

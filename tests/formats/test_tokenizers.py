@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import Tokenizer
 
-from cas.export.tokenizer import onnx_tokenizer, transformers_tokenizer
+from cas.exporting.tokenizer import onnx_tokenizer, transformers_tokenizer
 from tests.model.models import lexicon_of, pin
 
 ODD = "The café, it's (new)."

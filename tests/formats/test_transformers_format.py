@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cas
-from cas.export.folder import load_export
+from cas.exporting.folder import load_export
 from tests import tiny
 
 SENTENCE = "a sentence to score"

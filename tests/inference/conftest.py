@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from cas.export.folder import save_export
+from cas.exporting.folder import save_export
 from cas.model.model import LanguageModel, Loaded
 from cas.pretrained.weights import base_traits
 from tests import tiny

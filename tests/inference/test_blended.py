@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cas.hf
 from cas.errors import InputError
-from cas.export.folder import BLEND_FILE, load_export, save_export
+from cas.exporting.folder import BLEND_FILE, load_export, save_export
 from cas.model.blend.blend import write_blend
 from cas.model.blend.ngrams import ORDER
 from cas.model.model import Loaded

@@ -12,13 +12,14 @@ import pytest
 import cas as library
 from cas import export as cas_export
 from cas.errors import InputError
-from cas.export import study as leader
-from cas.export.card import model_card, study_history
-from cas.export.folder import save_export
-from cas.export.names import resolve_base, resolve_model
+from cas.exporting import study as leader
+from cas.exporting.card import model_card, study_history
+from cas.exporting.folder import save_export
+from cas.exporting.names import resolve_base, resolve_model
 from cas.inference.model import Model
 from cas.model.checkpoint import read_checkpoint, write_checkpoint
-from cas.records import Best, Metrics
+from cas.records.metrics import Metrics
+from cas.records.studies import Best
 from cas.store.folder import folder_of
 from cas.store.studies import open_studies
 from cas.values import to_json

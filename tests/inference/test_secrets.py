@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 import cas
-from cas.export.folder import load_export
+from cas.exporting.folder import load_export
 from cas.store.studies import open_studies
 from tests import tiny
 from tests.model.blends import phrases_of

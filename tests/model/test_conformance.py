@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from cas.export.folder import load_export, save_export
+from cas.exporting.folder import load_export, save_export
 from cas.model.backbones import FAMILIES
 from cas.model.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from cas.model.evaluation import probe_for_leaks

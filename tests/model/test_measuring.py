@@ -16,7 +16,8 @@ from cas.model.backbones import layers
 from cas.model.evaluation import evaluate
 from cas.model.windows import token_nats
 from cas.pretrained.weights import base_traits
-from cas.records import Protocol, Recipe
+from cas.records.metrics import Protocol
+from cas.records.plans import Recipe
 from cas_workers.training.trainer import Trainer, first_checkpoint
 from tests import tiny
 from tests.model.models import (

@@ -19,7 +19,7 @@ from cas.controller.budget import Meter
 from cas.controller.costs import Cost
 from cas.errors import InputError
 from cas.files import cache_folder
-from cas.records import Hardware
+from cas.records.studies import Hardware
 from cas.run import jobs
 from cas_workers.executors.cluster import keep_ray_on_loopback
 from cas_workers.executors.interface import Executor

@@ -9,9 +9,11 @@ from typer.testing import CliRunner
 import cas
 from cas.cli.main import app
 from cas.controller.reporting.gains import reason, steps_to
-from cas.records import Best, Gain, Verdict
+from cas.records.metrics import Gain
+from cas.records.studies import Best
+from cas.records.trials import Verdict
 from cas.run import manage, study
-from cas.schemas import StudyRequest
+from cas.schemas.requests import StudyRequest
 from cas.store.studies import open_studies
 from tests.service.records import add_study, make_trial
 

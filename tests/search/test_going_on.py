@@ -13,7 +13,7 @@ from cas.data.seen import SEEN_FILE, SeenText, read_seen
 from cas.data.sources import open_as_trained
 from cas.data.tokens import open_tokens
 from cas.errors import InputError
-from cas.export.folder import load_export
+from cas.exporting.folder import load_export
 from cas.files import cache_folder
 from cas.model.model import LanguageModel
 from cas.pretrained.weights import load_weights

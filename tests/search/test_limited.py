@@ -4,7 +4,7 @@ import optuna
 import pytest
 
 import cas
-from cas.export.folder import load_export
+from cas.exporting.folder import load_export
 from cas.store.studies import open_studies
 
 pytestmark = pytest.mark.usefixtures("without_ray", "fresh_home")

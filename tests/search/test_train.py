@@ -14,10 +14,11 @@ import sqlalchemy as sa
 import cas as library
 from cas.controller.budget import parse_budget
 from cas.errors import CasError, InputError
-from cas.export import writing
+from cas.exporting import writing
 from cas.files import stamp
 from cas.run import manage
-from cas.schemas import Plan, StudyRequest
+from cas.schemas.plans import Plan
+from cas.schemas.requests import StudyRequest
 from cas.store.folder import is_exported
 from cas.store.studies import Studies, open_studies
 from tests.search.test_resume import fail_in_final_training, stop_final_training_at

@@ -5,7 +5,9 @@ from dataclasses import replace
 from random import Random
 
 from cas.data.lexicon import Conventions
-from cas.records import Best, Gain, Metrics, Point, Progress, Proposal, Schedule, Trial, Verdict
+from cas.records.metrics import Gain, Metrics
+from cas.records.studies import Best
+from cas.records.trials import Point, Progress, Proposal, Schedule, Trial, Verdict
 from cas.values import to_json
 from cas_spaces.architecture import Architecture, describe_move
 from cas_spaces.coordinates.rnn import Rnn

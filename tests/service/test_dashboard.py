@@ -11,7 +11,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import cas as cas_package
-from cas.records import Blended, Figures, Progress
+from cas.records.metrics import Figures
+from cas.records.studies import Blended
+from cas.records.trials import Progress
 from cas.store.studies import open_studies
 from cas_api.dashboard import write_report
 from cas_spaces.coordinates.rnn import Rnn

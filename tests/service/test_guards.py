@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from cas.errors import InputError
-from cas.schemas import NewStudy
+from cas.schemas.requests import NewStudy
 from cas_api import server
 from cas_api.data_root import DataRoot
 from cas_api.guards import MAX_BODY_BYTES

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cas.errors import InputError
-from cas.records import TrialState
+from cas.records.trials import TrialState
 from cas.store import queries, schema
 from cas.store.queries import Sort, TrialQuery
 from cas.store.studies import open_studies

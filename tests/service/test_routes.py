@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cas.schemas import NewStudy, Resumption
+from cas.schemas.requests import NewStudy, Resumption
 from cas.store.studies import open_studies
 from cas_api.model_routes import ToContinue, ToScore
 from cas_api.routes import PageQuery

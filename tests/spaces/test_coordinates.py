@@ -17,7 +17,7 @@ from cas.cli.main import app
 from cas.controller.costs import Cost
 from cas.data.tokens import open_tokens
 from cas.pretrained.weights import base_traits
-from cas.records import Recipe
+from cas.records.plans import Recipe
 from cas.store.optuna_record import _distribution
 from cas.values import from_json, to_json
 from cas_spaces.architecture import (

@@ -4,9 +4,11 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from cas.records import Metrics, Point, Progress, Proposal, Schedule, Start, Trial
+from cas.records.metrics import Metrics
+from cas.records.studies import Start
+from cas.records.trials import Point, Progress, Proposal, Schedule, Trial
 from cas.run.manage import settings_for
-from cas.schemas import StudyRequest
+from cas.schemas.requests import StudyRequest
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.rnn import Rnn
 

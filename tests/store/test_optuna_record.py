@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from cas.errors import InputError
-from cas.records import Best
+from cas.records.studies import Best
 from cas.store.optuna_record import OptunaRecord
 from tests.store.records import ARCHITECTURE, METRICS, create, trial
 

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from cas.errors import ConflictError, InputError, NotFoundError
 from cas.files import PARTIAL
-from cas.records import Best
+from cas.records.studies import Best
 from cas.store.folder import StudyFolder, folder_of
 from cas.store.studies import open_studies, starting
 from cas.values import to_json

@@ -4,7 +4,7 @@ from cas.controller.budget import Budget, Meter
 from cas.progress import Observer
 from cas.run.manage import settings_for
 from cas.run.preparation import prepare
-from cas.schemas import StudyRequest
+from cas.schemas.requests import StudyRequest
 
 
 def job_inputs(base, data):

@@ -10,7 +10,8 @@ from cas.inference.model import Model
 from cas.model.checkpoint import read_checkpoint
 from cas.model.evaluation import evaluate
 from cas.pretrained.weights import base_traits, load_checkpoint
-from cas.records import Recipe, Schedule
+from cas.records.plans import Recipe
+from cas.records.trials import Schedule
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.rnn import parse_rnn
 from cas_workers.jobs import TrainJob

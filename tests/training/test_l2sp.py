@@ -6,7 +6,7 @@ import torch
 
 from cas.data.tokens import open_tokens
 from cas.model.model import LanguageModel
-from cas.records import Recipe
+from cas.records.plans import Recipe
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.rnn import parse_rnn
 from cas_workers.training.l2sp import L2SP, STEPS_PER_DECAY

@@ -9,7 +9,7 @@ from cas.controller.costs import Cost
 from cas.data.lexicon import Conventions
 from cas.model.model import LanguageModel, ModelSpec
 from cas.pretrained.weights import random_tensors, traits_of
-from cas.records import Recipe
+from cas.records.plans import Recipe
 from cas_spaces.architecture import Architecture
 from tests.controller.world import workload
 

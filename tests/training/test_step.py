@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cas.data.tokens import open_tokens
 from cas.model.backbones import FAMILIES, interface, layers
 from cas.model.devices import is_out_of_memory
-from cas.records import Recipe
+from cas.records.plans import Recipe
 from cas_spaces.architecture import Architecture
 from cas_workers.training.batches import Batch
 from cas_workers.training.graphs import GraphError

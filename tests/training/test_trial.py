@@ -11,7 +11,8 @@ from cas.model.checkpoint import read_checkpoint
 from cas.model.evaluation import evaluate
 from cas.model.model import LanguageModel
 from cas.pretrained.weights import load_checkpoint
-from cas.records import Recipe, Schedule
+from cas.records.plans import Recipe
+from cas.records.trials import Schedule
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.rnn import parse_rnn
 from cas_workers.jobs import AverageJob, TrainJob

@@ -8,22 +8,10 @@ from typing import Any
 
 from cas.data.lexicon import Conventions
 from cas.pretrained.base import Base
-from cas.records import (
-    Blended,
-    Blocks,
-    Ending,
-    Figures,
-    Machine,
-    Metrics,
-    OldText,
-    Progress,
-    Recipe,
-    Schedule,
-    Serving,
-    Shape,
-    TrialState,
-    Workload,
-)
+from cas.records.metrics import Blocks, Figures, Metrics, OldText, ServingCost
+from cas.records.plans import Machine, Recipe, Workload
+from cas.records.studies import Blended, Shape
+from cas.records.trials import Ending, Progress, Schedule, TrialState
 from cas_spaces.architecture import Architecture
 from cas_spaces.space import Space
 
@@ -79,7 +67,7 @@ class ShapeJob(ModelJob):
     settled: dict[str, Any]
     """Fields of `Architecture`. Under a limit, those of the largest shape."""
     space: Space
-    limits: Serving
+    limits: ServingCost
     blend: bool
     seen_bytes: int
     """What the record of the training text adds to an export."""
@@ -137,7 +125,7 @@ class ScoreJob(ModelJob):
     blend: Path | None = None
     """Where to write a blend, if one is wanted and helps."""
     public_text: bool = False
-    limits: Serving = Serving()
+    limits: ServingCost = ServingCost()
     seen_bytes: int = 0
 
 
@@ -162,7 +150,7 @@ class Report:
     blend: Blended | None = None
     old_text: OldText | None = None
     shapes: tuple[Shape, ...] = ()
-    serving: Serving = Serving()
+    serving: ServingCost = ServingCost()
     """The finished model's, or if no shape meets the limits, the least that one could."""
     beats: int = 0
     """Rises with every step or window, so that a hung worker can be told from a slow one."""

@@ -7,7 +7,8 @@ from cas.controller.budget import TimeLeft
 from cas.controller.costs import cost
 from cas.controller.planning.plan import first_plan, lacking_seconds
 from cas.controller.search.single import StartOnly
-from cas.records import Budget, Machine, Serving, Workload
+from cas.records.metrics import ServingCost
+from cas.records.plans import Budget, Machine, Workload
 from cas_spaces.architecture import Traits
 from cas_spaces.space import Space
 
@@ -38,10 +39,10 @@ class Candidate:
     decoder: bool = True
     """The encoders here cannot spell line breaks and indentation either."""
 
-    def suits(self, limits: Serving) -> bool:
+    def suits(self, limits: ServingCost) -> bool:
         """Whether, in int8, half of it would meet them. Past that, a smaller base does better."""
         weights = self.parameters / 2
-        half = Serving(latency_seconds=32 * weights / _INT8_SPEED, size_bytes=int(weights))
+        half = ServingCost(latency_seconds=32 * weights / _INT8_SPEED, size_bytes=int(weights))
         return half.meets(limits)
 
     def is_affordable(self, machine: Machine, seconds: float) -> bool:

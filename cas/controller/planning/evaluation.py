@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cas.controller.costs import cost
 from cas.controller.policy import POLICY
-from cas.records import BasePlan
+from cas.records.plans import BasePlan
 from cas_spaces.architecture import Architecture
 
 

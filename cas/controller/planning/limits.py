@@ -10,7 +10,9 @@ from itertools import product
 
 from cas.controller.search.state import best_trial
 from cas.errors import InputError
-from cas.records import Serving, Settings, Trial
+from cas.records.metrics import ServingCost
+from cas.records.studies import Settings
+from cas.records.trials import Trial
 from cas_spaces.architecture import Architecture, Traits
 from cas_spaces.coordinates.precision import Precision
 from cas_spaces.space import Space
@@ -27,11 +29,11 @@ _BLEND_SHARE = 0.25
 _BLEND_BYTES_PER_TOKEN = 40
 _RNN_WIDTH = 256
 
-Weigh = Callable[[Architecture], Serving]
+Weigh = Callable[[Architecture], ServingCost]
 
 
-def parse_limits(latency: str | None, size: str | None) -> Serving:
-    return Serving(
+def parse_limits(latency: str | None, size: str | None) -> ServingCost:
+    return ServingCost(
         latency_seconds=None if latency is None else _amount(latency, _SECONDS, "latency", "20ms"),
         size_bytes=None if size is None else math.ceil(_amount(size, _BYTES, "size", "100MB")),
     )
@@ -47,7 +49,7 @@ def _amount(text: str, units: dict[str, float] | dict[str, int], kind: str, usua
     return float(match[1]) * units[match[2]]
 
 
-def format_serving(serving: Serving, up: bool = False) -> str:
+def format_serving(serving: ServingCost, up: bool = False) -> str:
     """As the flags take it. Rounded `up`, it is a limit that this would meet."""
 
     def shown(value: float) -> str:
@@ -62,18 +64,18 @@ def format_serving(serving: Serving, up: bool = False) -> str:
     return " and ".join(parts)
 
 
-def limited(serving: Serving, limits: Serving) -> Serving:
+def limited(serving: ServingCost, limits: ServingCost) -> ServingCost:
     """Only the figures that have a limit."""
-    return Serving(
+    return ServingCost(
         latency_seconds=limits.latency_seconds and serving.latency_seconds,
         size_bytes=limits.size_bytes and serving.size_bytes,
     )
 
 
-def network_limits(limits: Serving, blend_seconds: float, blended_tokens: int) -> Serving:
+def network_limits(limits: ServingCost, blend_seconds: float, blended_tokens: int) -> ServingCost:
     """What a network should keep to, so that a blend of so many tokens has room beside it."""
     latency, size = limits.latency_seconds, limits.size_bytes
-    return Serving(
+    return ServingCost(
         latency_seconds=latency and max(_LATENCY_SHARE * latency - blend_seconds, latency / 2),
         size_bytes=size
         and size - int(min(_BLEND_SHARE * size, _BLEND_BYTES_PER_TOKEN * blended_tokens)),
@@ -94,7 +96,7 @@ def shortened(architecture: Architecture, depth: int) -> Architecture:
     )
 
 
-class Survey:
+class ShapeFinder:
     """Finds the largest shapes of one base that meet the limits, weighing as few as it can."""
 
     def __init__(self, start: Architecture, traits: Traits, space: Space, weigh: Weigh) -> None:
@@ -105,11 +107,11 @@ class Survey:
         self._depths = range(1 if space.drop_blocks else start.depth, start.depth + 1)
         self._shares = sorted(space.feed_forwards, reverse=True)
 
-    def least(self, limits: Serving) -> Architecture:
+    def least(self, limits: ServingCost) -> Architecture:
         smallest = replace(shortened(self._bare, self._depths[0]), feed_forward=self._shares[-1])
         return min(self._levers(smallest)[-3:], key=partial(self._excess, limits))
 
-    def shapes(self, limits: Serving) -> list[Architecture]:
+    def shapes(self, limits: ServingCost) -> list[Architecture]:
         """The likeliest first. The last is a smaller one, to show what that would cost."""
         whole = self._levers(replace(self._start, feed_forward=self._shares[0]))
         if fitting := next((each for each in whole if self._excess(limits, each) <= 1), None):
@@ -123,7 +125,7 @@ class Survey:
             distinct.setdefault(each.source, each)
         return list(distinct.values())
 
-    def _excess(self, limits: Serving, architecture: Architecture) -> float:
+    def _excess(self, limits: ServingCost, architecture: Architecture) -> float:
         return max(self._weigh(architecture).against(limits))
 
     def _levers(self, architecture: Architecture) -> list[Architecture]:
@@ -134,7 +136,7 @@ class Survey:
         pairs = [(vocabularies[0], precisions[0]), *product(vocabularies[-1:], precisions)]
         return [replace(architecture, vocabulary=v, precision=p) for v, p in dict.fromkeys(pairs)]
 
-    def _deepest(self, levered: Architecture, limits: Serving) -> Iterator[Architecture]:
+    def _deepest(self, levered: Architecture, limits: ServingCost) -> Iterator[Architecture]:
         """Of each kind: as the start is, narrower, with an RNN in place of blocks, and bare."""
         kept = {key: getattr(levered, key) for key in ("vocabulary", "precision", "feed_forward")}
         bare, rnns, seen = replace(self._bare, **kept), self._space.rnn, set[object]()

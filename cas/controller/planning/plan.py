@@ -18,7 +18,8 @@ from cas.controller.planning.recipe import (
 from cas.controller.policy import POLICY
 from cas.controller.search.strategy import Strategy
 from cas.errors import InputError
-from cas.records import BasePlan, Budget, Plan, Schedule, Trial, Workload
+from cas.records.plans import BasePlan, Budget, Plan, Workload
+from cas.records.trials import Schedule, Trial
 from cas_spaces.space import Space
 
 _WORTH_COMPILING_SECONDS = 300

@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 
 from cas.controller.policy import POLICY
-from cas.records import Recipe
+from cas.records.plans import Recipe
 from cas_spaces.architecture import Architecture, Traits
 
 LARGE_BATCH_TOKENS = 2048

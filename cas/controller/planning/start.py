@@ -9,7 +9,7 @@ from random import Random
 from cas.controller.costs import cost
 from cas.controller.planning.recipe import is_small
 from cas.controller.policy import POLICY
-from cas.records import BasePlan
+from cas.records.plans import BasePlan
 from cas_spaces.architecture import Architecture
 from cas_spaces.space import Space
 

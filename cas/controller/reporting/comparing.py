@@ -6,7 +6,9 @@ from dataclasses import replace
 from statistics import fmean, variance
 
 from cas.controller.search.verdicts import interval
-from cas.records import Gain, Hardware, Metrics, Study, Trial, students_t
+from cas.records.metrics import Gain, Metrics, students_t
+from cas.records.studies import Hardware, Study
+from cas.records.trials import Trial
 
 
 def seed_name(stem: str, seed: int) -> str:

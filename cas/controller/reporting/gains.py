@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from cas.records import Best, Metrics, Trial, perplexity
+from cas.records.metrics import Metrics, perplexity
+from cas.records.studies import Best
+from cas.records.trials import Trial
 
 Cause = Literal["base", "training", "moves", "averaging", "split", "blend"]
 

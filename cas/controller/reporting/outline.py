@@ -8,7 +8,7 @@ from cas.controller.planning.evaluation import final_evaluation
 from cas.controller.planning.plan import first_plan
 from cas.controller.policy import POLICY
 from cas.controller.search.coordinate import Coordinate
-from cas.records import BasePlan, Budget, Plan
+from cas.records.plans import BasePlan, Budget, Plan
 from cas_spaces.space import Space
 
 _GROWTH = 1.25

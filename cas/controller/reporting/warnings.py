@@ -6,7 +6,10 @@ from cas.controller.budget import format_seconds
 from cas.controller.planning.limits import format_serving, limited
 from cas.controller.policy import POLICY
 from cas.controller.reporting.outline import why_no_moves
-from cas.records import Best, Plan, Serving, Trial
+from cas.records.metrics import ServingCost
+from cas.records.plans import Plan
+from cas.records.studies import Best
+from cas.records.trials import Trial
 
 _FAR_FEWER = 0.4
 """Of the planned tokens. An estimate of the speed is seldom out by half."""
@@ -23,7 +26,7 @@ def warnings_while_running(plan: Plan) -> Iterator[str]:
 
 
 def warnings_at_the_end(
-    plan: Plan, trials: Sequence[Trial], best: Best, limits: Serving, spent: float
+    plan: Plan, trials: Sequence[Trial], best: Best, limits: ServingCost, spent: float
 ) -> Iterator[str]:
     base, runs = plan.of(best.architecture), [t for t in trials if not t.proposal.averages]
     budget = plan.budget

@@ -16,7 +16,8 @@ from cas.controller.planning.start import has_room, recommended_start
 from cas.controller.policy import POLICY
 from cas.controller.search.state import SearchState
 from cas.controller.search.strategy import Strategy
-from cas.records import BasePlan, Proposal, Schedule, Trial
+from cas.records.plans import BasePlan
+from cas.records.trials import Proposal, Schedule, Trial
 from cas_spaces.architecture import Architecture, describe_move, has_same_layers
 from cas_spaces.coordinates import COORDINATES
 from cas_spaces.space import Space

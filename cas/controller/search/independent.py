@@ -13,7 +13,7 @@ from cas.controller.costs import cost
 from cas.controller.policy import POLICY
 from cas.controller.search.state import SearchState
 from cas.controller.search.strategy import Strategy
-from cas.records import BasePlan
+from cas.records.plans import BasePlan
 from cas_spaces.architecture import Architecture, Traits
 from cas_spaces.coordinates import COORDINATES
 from cas_spaces.coordinates.interface import Edit

@@ -7,7 +7,8 @@ from typing import Any
 from cas.controller.planning.start import fitting_in_memory, recommended_start, with_best_readout
 from cas.controller.search.state import SearchState
 from cas.controller.search.strategy import Strategy
-from cas.records import BasePlan, Proposal
+from cas.records.plans import BasePlan
+from cas.records.trials import Proposal
 from cas_spaces.architecture import Architecture, parse_flags
 from cas_spaces.space import Space
 

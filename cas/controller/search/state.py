@@ -8,7 +8,8 @@ from itertools import takewhile
 from cas.controller.budget import TimeLeft
 from cas.controller.costs import Cost, cost
 from cas.controller.policy import POLICY
-from cas.records import BasePlan, Plan, Schedule, Trial
+from cas.records.plans import BasePlan, Plan
+from cas.records.trials import Schedule, Trial
 from cas_spaces.architecture import Architecture, has_same_layers
 from cas_spaces.space import Space
 

@@ -5,7 +5,7 @@ from cas.controller.search.independent import Paper, RandomSearch, Tpe
 from cas.controller.search.single import Given, NoSearch, StartOnly
 from cas.controller.search.strategy import Strategy
 from cas.errors import InputError
-from cas.records import Settings
+from cas.records.studies import Settings
 
 STRATEGIES: dict[str, Strategy] = {
     "coordinate": Coordinate(),

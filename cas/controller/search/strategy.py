@@ -11,7 +11,8 @@ from dataclasses import replace
 from cas.controller.budget import TimeLeft
 from cas.controller.policy import POLICY
 from cas.controller.search.state import SearchState
-from cas.records import BasePlan, Proposal, Schedule
+from cas.records.plans import BasePlan
+from cas.records.trials import Proposal, Schedule
 from cas_spaces.architecture import Architecture, describe_move, describe_start
 from cas_spaces.space import Space
 

@@ -7,7 +7,9 @@ from statistics import fmean, stdev
 
 from cas.controller.costs import cost
 from cas.controller.policy import POLICY
-from cas.records import Gain, Plan, Trial, Verdict, students_t
+from cas.records.metrics import Gain, students_t
+from cas.records.plans import Plan
+from cas.records.trials import Trial, Verdict
 from cas_spaces.coordinates import COORDINATES
 
 

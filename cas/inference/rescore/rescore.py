@@ -16,7 +16,7 @@ from cas.inference.rescore.lists import Form, NBest, units
 from cas.inference.scoring import score_texts
 from cas.model.model import Loaded
 from cas.progress import Observer
-from cas.records import students_t
+from cas.records.metrics import students_t
 
 Column = NDArray[np.float64]
 

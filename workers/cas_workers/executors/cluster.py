@@ -16,7 +16,7 @@ import psutil
 from cas.errors import InputError
 from cas.files import cache_folder, home
 from cas.machine import usable_cores
-from cas.records import Hardware
+from cas.records.studies import Hardware
 from cas_workers.executors.link import Pool, Setup, at_most, local_pool
 
 _SETTINGS = {

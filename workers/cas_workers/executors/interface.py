@@ -27,7 +27,7 @@ from cas import clock
 from cas.errors import CasError
 from cas.files import cache_folder
 from cas.machine import FEW_KERNELS
-from cas.records import Hardware
+from cas.records.studies import Hardware
 from cas_workers.executors.link import Pool, Setup, kill
 from cas_workers.jobs import Job, Report
 

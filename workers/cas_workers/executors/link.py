@@ -22,7 +22,7 @@ import psutil
 from cas.controller.budget import Meter, TimeLeft
 from cas.errors import CasError, InputError
 from cas.machine import has_gpu_driver
-from cas.records import Hardware
+from cas.records.studies import Hardware
 from cas_workers.jobs import Job, Report
 
 REPORT_SECONDS = 1.0

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from cas.errors import CasError, InputError
 from cas.files import home
 from cas.machine import set_up_for_scoring
-from cas.records import Hardware
+from cas.records.studies import Hardware
 from cas_workers.executors.cluster import join_cluster
 
 T = TypeVar("T")

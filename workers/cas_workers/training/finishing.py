@@ -19,7 +19,8 @@ from cas.model.blend.parts import Text
 from cas.model.evaluation import Evaluation, Sample
 from cas.model.model import LanguageModel
 from cas.model.windows import collect_nats
-from cas.records import BlendCost, Blocks, Figures, Metrics
+from cas.records.metrics import Blocks, Figures, Metrics
+from cas.records.plans import BlendCost
 
 _GATE_BYTES = 29_000
 """With the header of a blend's file."""

@@ -14,7 +14,8 @@ from cas.model.devices import autocast, memory_bytes, training_precision
 from cas.model.evaluation import Sample, evaluate
 from cas.model.model import LanguageModel, Tensors
 from cas.pretrained.weights import base_traits, load_untuned
-from cas.records import Figures, Machine, Workload
+from cas.records.metrics import Figures
+from cas.records.plans import Machine, Workload
 from cas_workers.jobs import JobInputs, UntunedJob
 from cas_workers.training.finishing import blend_cost
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec

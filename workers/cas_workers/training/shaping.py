@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from cas import clock
-from cas.controller.planning.limits import Survey, network_limits, shortened
+from cas.controller.planning.limits import ShapeFinder, network_limits, shortened
 from cas.controller.planning.recipe import make_recipe, plain_architecture
 from cas.data.lexicon import Lexicon, read_tokenizer
 from cas.data.tokens import open_tokens
 from cas.errors import InputError
-from cas.export.folder import BLEND_FILE, export_bytes
+from cas.exporting.folder import BLEND_FILE, export_bytes
 from cas.files import atomic_folder, link_or_copy
 from cas.model.backbones import outline
 from cas.model.blend.blend import stand_in_blend
@@ -26,7 +26,8 @@ from cas.model.model import EARLIER, LanguageModel, Loaded, Tensors
 from cas.model.precision import mimic_precision
 from cas.pretrained.cutting import CutVocabulary, cut, cut_vocabulary, write_cut
 from cas.pretrained.weights import base_traits
-from cas.records import Serving, Shape
+from cas.records.metrics import ServingCost
+from cas.records.studies import Shape
 from cas_spaces.architecture import Architecture
 from cas_spaces.space import Space
 from cas_workers.jobs import Report, ShapeJob
@@ -49,7 +50,7 @@ class Shaper:
         with tempfile.TemporaryDirectory() as self._scratch:
             shapes = [Shape(architecture=start)]
             if limits:
-                survey = Survey(start, self._traits, self._space(), self._serving)
+                survey = ShapeFinder(start, self._traits, self._space(), self._serving)
                 least = survey.least(limits)
                 if not self._serving(least).meets(limits):
                     return Report(state="complete", serving=self._serving(least))
@@ -121,15 +122,15 @@ class Shaper:
         mimic_precision(model)
         return Loaded(model, Lexicon(tokenizer_file, spec.conventions))
 
-    def _weigh(self, shape: Architecture) -> Serving:
+    def _weigh(self, shape: Architecture) -> ServingCost:
         loaded = self._stand_in(shape)
         self._beat()
-        return Serving(
+        return ServingCost(
             latency_seconds=latency_seconds(loaded.model),
             size_bytes=export_bytes(loaded) + self._job.seen_bytes,
         )
 
-    def _network_limits(self, least: Architecture) -> Serving:
+    def _network_limits(self, least: Architecture) -> ServingCost:
         job, seconds = self._job, 0.0
         if job.blend and job.limits.latency_seconds:
             model = self._stand_in(least).model

@@ -17,7 +17,7 @@ from cas.model.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from cas.model.devices import autocast, training_precision
 from cas.model.evaluation import evaluate
 from cas.model.model import LanguageModel, Tensors
-from cas.records import Progress
+from cas.records.trials import Progress
 from cas.values import to_json
 from cas_workers.jobs import AverageJob
 

@@ -14,7 +14,7 @@ from cas.model.checkpoint import Checkpoint
 from cas.model.devices import autocast, is_out_of_memory, training_precision
 from cas.model.model import EARLIER, LanguageModel, ModelSpec, Tensors
 from cas.model.rnn import Recurrence
-from cas.records import Recipe
+from cas.records.plans import Recipe
 from cas_spaces.architecture import Architecture
 from cas_workers.jobs import JobInputs
 from cas_workers.training.average import Average

@@ -21,7 +21,8 @@ from cas.model.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from cas.model.devices import autocast
 from cas.model.evaluation import evaluate, probe_for_leaks
 from cas.model.model import Tensors
-from cas.records import Ending, Metrics, Point, Progress
+from cas.records.metrics import Metrics
+from cas.records.trials import Ending, Point, Progress
 from cas.upgrades import read_progress
 from cas.values import to_json
 from cas_workers.jobs import TrainJob

@@ -7,7 +7,7 @@ from statistics import median
 
 from cas.data.lexicon import Lexicon
 from cas.data.tokens import Tokens, open_tokens
-from cas.export.folder import BLEND_FILE, export_bytes
+from cas.exporting.folder import BLEND_FILE, export_bytes
 from cas.model.blend.blend import read_blend, write_blend
 from cas.model.checkpoint import read_checkpoint
 from cas.model.devices import choose_device, memory_bytes
@@ -16,7 +16,8 @@ from cas.model.latency import latency_seconds
 from cas.model.model import EARLIER, LanguageModel, Loaded, ModelSpec, Tensors
 from cas.model.precision import set_precision
 from cas.pretrained.weights import base_traits, untuned_architecture
-from cas.records import Blended, Metrics, OldText, Serving
+from cas.records.metrics import Metrics, OldText, ServingCost
+from cas.records.studies import Blended
 from cas_workers.jobs import Report, ScoreJob
 from cas_workers.training.finishing import finish
 from cas_workers.training.measure import OLD_TEXT_WORDS
@@ -87,15 +88,15 @@ def _finished_network(job: ScoreJob, base: Tensors) -> Loaded:
     return Loaded(model, Lexicon(job.inputs.base.tokenizer_file, spec.conventions))
 
 
-def _serving(loaded: Loaded, job: ScoreJob) -> Serving:
+def _serving(loaded: Loaded, job: ScoreJob) -> ServingCost:
     """The blend goes, if it is what takes the model past a limit."""
     limits = job.limits
 
-    def weigh() -> Serving:
+    def weigh() -> ServingCost:
         tries = (
             latency_seconds(loaded.model) for _ in range(_TIMINGS if limits.latency_seconds else 1)
         )
-        return Serving(
+        return ServingCost(
             latency_seconds=median(tries), size_bytes=export_bytes(loaded) + job.seen_bytes
         )
 

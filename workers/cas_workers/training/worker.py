@@ -20,7 +20,7 @@ from cas.machine import keep_heap_for_training, trim_heap, usable_cores
 from cas.model.devices import choose_device, is_out_of_memory, memory_bytes
 from cas.model.model import Tensors
 from cas.pretrained.weights import base_traits, load_weights
-from cas.records import TrialState
+from cas.records.trials import TrialState
 from cas_workers.jobs import (
     AverageJob,
     Job,

@@ -3,27 +3,29 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from cas import schemas
 from cas.controller.planning.limits import format_serving, limited
-from cas.export import stock
-from cas.export.card import CARD_FILE, HOLDS_EVERY_PHRASE, model_card
-from cas.export.converting import Conversion, convert
-from cas.export.extras import check_extra
-from cas.export.folder import save_export
-from cas.export.source import Source, named_source, study_source, trained_source
-from cas.export.study import read_best
+from cas.exporting import stock
+from cas.exporting.card import CARD_FILE, HOLDS_EVERY_PHRASE, model_card
+from cas.exporting.converting import Conversion, convert
+from cas.exporting.extras import check_extra
+from cas.exporting.folder import save_export
+from cas.exporting.source import Source, named_source, study_source, trained_source
+from cas.exporting.study import read_best
 from cas.model.evaluation import probe_for_leaks
 from cas.model.latency import latency_seconds
 from cas.outputs import check_folder, output_folder
-from cas.records import Serving, Study, Training
+from cas.records.metrics import ServingCost
+from cas.records.studies import Study, Training
+from cas.schemas.models import Converted, Exported
+from cas.schemas.requests import ExportRequest
 from cas.store.folder import describe_export, exported_files
 from cas.store.studies import open_studies
 from cas_spaces.coordinates.target import Format
 
 
 def export_model(
-    request: schemas.ExportRequest, storage: str | None = None, *, is_study: bool = False
-) -> schemas.Converted:
+    request: ExportRequest, storage: str | None = None, *, is_study: bool = False
+) -> Converted:
     """A study may be running. With `is_study`, the name is never taken for a folder."""
     check_folder(request.out)
     if request.format == "onnx":
@@ -38,13 +40,13 @@ def export_trained(study: Study) -> Training:
     """Write a study of `cas train` to its `--out`, where only its own last export may stand."""
     training = study.settings.training
     assert training
-    request = schemas.ExportRequest(model=study.name, out=training.out)
+    request = ExportRequest(model=study.name, out=training.out)
     with output_folder(training.out, exported_files(study)) as scratch:
         _write(scratch, trained_source(study, read_best(study, "cpu")), request)
         return replace(training, exported=describe_export(scratch))
 
 
-def _write(folder: Path, source: Source, request: schemas.ExportRequest) -> schemas.Converted:
+def _write(folder: Path, source: Source, request: ExportRequest) -> Converted:
     form = request.format or source.loaded.model.spec.architecture.target
     if form == "onnx":
         check_extra()
@@ -54,7 +56,7 @@ def _write(folder: Path, source: Source, request: schemas.ExportRequest) -> sche
     history = replace(made.history, notices=made.history.notices + warnings)
     (folder / CARD_FILE).write_text(model_card(made.loaded, form, history, latency), "utf-8")
     size = sum(file.stat().st_size for file in folder.iterdir())
-    serving = Serving(latency_seconds=latency, size_bytes=size)
+    serving = ServingCost(latency_seconds=latency, size_bytes=size)
     shared = {
         "out": request.out,
         "format": form,
@@ -69,15 +71,15 @@ def _write(folder: Path, source: Source, request: schemas.ExportRequest) -> sche
     }
     if source.study and made.best:
         best = replace(made.best, serving=serving)
-        return schemas.Exported.of(best, study=source.study.name, **shared)
-    return schemas.Converted.model_validate(shared | asdict(serving))
+        return Exported.of(best, study=source.study.name, **shared)
+    return Converted.model_validate(shared | asdict(serving))
 
 
 def _save(folder: Path, made: Conversion, form: Format) -> tuple[float, tuple[str, ...]]:
     """Returns the latency, and any warnings about the files."""
     loaded, warnings = made.loaded, tuple[str, ...]()
     if form == "onnx":
-        from cas.export.onnx.graph import save_onnx
+        from cas.exporting.onnx.graph import save_onnx
 
         return save_onnx(folder, loaded), warnings
     if form == "transformers":
@@ -89,7 +91,7 @@ def _save(folder: Path, made: Conversion, form: Format) -> tuple[float, tuple[st
     return known or latency_seconds(loaded.model), warnings
 
 
-def _study_warnings(source: Source, serving: Serving) -> list[str]:
+def _study_warnings(source: Source, serving: ServingCost) -> list[str]:
     """With one for a limit that the study's model met, and its export does not."""
     if not (source.study and source.best):
         return []

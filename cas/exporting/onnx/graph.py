@@ -15,9 +15,9 @@ from onnxscript import opset20 as op
 from torch import Tensor, nn
 
 from cas.errors import CasError, InputError
-from cas.export.names import ONNX_FILE
-from cas.export.onnx.parts import Output, Window, traceable
-from cas.export.tokenizer import onnx_tokenizer
+from cas.exporting.names import ONNX_FILE
+from cas.exporting.onnx.parts import Output, Window, traceable
+from cas.exporting.tokenizer import onnx_tokenizer
 from cas.model.cursor import Cursor
 from cas.model.latency import median_seconds, timed_text
 from cas.model.model import LanguageModel, Loaded

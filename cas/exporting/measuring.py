@@ -14,7 +14,8 @@ from cas.files import short_hash
 from cas.model.cursor import Cursor
 from cas.model.evaluation import evaluate
 from cas.model.model import LanguageModel, Loaded
-from cas.records import Metrics, Study
+from cas.records.metrics import Metrics
+from cas.records.studies import Study
 
 _WORK = 1e12
 """Multiply-adds to spend on one measurement."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cas.errors import InputError
 from cas.pretrained.hub import ALIASES, SCRATCH, holds_model
-from cas.records import Study
+from cas.records.studies import Study
 
 ONNX_FILE = "model.onnx"
 

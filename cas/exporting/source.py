@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cas.errors import InputError
-from cas.export.card import History, card_history, study_history
-from cas.export.folder import load_export
-from cas.export.names import resolve_model
-from cas.export.paths import spec_without_paths
-from cas.export.study import Trained, latest, only_export, read_trial
+from cas.exporting.card import History, card_history, study_history
+from cas.exporting.folder import load_export
+from cas.exporting.names import resolve_model
+from cas.exporting.paths import spec_without_paths
+from cas.exporting.study import Trained, latest, only_export, read_trial
 from cas.model.model import Loaded
 from cas.pretrained.hub import ALIASES, is_export
-from cas.records import Best, Study
+from cas.records.studies import Best, Study
 from cas.store.folder import is_exported
 from cas.store.studies import Studies
 from cas_spaces.coordinates.precision import Precision

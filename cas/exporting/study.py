@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 
 from cas.data.seen import read_seen
 from cas.errors import DamagedFileError, InputError
-from cas.export.folder import load_export
+from cas.exporting.folder import load_export
 from cas.files import stamp
 from cas.model.blend.blend import read_blend
 from cas.model.checkpoint import read_checkpoint
@@ -16,7 +16,7 @@ from cas.model.model import Loaded
 from cas.model.precision import set_precision
 from cas.pretrained.base import Base
 from cas.pretrained.weights import load_checkpoint
-from cas.records import Best, Study
+from cas.records.studies import Best, Study
 from cas.store.folder import folder_of, is_exported
 from cas.store.studies import Studies
 from cas.upgrades import read_progress

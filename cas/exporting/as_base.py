@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cas.caches import cached_folder
-from cas.export.names import resolve_base
+from cas.exporting.names import resolve_base
 from cas.files import short_hash, stamp
 from cas.pretrained.base import FORMAT, Base, is_whole, write_manifest
 from cas.pretrained.hub import is_export
-from cas.records import Study
+from cas.records.studies import Study
 from cas.store.studies import Studies
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ def pin_model(name: str, database: Database) -> Base | None:
     """None if `name` is no export or study."""
     if (found := find_model(name, database)) is None:
         return None
-    from cas.export.folder import load_export
-    from cas.export.study import load_study
+    from cas.exporting.folder import load_export
+    from cas.exporting.study import load_study
 
     if isinstance(found, Path):
         return _pin(name, (found, stamp(*sorted(found.iterdir()))), lambda: load_export(found))
@@ -51,7 +51,7 @@ def pin_model(name: str, database: Database) -> Base | None:
 
 def _pin(name: str, version: object, load: Callable[[], "Loaded"]) -> Base:
     def write(folder: Path) -> None:
-        from cas.export.folder import save_export
+        from cas.exporting.folder import save_export
         from cas.model.precision import set_precision
 
         set_precision((loaded := load()).model, "float32")

@@ -3,14 +3,15 @@
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
-from cas.export import stock
-from cas.export.card import History, scores_of
-from cas.export.measuring import Texts, texts_for
-from cas.export.source import Source
+from cas.exporting import stock
+from cas.exporting.card import History, scores_of
+from cas.exporting.measuring import Texts, texts_for
+from cas.exporting.source import Source
 from cas.model.model import LanguageModel, Loaded
 from cas.model.precision import set_precision
-from cas.records import Best, Change, Figures, Serving
-from cas.schemas import ExportRequest
+from cas.records.metrics import Change, Figures, ServingCost
+from cas.records.studies import Best
+from cas.schemas.requests import ExportRequest
 from cas_spaces.coordinates.precision import Precision
 from cas_spaces.coordinates.target import Format
 
@@ -101,5 +102,5 @@ def _with_metrics(best: Best, own: Figures, network: Figures | None) -> Best:
     """`network` is given if the blend stays. Nothing else that was measured holds any longer."""
     blend = replace(best.blend, network=network) if best.blend and network else None
     return replace(
-        best, valid=own.valid, test=own.test, blend=blend, old_text=None, serving=Serving()
+        best, valid=own.valid, test=own.test, blend=blend, old_text=None, serving=ServingCost()
     )

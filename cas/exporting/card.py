@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from cas.export.folder import parameter_count
-from cas.export.paths import text_without_paths
+from cas.exporting.folder import parameter_count
+from cas.exporting.paths import text_without_paths
 from cas.model.blend.blend import Blend
 from cas.model.model import Loaded
 from cas.pretrained.base import Base
-from cas.records import Best, Change, Metrics, Study
+from cas.records.metrics import Change, Metrics
+from cas.records.studies import Best, Study
 from cas_spaces.architecture import Architecture, in_words, train_flags
 from cas_spaces.coordinates.target import Format
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from cas.data.lexicon import Lexicon
 from cas.data.tokens import Tokens
 from cas.errors import InputError
-from cas.export.tokenizer import transformers_tokenizer
+from cas.exporting.tokenizer import transformers_tokenizer
 from cas.model.backbones.generic import model_class
 from cas.model.evaluation import Sample
 from cas.model.heads import Shortlist, row_slices

@@ -1,0 +1,166 @@
+"""A study: what was asked, its state, and its best model."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from cas.data.lexicon import Conventions
+from cas.data.sources import DataSpec
+from cas.records.metrics import Blocks, Figures, Metrics, OldText, ServingCost
+from cas.records.plans import Budget, Plan
+from cas_spaces.architecture import Architecture
+from cas_spaces.coordinates.target import Format
+from cas_spaces.space import Space
+
+MAX_NAME_LENGTH = 100
+
+
+StudyState = Literal["starting", "running", "finished", "stopped", "interrupted", "failed"]
+"""A study is starting until it has its plan and workers, and interrupted if its driver is gone."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Blended:
+    file: str
+    """Its name in the study's folder."""
+    parts: tuple[str, ...]
+    network: Figures
+    """Without the blend, on the same text."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Shape:
+    """What is settled for one of a study's bases before any training."""
+
+    architecture: Architecture
+    serving: ServingCost = ServingCost()
+    """Of the network alone, where there is a limit."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Best:
+    trial: int
+    architecture: Architecture
+    valid: Metrics
+    """Of the validation sample, until the study finishes."""
+    test: Metrics | None = None
+    blend: Blended | None = None
+    tokens_trained: int | None = None
+    """By these weights since the base's, in all the runs that they average. Not in format 1."""
+    old_text: OldText | None = None
+    serving: ServingCost = ServingCost()
+    """Of the finished model, with its blend."""
+    blocks: Blocks = field(default_factory=dict)
+    untuned: Metrics | None = None
+    """The base's own figure on the trials' sample, if there was time to take it."""
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether the figures are the finished model's, and no longer a trial's."""
+        return bool(self.test or self.blend)
+
+    @property
+    def network(self) -> Figures:
+        return self.blend.network if self.blend else Figures(valid=self.valid, test=self.test)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Hardware:
+    device: str = "auto"
+    workers: int | None = None
+    ray_address: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Training:
+    """What `cas train` asks of a study."""
+
+    out: Path
+    flags: dict[str, Any]
+    """The coordinates that the user has fixed, by keyword."""
+    exported: str | None = None
+    """A stamp of what the study last wrote to `out`: only that may be replaced."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """A request, made to mean the same from any folder."""
+
+    bases: tuple[str, ...]
+    data: DataSpec
+    old_data: DataSpec | None = None
+    corpus: str
+    strategy: str
+    space: Space
+    seed: int
+    steps: int | None
+    hardware: Hardware
+    training: Training | None = None
+    blend: bool = False
+    public_text: bool = False
+    """Whether the blend may keep phrases that only one document holds."""
+    choice: str | None = None
+    """Why `--base auto` took these bases."""
+    conventions: tuple[Conventions, ...] = ()
+    """One for each base. This and the text's fingerprint come with the first plan."""
+    fingerprint: str = ""
+    losses: tuple[str, ...] | None = None
+    """What the text has that its models are not charged for. Unknown before format 4."""
+    limits: ServingCost = ServingCost()
+    target: Format = "cas"
+    shapes: tuple[Shape, ...] = ()
+    """If given, one for each base, and one name may then stand for several."""
+
+    def place_of(self, architecture: Architecture) -> int:
+        """Of its base, among `bases`."""
+        if not self.shapes:
+            return self.bases.index(architecture.base)
+        return [each.architecture.source for each in self.shapes].index(architecture.source)
+
+    def serving_of(self, architecture: Architecture) -> ServingCost:
+        return self.shapes[self.place_of(architecture)].serving if self.shapes else ServingCost()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Start:
+    """A request to run a study, which is stored until its driver has taken it up or refused it."""
+
+    after: StudyState
+    """The state that it leaves, and goes back to if it is refused."""
+    added_seconds: float = 0.0
+    hardware: Hardware
+    data: DataSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Study:
+    id: int
+    name: str
+    key: str
+    state: StudyState
+    created_at: float
+    """Seconds since the epoch."""
+    budget_kind: Literal["wall", "device"]
+    total_seconds: float
+    spent_seconds: float
+    stop_requested: bool
+    driver: str | None
+    """The process that ran it last."""
+    error: str | None
+    settings: Settings
+    start: Start | None
+    plan: Plan | None
+    best: Best | None
+    warnings: tuple[str, ...] | None = None
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.total_seconds, self.budget_kind)
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("starting", "running")
+
+
+def is_valid_name(name: str) -> bool:
+    return 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and name == name.strip()

@@ -1,0 +1,111 @@
+"""Views of a model: its metrics, its evaluation and its export."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from cas.data.text import Layout, Unit
+from cas.records.studies import Best as BestRecord
+from cas.schemas.base import Number, View, shared_fields
+from cas_spaces.architecture import Architecture, Cell, cells
+from cas_spaces.coordinates.precision import Precision
+from cas_spaces.coordinates.target import Format
+
+
+class Metrics(View):
+    nats: Number
+    words: int
+    tokens: int
+    bytes: int
+    complete: bool
+    """False if only a part of the split was scored."""
+    word_perplexity: Number
+    word_perplexity_interval: tuple[Number, Number] | None
+    """Of a part: where the whole split's figure lies, at 95%."""
+    token_perplexity: Number
+    bits_per_byte: Number
+
+
+class Figures(View):
+    valid: Metrics
+    test: Metrics | None
+
+
+class OldText(View):
+    """On one sample of its validation split."""
+
+    before: Metrics
+    after: Metrics
+
+
+class Best(View):
+    trial: int
+    architecture: Architecture
+    layers: list[Cell]
+    valid: Metrics
+    """Of the validation sample, until the study finishes."""
+    test: Metrics | None
+    blend: Sequence[str]
+    """What is mixed with the network: "ngrams", "cache", both or neither."""
+    network: Figures
+    """Without the blend, on the same text."""
+    tokens_trained: int | None
+    old_text: OldText | None
+    """What going on from an earlier model has done to the figure on that model's own text."""
+    latency_seconds: Number | None
+    """To score one text of 32 tokens, on one thread of the CPU. Null until the study finishes."""
+    size_bytes: int | None
+    """Of its export."""
+
+    @classmethod
+    def of(cls, best: BestRecord, **more: Any) -> Self:
+        more |= {
+            "layers": cells(best.architecture),
+            "blend": best.blend.parts if best.blend else (),
+        }
+        return cls(**shared_fields(cls, best) | shared_fields(cls, best.serving) | more)
+
+
+class Change(View):
+    """What rounding, folding or leaving the blend out has done, on one text."""
+
+    text: str
+    """Which text that is."""
+    before: Metrics
+    after: Metrics
+
+
+class Converted(View):
+    """An export that was made from another."""
+
+    out: Path
+    format: Format
+    precision: Precision
+    unit: str
+    latency_seconds: Number | None
+    size_bytes: int | None
+    change: Change | None = None
+    warnings: Sequence[str]
+
+
+class Exported(Best, Converted):
+    """Where there is a `change`, the figures are those after it."""
+
+    study: str
+
+
+class EvaluationProtocol(View):
+    window: int
+    stride: int
+    memory: int
+    layout: Layout
+    unit: Unit
+    lossy: Sequence[str]
+
+
+class Evaluation(Metrics):
+    data: str
+    split: str
+    protocol: EvaluationProtocol
+    adapted: Metrics | None = None
+    """With dynamic evaluation, if that was asked for. The other figures are static."""

@@ -1,0 +1,76 @@
+"""Views of a plan."""
+
+from typing import Self
+
+from cas.controller.costs import cost
+from cas.controller.planning.evaluation import final_evaluation
+from cas.controller.reporting.outline import outline
+from cas.records.plans import BasePlan as BasePlanRecord
+from cas.records.plans import Plan as PlanRecord
+from cas.schemas.base import View, shared_fields
+from cas_spaces.architecture import Architecture
+
+
+class BasePlan(View):
+    """What a base gets, if it wins any race."""
+
+    architecture: Architecture
+    search: str
+    """What will be tried, in words. If nothing, why not, and what budget it would take."""
+    short_runs: int
+    short_steps: int
+    tokens_per_second: float
+    tokens: int
+    """That the winner is expected to train on."""
+    epochs: float
+    window: int
+    stride: int
+    batch_tokens: int
+    evaluation_words: int | None
+    """Of each held-out split that the winner is scored on, if not all."""
+    memory_bytes: int
+    """Of one worker."""
+    disk_bytes: int
+
+    @classmethod
+    def of(cls, base: BasePlanRecord, plan: PlanRecord) -> Self:
+        price = cost(base)
+        # The best weights, the file being written, and each worker's checkpoint and snapshot.
+        files = 1 + 2 * (plan.workers if plan.searches else 1)
+        return cls(
+            **shared_fields(cls, base) | shared_fields(cls, base.recipe),
+            architecture=base.start,
+            search=outline(plan, base),
+            tokens_per_second=1 / price.training_seconds(1),
+            epochs=base.tokens / base.workload.train_tokens,
+            evaluation_words=final_evaluation(base, plan.seconds, plan.sample_words).words,
+            memory_bytes=price.memory_bytes,
+            disk_bytes=files * price.snapshot_bytes,
+        )
+
+
+class Plan(View):
+    """Where bases race, each number is the largest of theirs."""
+
+    device: str
+    workers: int
+    steps: int | None
+    sample_words: int
+    tokens: int
+    memory_bytes: int
+    disk_bytes: int
+    bases: list[BasePlan]
+
+    @classmethod
+    def of(cls, plan: PlanRecord) -> Self:
+        bases = [BasePlan.of(base, plan) for base in plan.in_play]
+        return cls(
+            workers=plan.workers,
+            steps=plan.steps,
+            device="cuda" if plan.bases[0].workload.gpu else "cpu",
+            sample_words=plan.sample_words,
+            tokens=max(base.tokens for base in bases),
+            memory_bytes=max(base.memory_bytes for base in bases),
+            disk_bytes=max(base.disk_bytes for base in bases),
+            bases=bases,
+        )

@@ -1,0 +1,207 @@
+"""Views of a study and its trials."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from cas.controller.budget import format_budget
+from cas.controller.planning.limits import front
+from cas.controller.reporting.gains import Cause, reason, steps_to
+from cas.records.studies import Study as StudyRecord
+from cas.records.studies import StudyState
+from cas.records.trials import Ending, Stage, TrialState, Verdict
+from cas.records.trials import Trial as TrialRecord
+from cas.schemas.base import Number, View, shared_fields
+from cas.schemas.models import Best, Exported
+from cas_spaces.architecture import Architecture, Cell, cells, in_words, train_flags
+from cas_spaces.coordinates.target import Format
+
+
+class Point(View):
+    tokens: int
+    """Trained on by this trial and those that it inherits from."""
+    train_seconds: Number
+    word_perplexity: Number
+
+
+class Trial(View):
+    number: int
+    state: TrialState
+    """A waiting trial is queued, or paused with its study."""
+    stage: Stage
+    round: int
+    coordinate: str
+    parent: int | None
+    control: int | None
+    """The trial that this one has to beat."""
+    move: str
+    architecture: Architecture
+    layers: list[Cell]
+    """From input to output."""
+    coordinates: dict[str, str]
+    """The architecture in words."""
+    seed: int
+    word_perplexity: Number | None
+    """On the study's validation sample."""
+    verdict: Verdict | None
+    reason: str | None
+    """Why it was or was not kept, in plain words."""
+    has_run: bool
+    """False if it was pruned before it took a step."""
+    curve: Sequence[Point]
+    tokens: int
+    device_seconds: Number
+    train_seconds: Number
+    evaluation_seconds: Number
+    spent_seconds: Number
+    """How much of the budget had gone when the trial was last written."""
+    peak_memory_bytes: int
+    trainable_parameters: int
+    latency_seconds: Number | None
+    size_bytes: int | None
+    """These two are of its network alone, and are measured only under a limit."""
+    ending: Ending | None
+    """Why its run ended."""
+    error: str | None
+    command: str
+    """Trains this architecture on the study's text, with the study's budget. REST alone has it."""
+
+    @classmethod
+    def of(cls, study: StudyRecord, trial: TrialRecord) -> Self:
+        architecture = trial.architecture
+        return cls(
+            **shared_fields(cls, trial.progress)
+            | shared_fields(cls, trial.proposal)
+            | shared_fields(cls, trial),
+            **shared_fields(cls, study.settings.serving_of(architecture)),
+            layers=cells(architecture),
+            reason=reason(trial),
+            coordinates=in_words(architecture),
+            command=f"cas train {train_flags(architecture)} {_study_flags(study)} --out model",
+        )
+
+
+def _study_flags(study: StudyRecord) -> str:
+    data = study.settings.data
+    words = ["--data", *data.paths]
+    for name in ("field", "unit", "encoding", "read_as"):
+        if value := getattr(data, name):
+            words += [f"--{name.replace('_', '-')}", value]
+    words += [] if data.header is None else ["--header" if data.header else "--no-header"]
+    words += ["--keep-whitespace"] * data.keep_whitespace
+    words += [] if study.settings.blend else ["--blend", "none"]
+    words += ["--public-text"] * (study.settings.public_text and not data.is_named)
+    return shlex.join([*words, "--budget", format_budget(study.budget)])
+
+
+class Budget(View):
+    kind: Literal["wall", "device"]
+    total_seconds: float
+    spent_seconds: Number
+
+
+class Limits(View):
+    latency_seconds: float | None
+    size_bytes: int | None
+
+
+class Protocol(View):
+    window: int
+    stride: int
+    sample_words: int
+    dropped: Sequence[str]
+
+
+class StudySummary(View):
+    """`unit` and `protocol` are null until a study has its plan."""
+
+    study: str
+    state: StudyState
+    created_at: float
+    """Seconds since the epoch."""
+    error: str | None
+    warnings: Sequence[str]
+    bases: list[str]
+    choice: str | None
+    """Why `--base auto` took them."""
+    data: str
+    unit: str | None
+    strategy: str
+    seed: int
+    protocol: Protocol | None
+    budget: Budget
+    limits: Limits
+    target: Format
+    best: Best | None
+    out: Path | None
+    """Where a study of `cas train` is exported to."""
+
+    @classmethod
+    def of(cls, study: StudyRecord, **more: Any) -> Self:
+        settings, plan, best = study.settings, study.plan, study.best
+        unit = protocol = None
+        if plan:
+            recipe = (plan.of(best.architecture) if best else plan.bases[0]).recipe
+            unit, dropped = settings.conventions[0].unit, settings.conventions[0].drop
+            protocol = Protocol(
+                **shared_fields(Protocol, recipe), sample_words=plan.sample_words, dropped=dropped
+            )
+        return cls(
+            study=study.name,
+            state=study.state,
+            created_at=study.created_at,
+            error=study.error,
+            warnings=study.warnings or (),
+            bases=list(dict.fromkeys(settings.bases)),
+            limits=Limits.model_validate(settings.limits),
+            target=settings.target,
+            choice=settings.choice,
+            data=settings.corpus,
+            unit=unit,
+            strategy=settings.strategy,
+            seed=settings.seed,
+            protocol=protocol,
+            budget=Budget(kind=study.budget_kind, **shared_fields(Budget, study)),
+            best=Best.of(best) if best else None,
+            out=settings.training.out if settings.training else None,
+            **more,
+        )
+
+
+class Step(View):
+    """One step from the untuned base to the finished model, on validation text."""
+
+    cause: Cause
+    label: str
+    word_perplexity: Number | None
+    gain: Number | None
+    """The share of the step before's perplexity that it took off."""
+    words: int
+    note: str
+
+    @classmethod
+    def all_of(cls, study: StudyRecord, trials: Sequence[TrialRecord]) -> list[Self]:
+        return [cls.model_validate(step._asdict()) for step in steps_to(study.best, trials)]
+
+
+class Study(StudySummary):
+    trials: list[Trial]
+    waiting: list[Trial]
+    """Trials that will run, or go on, when a worker is free for them."""
+    front: list[int]
+    """The trials that no other beats on both perplexity and what is limited, cheapest first."""
+    gains: list[Step]
+
+    @classmethod
+    def with_trials(cls, study: StudyRecord, trials: Sequence[TrialRecord]) -> Self:
+        views = [Trial.of(study, trial) for trial in trials]
+        waiting = [trial for trial in views if trial.state == "waiting"]
+        others = [trial for trial in views if trial.state != "waiting"]
+        more = {"front": front(trials, study.settings), "gains": Step.all_of(study, trials)}
+        return cls.of(study, trials=others, waiting=waiting, **more)
+
+
+class Trained(Exported):
+    state: StudyState
+    budget: Budget
