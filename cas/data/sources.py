@@ -9,12 +9,13 @@ from typing import get_args
 
 from cas.data import first_edition
 from cas.data.catalogue import NAMED, SPLITS, NamedCorpus, Progress, corpus_files, is_published
+from cas.data.options import ReadOptions
 from cas.data.prepared import Dealt, Draft, cached_corpus, encode
 from cas.data.reading import finding
 from cas.data.reading.decoding import as_text
 from cas.data.reading.formats import TEXT, check_has_fields, format_of, has_fields, read_rows
 from cas.data.reading.parquet import parquet_rows
-from cas.data.reading.source import ReadAs, Reading, Source, zip_members
+from cas.data.reading.source import Reading, Source, zip_members
 from cas.data.reading.transcripts import find_peel
 from cas.data.seen import SeenText
 from cas.data.splitting import split_up
@@ -22,25 +23,16 @@ from cas.data.text import Corpus, Segment, Split, Unit, cleaned
 from cas.errors import InputError
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DataSpec:
+@dataclass(frozen=True, kw_only=True)
+class DataSpec(ReadOptions):
     """One named corpus, or the user's files, folders and globs.
 
     A name wins over a folder of that name: `./ptb` means the folder.
     """
 
     paths: tuple[str, ...] = ("ptb",)
-    field: str | None = None
-    """The column or key that holds the text. None finds the obvious one."""
     unit: Unit | None = None
     """None means bytes for enwik8 and text8, characters for text without spaces, else words."""
-    encoding: str | None = None
-    """None detects it. Named corpora are read as published."""
-    keep_whitespace: bool = False
-    """Whether line breaks and indentation are modelled, and charged for."""
-    header: bool | None = None
-    read_as: ReadAs | None = None
-    """For both, None goes by what a file holds."""
     edition: int = 2
     """Of the rules that read and split the files. A stored study keeps its own."""
 
@@ -54,11 +46,10 @@ class DataSpec:
             )
         if self.unit not in (None, *get_args(Unit)):
             raise InputError(f"There is no unit {self.unit!r}. Choose word, character or byte.")
-        self.reading()  # Refuses what is unknown.
+        super().__post_init__()
 
     def reading(self, note: Callable[[str], None] = lambda _: None) -> Reading:
-        shared = ("field", "encoding", "keep_whitespace", "header", "read_as", "edition")
-        return Reading(**{name: getattr(self, name) for name in shared}, note=note)
+        return Reading(**self.as_keywords(), edition=self.edition, note=note)
 
     @property
     def is_named(self) -> bool:

@@ -1,7 +1,6 @@
 """A file or an archive's member as bytes, the options for reading it, and the size limits."""
 
 import bz2
-import codecs
 import gzip
 import hashlib
 import io
@@ -15,8 +14,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Literal, get_args
+from typing import IO, Any
 
+from cas.data.options import ReadOptions
 from cas.errors import InputError
 
 RECORD_CHARACTERS = 32_000_000
@@ -25,7 +25,6 @@ UNPACKED_FLOOR_BYTES = 256_000_000
 UNPACKED_RATIO = 100
 UNPACKED_CEILING_BYTES = 100_000_000_000
 COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
-ReadAs = Literal["text", "kaldi"]
 
 
 def _zstandard(file: IO[bytes], mode: str = "rb") -> Any:
@@ -55,20 +54,12 @@ _CORRUPTION_ERRORS = (
     zlib.error,
     lzma.LZMAError,
 )
-# Python lists these among its text encodings, but no file is saved in them.
-_ESCAPES = ("idna", "punycode", "raw-unicode-escape", "unicode-escape")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
-    """What the user said about their files. None leaves the choice to the reader."""
+@dataclass(frozen=True, kw_only=True)
+class Reading(ReadOptions):
+    """The user's options, with what the caller of a reader wants besides."""
 
-    field: str | None = None
-    encoding: str | None = None
-    keep_whitespace: bool = False
-    """Whether a cell keeps the white space that it opens with."""
-    header: bool | None = None
-    read_as: ReadAs | None = None
     others: tuple[str, ...] = ()
     """Further fields that are wanted from each row."""
     skip_bad: bool = False
@@ -77,15 +68,6 @@ class Reading:
     """1 reads files as earlier releases did, so that their studies find the same text."""
     note: Callable[[str], None] = lambda _: None
     """Called with a message for each guess that the reader makes."""
-
-    def __post_init__(self) -> None:
-        if self.read_as not in (None, *get_args(ReadAs)):
-            raise InputError(f"Cannot read files as {self.read_as!r}: choose text or kaldi.")
-        if self.encoding is not None and not _is_text_encoding(self.encoding):
-            raise InputError(
-                f"There is no text encoding {self.encoding!r}. Give --encoding a name such as "
-                "utf-8, utf-16, cp1252 or shift_jis, or leave it out."
-            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,14 +151,6 @@ def zip_members(path: Path) -> list[Source]:
     check_unpacked(sum(entry.file_size for entry in entries), path.stat().st_size, str(path))
     names = {entry.filename for entry in entries}
     return [Source(path, name) for name in sorted(names) if name and not name.endswith("/")]
-
-
-def _is_text_encoding(name: str) -> bool:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        return False
-    return codecs.lookup(name).name not in _ESCAPES
 
 
 def check_record(characters: int, label: str, line: int, remedy: str) -> None:
