@@ -13,12 +13,12 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.commands import in_full, run
-from cas.model.backbones import outline
+from cas.model.backbones import empty_backbone
 from cas.pretrained.hub import locate, read_json
 
 
 def variants(base):
-    backbone = outline(read_json(locate(base).folder / "config.json"))
+    backbone = empty_backbone(read_json(locate(base).folder / "config.json"))
     depth, lstm = len(backbone.blocks), f"lstm:{backbone.width}"
     return {
         "none frozen, no LSTM": [],

@@ -3,7 +3,7 @@
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
-from cas.exporting import stock
+from cas.exporting import transformers_format as stock
 from cas.exporting.card import History, scores_of
 from cas.exporting.measuring import Texts, texts_for
 from cas.exporting.source import Source

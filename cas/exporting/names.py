@@ -4,10 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cas.errors import InputError
+from cas.exporting.onnx import ONNX_FILE
 from cas.pretrained.hub import ALIASES, SCRATCH, holds_model
 from cas.records.studies import Study
-
-ONNX_FILE = "model.onnx"
 
 FindStudy = Callable[[str], Study | None]
 

@@ -4,11 +4,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from cas.controller.planning.limits import format_serving, limited
-from cas.exporting import stock
+from cas.exporting import transformers_format as stock
 from cas.exporting.card import CARD_FILE, HOLDS_EVERY_PHRASE, model_card
 from cas.exporting.converting import Conversion, convert
-from cas.exporting.extras import check_extra
 from cas.exporting.folder import save_export
+from cas.exporting.onnx import check_extra
 from cas.exporting.source import Source, named_source, study_source, trained_source
 from cas.exporting.study import read_best
 from cas.model.evaluation import probe_for_leaks

@@ -12,7 +12,7 @@ from cas.model.blend.blend import Scored
 from cas.model.evaluation import Sample
 from cas.model.heads import row_slices
 from cas.model.model import LanguageModel
-from cas.model.windows import Chunk, OnWindow, as_runs, collect_nats, cut_chunks
+from cas.model.windows import Chunk, OnWindow, as_runs, collect_nats, split_into_chunks
 from cas.records.metrics import Metrics, Protocol
 
 _STEP_TOKENS = 32
@@ -87,7 +87,7 @@ class _Learner:
 
     def runs(self, sample: Sample) -> Iterator[Scored]:
         sequences = (ids for group in sample.sequences() for ids in group)
-        for chunks in cut_chunks(sequences, self._protocol):
+        for chunks in split_into_chunks(sequences, self._protocol):
             for chunk in chunks:
                 yield from self._read(chunk)
 
@@ -102,10 +102,10 @@ class _Learner:
         start = done = 0
         while done < length:
             stop = min(start + protocol.window, length)
-            reading = model.reading(
+            options = model.options(
                 skip=done - start, stride=protocol.stride, memory=protocol.memory
             )
-            features, state = model(ids[:, start:stop], state, reading)
+            features, state = model(ids[:, start:stop], state, options)
             state = {key: value.detach() for key, value in state.items()}
             is_new = stop > length - len(chunk.scored)
             all_nats.append(self._score(features[0], ids[0, done + 1 : stop + 1], is_new))

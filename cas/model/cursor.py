@@ -82,15 +82,15 @@ class Cursor:
     def _within_window(self, new: Tensor) -> tuple[Tensor, "Cursor"]:
         model, ids = self.model, torch.cat([self.ids, new], 1)
         if self.cache is None:
-            features, cache = model(ids, self.opening, model.reading(cache=True, skip=self.skip))
+            features, cache = model(ids, self.opening, model.options(cache=True, skip=self.skip))
         else:
-            features, cache = model(new, self.cache, model.reading(cache=True))
+            features, cache = model(new, self.cache, model.options(cache=True))
         return features, replace(self, ids=ids, cache=cache)
 
     def _next_window(self) -> "Cursor":
         """The cache has run past the overlap, so the full window is read again in one pass."""
         model, stride = self.model, self.model.spec.stride
-        _, opening = model(self.ids, self.opening, model.reading(skip=self.skip, stride=stride))
+        _, opening = model(self.ids, self.opening, model.options(skip=self.skip, stride=stride))
         overlap = self.ids[:, stride:]
         return Cursor(model=model, ids=overlap, skip=overlap.shape[1], opening=opening)
 

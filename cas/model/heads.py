@@ -68,7 +68,7 @@ class Tail(NamedTuple):
     size: int
 
 
-class Census(NamedTuple):
+class LossShape(NamedTuple):
     """What decides a step's shapes. It is counted on the host, so nothing waits for the device."""
 
     tails: tuple[int, ...] = ()
@@ -131,24 +131,24 @@ class Head(nn.Module, ABC):
         parts = row_slices(features, self.size)
         return torch.cat([self.nats(features[rows], targets[rows]) for rows in parts])
 
-    def census(self, targets: Tensor) -> Census:
+    def loss_shape(self, targets: Tensor) -> LossShape:
         """Of `targets` on the host."""
-        return Census(tuple(int(tail.holds(targets).sum()) for tail in self.tails()))
+        return LossShape(tuple(int(tail.holds(targets).sum()) for tail in self.tails()))
 
     def learn(
         self,
         features: Tensor,
         targets: Tensor,
         weight: Tensor,
-        census: Census,
+        loss_shape: LossShape,
         real: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Add the gradient of `weight` × the `real` rows' total nats to this head's own.
 
         Returns the total nats, and the gradient with respect to `features`.
         """
-        total, gradient = self._learn_classes(features, targets, weight, census, real)
-        for tail, count in zip(self.tails(), census.tails, strict=True):
+        total, gradient = self._learn_classes(features, targets, weight, loss_shape, real)
+        for tail, count in zip(self.tails(), loss_shape.tails, strict=True):
             if count:
                 held = tail.holds(targets) if real is None else tail.holds(targets) & real
                 rows = held.argsort(descending=True, stable=True)[:count]
@@ -159,7 +159,12 @@ class Head(nn.Module, ABC):
         return total, gradient
 
     def _learn_classes(
-        self, features: Tensor, targets: Tensor, weight: Tensor, census: Census, real: Tensor | None
+        self,
+        features: Tensor,
+        targets: Tensor,
+        weight: Tensor,
+        loss_shape: LossShape,
+        real: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         return _learn(self.class_nats, self.size, features, targets, weight, real)
 
@@ -349,19 +354,24 @@ class Shortlist(Vocabulary):
     def _is_one_softmax(self) -> bool:
         return not self._base[0].cap and self.size == len(self.bias)
 
-    def census(self, targets: Tensor) -> Census:
+    def loss_shape(self, targets: Tensor) -> LossShape:
         sampler = self._sampler if self._is_one_softmax else None
         suits = sampler is not None and sampler.suits(self._host_classes[targets])
-        return super().census(targets)._replace(is_sampled=suits)
+        return super().loss_shape(targets)._replace(is_sampled=suits)
 
     def _learn_classes(
-        self, features: Tensor, targets: Tensor, weight: Tensor, census: Census, real: Tensor | None
+        self,
+        features: Tensor,
+        targets: Tensor,
+        weight: Tensor,
+        loss_shape: LossShape,
+        real: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """With the softmax's gradient written out, so that nothing is kept."""
         if not self._is_one_softmax:
-            return super()._learn_classes(features, targets, weight, census, real)
+            return super()._learn_classes(features, targets, weight, loss_shape, real)
         rows, bias, classes = self.rows.detach(), self.bias.detach(), self.classes[targets]
-        drawn = self._sampler.draw(classes) if self._sampler and census.is_sampled else None
+        drawn = self._sampler.draw(classes) if self._sampler and loss_shape.is_sampled else None
         if drawn is not None:
             rows, bias = rows.index_select(0, drawn.classes), bias[drawn.classes] + drawn.correction
             classes = torch.searchsorted(drawn.classes, classes)

@@ -12,7 +12,7 @@ from cas.data.tokens import Ids
 from cas.model.cursor import Cursor
 from cas.model.heads import Shortlist
 from cas.model.model import LanguageModel
-from cas.model.precision import made_up_ids
+from cas.model.precision import synthetic_ids
 from cas.model.windows import token_nats
 
 TOKENS = 32
@@ -21,7 +21,7 @@ _RUNS, _SECONDS = (3, 31), 0.4
 
 def timed_text(model: LanguageModel) -> Ids:
     """As most real texts do, it has a token that is rare in the corpus, which takes longer."""
-    ids = made_up_ids(model, 1, TOKENS + 1)[0]
+    ids = synthetic_ids(model, 1, TOKENS + 1)[0]
     if isinstance(head := model.head, Shortlist) and not head.is_whole:
         ids[TOKENS // 2] = head.classes.argmax()
     return ids.cpu().numpy().astype(np.int32)

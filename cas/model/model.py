@@ -13,8 +13,8 @@ from cas.data.lexicon import Conventions, Lexicon
 from cas.data.seen import SeenText
 from cas.errors import InputError
 from cas.model.adapter import DOWN, UP, Adapted, add_adapters, merge_adapters
-from cas.model.backbones import outline
-from cas.model.backbones.interface import Frame, Reading, State
+from cas.model.backbones import empty_backbone
+from cas.model.backbones.interface import ForwardOptions, Frame, State
 from cas.model.backbones.layers import Dropout
 from cas.model.blend.blend import Blend
 from cas.model.heads import Linear, Mixture, Shortlist, Side, Vocabulary
@@ -63,7 +63,7 @@ class LanguageModel(nn.Module):
     ) -> None:
         super().__init__()
         self.spec, tuned = spec, dict(tuned or {})
-        self.backbone = outline(spec.config, spec.window)
+        self.backbone = empty_backbone(spec.config, spec.window)
         self.backbone.truncate(spec.architecture.depth)  # Only timing uses fewer than all.
         with torch.device("meta"):
             self.vocabulary = self.backbone.vocabulary(spec.vocabulary_size)
@@ -177,20 +177,20 @@ class LanguageModel(nn.Module):
         view.blend = None
         return view
 
-    def reading(self, **changes: Any) -> Reading:
+    def options(self, **changes: Any) -> ForwardOptions:
         """How this architecture reads a window."""
         architecture = self.spec.architecture
         # In the paper, an LSTM before the blocks takes the place of position embeddings.
         replaced = any(rnn.position == 0 and not rnn.residual for rnn in architecture.rnns)
         query = architecture.readout == "query"
-        usual = Reading(query=query, memory=architecture.memory, positions=not replaced)
+        usual = ForwardOptions(query=query, memory=architecture.memory, positions=not replaced)
         return replace(usual, **changes)
 
     def forward(
-        self, ids: Tensor, state: State | None = None, reading: Reading | None = None
+        self, ids: Tensor, state: State | None = None, options: ForwardOptions | None = None
     ) -> tuple[Tensor, State]:
         """Features [batch, outputs, width] for the token after each input, and the next state."""
-        reading, before = reading or self.reading(), state or {}
+        options, before = options or self.options(), state or {}
         after: State = {}
         if (begin := self.spec.conventions.begin_id) is not None and "block.0" not in before:
             ids = F.pad(ids[:, 1:], (1, 0), value=begin)
@@ -205,7 +205,7 @@ class LanguageModel(nn.Module):
             return rnn.between_blocks(rows, frame, before, after)
 
         with batch_invariant(self.precision):
-            return self.dropout(self.backbone(vectors, reading, before, after, between)), after
+            return self.dropout(self.backbone(vectors, options, before, after, between)), after
 
     def _rnn_at(self, position: int) -> Recurrence | None:
         for rnn in self.spec.architecture.rnns:

@@ -44,7 +44,7 @@ class _Listener(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def made_up_ids(model: LanguageModel, texts: int, length: int) -> Tensor:
+def synthetic_ids(model: LanguageModel, texts: int, length: int) -> Tensor:
     """Each after an end mark, and drawn by Zipf's law: a tokenizer's common pieces come first."""
     known = torch.arange(model.spec.vocabulary_size) if model.kept is None else model.kept.cpu()
     chances = 1 / (10 + torch.arange(len(known), dtype=torch.float64))
@@ -79,7 +79,7 @@ def mimic_precision(model: LanguageModel) -> None:
 
 def _inputs(model: LanguageModel) -> dict[int, Tensor]:
     """What each weight multiplies, by the weight's identity."""
-    ids = made_up_ids(model, _CALIBRATION_TEXTS, min(_CALIBRATION_TOKENS, model.spec.window))
+    ids = synthetic_ids(model, _CALIBRATION_TEXTS, min(_CALIBRATION_TOKENS, model.spec.window))
     with _Listener() as body:
         features = model.eval()(ids)[0].flatten(0, 1)
     with _Listener() as head:

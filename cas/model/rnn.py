@@ -33,7 +33,7 @@ class Recurrence(nn.Module):
     def between_blocks(self, rows: Tensor, frame: Frame, before: State, after: State) -> Tensor:
         lead, content, query = rows.tensor_split([frame.lead, frame.content_stop], 1)
         # The next window reads the overlap again, so it needs the state from before the overlap.
-        new, overlap = content.tensor_split([frame.reading.stride or frame.inputs], 1)
+        new, overlap = content.tensor_split([frame.options.stride or frame.inputs], 1)
         key = f"{self.name}.content"
         new, after[key] = self._run(new, before.get(key))
         if overlap.shape[1]:

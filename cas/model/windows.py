@@ -77,7 +77,7 @@ def network_runs(
 ) -> Iterator[Scored]:
     """The network's own scores, in an order that suits it, and with its `features` if asked."""
     protocol = protocol or model.spec.protocol
-    chunks = _in_order(cut_chunks(sequences, protocol))
+    chunks = _in_order(split_into_chunks(sequences, protocol))
     spans = np.array([min(len(chunk.ids) - 1, protocol.window) for chunk in chunks])
     batch_tokens = batch_tokens or BATCH_TOKENS[model.device.type]
     model.eval()
@@ -123,7 +123,7 @@ def _prefixes(padded: NDArray[np.int64], lengths: NDArray[np.int64]) -> Tensor |
     return torch.from_numpy((owners * len(columns) + columns + 1) * is_real)
 
 
-def cut_chunks(sequences: Iterable[Ids], protocol: Protocol) -> Iterator[list[Chunk]]:
+def split_into_chunks(sequences: Iterable[Ids], protocol: Protocol) -> Iterator[list[Chunk]]:
     """Cut each long sequence on the window grid, so that its parts can be scored side by side.
 
     Each part first reads enough of the one before to fill its memory.
@@ -161,11 +161,11 @@ def read_windows(
     start = done = 0
     while going := int((lengths > done).sum()):
         stop = min(start + protocol.window, int(lengths[0]))
-        reading = model.reading(skip=done - start, stride=protocol.stride, memory=protocol.memory)
+        options = model.options(skip=done - start, stride=protocol.stride, memory=protocol.memory)
         if prefixes is not None:
-            reading = replace(reading, prefixes=prefixes[:going, start:stop])
+            options = replace(options, prefixes=prefixes[:going, start:stop])
         state = {key: value[:going].detach() for key, value in state.items()}
-        features, state = model(ids[:going, start:stop], state, reading)
+        features, state = model(ids[:going, start:stop], state, options)
         yield slice(done, stop), features
         start, done = start + protocol.stride, stop
 

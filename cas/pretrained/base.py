@@ -81,12 +81,12 @@ def pin_published(name: str, source: Source, check: Check = len) -> Base:
     def write(folder: Path) -> None:
         from torch import Tensor
 
-        from cas.model.backbones import outline
+        from cas.model.backbones import empty_backbone
         from cas.model.tensor_files import read_torch_data, write_tensors
         from cas.pretrained.lora import write_merged
 
         config = read_config(source.folder)
-        config = outline(config).config_type.corrected(config)
+        config = empty_backbone(config).config_type.corrected(config)
         check(config)
         if not (weights := weight_files(source.folder)):
             raise InputError(
@@ -155,11 +155,11 @@ def _describe(
     revision: str | None,
     pretrained: bool,
 ) -> None:
-    from cas.model.backbones import outline
+    from cas.model.backbones import empty_backbone
 
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     unknown = _special_id(tokenizer, (UNKNOWN_WORD, "[UNK]"))
-    backbone = outline(config)
+    backbone = empty_backbone(config)
     end = _special_id(tokenizer, backbone.end_tokens)
     if end is None:
         listed = config.get("eos_token_id")

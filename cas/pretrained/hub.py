@@ -212,7 +212,7 @@ def _download(name: str, check: Check) -> Path:
     """File by file, as transformers does: some mirrors cannot list a revision's whole tree."""
     from huggingface_hub import errors, hf_hub_download, model_info
 
-    from cas.model.backbones import outline
+    from cas.model.backbones import empty_backbone
 
     repository, revision = _address(name)
     fetch = partial(hf_hub_download, repository, cache_dir=_own_cache())
@@ -225,7 +225,7 @@ def _download(name: str, check: Check) -> Path:
             each.rfilename for each in model_info(repository, revision=revision).siblings or ()
         ]
     if "config.json" in files:
-        outline(config := read_config(folder))  # Refuses an unsupported model before its weights.
+        empty_backbone(config := read_config(folder))  # Refuses it before its weights come.
         check(config)
     first = (*_SMALL_FILES, *_ADAPTER_WEIGHTS, "model*.safetensors")
     for patterns in (first, ("pytorch_model*.bin",)):

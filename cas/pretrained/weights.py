@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cas.data.lexicon import Lexicon, read_tokenizer
 from cas.errors import DamagedFileError
 from cas.files import check_sums
-from cas.model.backbones import outline
+from cas.model.backbones import empty_backbone
 from cas.model.backbones.published import Published
 from cas.model.checkpoint import Checkpoint
 from cas.model.model import EARLIER, LanguageModel, Loaded, ModelSpec
@@ -85,7 +85,7 @@ def base_traits(base: Base) -> Traits:
 def traits_of(
     name: str, config: dict[str, Any], vocabulary_size: int, pretrained: bool = True
 ) -> Traits:
-    backbone = outline(config)
+    backbone = empty_backbone(config)
     layers = [each for each in backbone.blocks[-1].modules() if isinstance(each, nn.Linear)]
     return Traits(
         name=name,
@@ -107,7 +107,7 @@ def traits_of(
 
 def blank_tensors(config: dict[str, Any], vocabulary_size: int) -> dict[str, Tensor]:
     """The names and shapes of a base's tensors, on the meta device."""
-    backbone = outline(config)
+    backbone = empty_backbone(config)
     with torch.device("meta"):
         vocabulary = backbone.vocabulary(vocabulary_size)
     return backbone.state_dict(prefix="backbone.") | vocabulary.state_dict(prefix="vocabulary.")
@@ -115,7 +115,7 @@ def blank_tensors(config: dict[str, Any], vocabulary_size: int) -> dict[str, Ten
 
 def convert(config: dict[str, Any], published: Published, size: int) -> dict[str, Tensor]:
     """Published weights under our names. No weight may be missing, stray or of another shape."""
-    backbone = outline(config)
+    backbone = empty_backbone(config)
     try:
         tensors = backbone.convert(published)
     except (RuntimeError, IndexError):  # What torch raises on joining or slicing a wrong shape.

@@ -17,7 +17,7 @@ from cas.controller.planning.bases import AUTO
 from cas.controller.reporting.comparing import seed_name
 from cas.controller.search.strategies import strategy_named
 from cas.errors import CasError, ConflictError, InputError
-from cas.exporting.extras import check_extra
+from cas.exporting.onnx import check_extra
 from cas.outputs import check_folder
 from cas.pretrained.hub import lasting_name
 from cas.records.plans import Budget

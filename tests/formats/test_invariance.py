@@ -8,7 +8,7 @@ import torch
 
 import cas
 from cas.model.devices import training_precision
-from cas.model.precision import made_up_ids, set_precision
+from cas.model.precision import set_precision, synthetic_ids
 from cas.model.windows import token_nats
 from cas.pretrained.weights import base_traits
 from tests import tiny
@@ -17,7 +17,7 @@ from tests.model.models import pin, shaken, tunable
 
 def sequences(model):
     """Of every length up to three windows, with n-best lists that share prefixes."""
-    rng, rows = random.Random(0), made_up_ids(model, 12, 3 * model.spec.window).int().numpy()
+    rng, rows = random.Random(0), synthetic_ids(model, 12, 3 * model.spec.window).int().numpy()
     found = [row[: rng.randrange(2, len(row))] for row in rows] + [rows[0, :2], rows[1, :3]]
     for row in rows[:4]:
         for place in range(5, 9):
@@ -37,7 +37,7 @@ def test_quantised_features_are_the_same_bits_in_any_batch(tiny_base, family, pr
     readout = base_traits(base).readouts[-1]
     model = shaken(tunable(base, rnns=["gru:8@1", "lstm:8@2"], readout=readout))
     set_precision(model, precision)
-    ids = made_up_ids(model, 9, model.spec.window)
+    ids = synthetic_ids(model, 9, model.spec.window)
     with torch.no_grad():
         together = model(ids)[0]
         for row, length in enumerate([1, 2, 3, 5, 7, model.spec.window]):

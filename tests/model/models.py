@@ -78,9 +78,9 @@ def random_ids(model, *shape, seed=0):
 
 
 @torch.no_grad()
-def read(model, ids, state=None, **reading):
+def read(model, ids, state=None, **options):
     """Log-probabilities [batch, outputs, vocabulary], and the next state."""
-    features, state = model(ids, state, model.reading(**reading))
+    features, state = model(ids, state, model.options(**options))
     return model.softmax.log_probs(features.flatten(0, 1)).unflatten(0, features.shape[:2]), state
 
 

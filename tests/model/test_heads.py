@@ -35,7 +35,7 @@ def gradients(head):
 
 
 def learn(head, features, targets, weight):
-    return head.learn(features, targets, torch.tensor(weight), head.census(targets))
+    return head.learn(features, targets, torch.tensor(weight), head.loss_shape(targets))
 
 
 def plain_learning(head, features, targets, weight):

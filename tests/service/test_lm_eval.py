@@ -14,7 +14,7 @@ import torch
 from cas.data.lexicon import Lexicon
 from cas.inference.model import Model
 from cas.model.model import LanguageModel, Loaded
-from cas.pretrained.cutting import cut, cut_vocabulary
+from cas.pretrained.pruning import prune, prune_vocabulary
 from tests.model.models import lexicon_of, pin, spec_for, weights
 from tests.service.servers import in_thread, installed
 
@@ -37,10 +37,10 @@ def model(request, published, tmp_path):
     spec, tensors, lexicon = spec_for(base, window=16), weights(base), lexicon_of(base)
     if request.param != "bert":
         used = set(lexicon.spell(TEXT.split()).ids)
-        vocabulary = cut_vocabulary(lexicon.tokenizer, used, lexicon.conventions)
+        vocabulary = prune_vocabulary(lexicon.tokenizer, used, lexicon.conventions)
         vocabulary.tokenizer.save(str(tmp_path / "tokenizer.json"))
         shape = replace(spec.architecture, vocabulary="corpus")
-        spec, tensors = cut(spec, tensors, shape, None, vocabulary)
+        spec, tensors = prune(spec, tensors, shape, None, vocabulary)
         lexicon = Lexicon(tmp_path / "tokenizer.json", spec.conventions)
         assert set(lexicon.spell(TEXT.split()).ids) != used
     network = LanguageModel(spec, tensors, {"kept": torch.arange(spec.vocabulary_size)})

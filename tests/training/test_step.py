@@ -102,7 +102,7 @@ def test_sampling_dropout_and_the_update_do_not_wait(trainer, monkeypatch):
     losses(made)
     batch = batch_of(made.model, 0, rows=1)
     step = make_step(made.model, batch, {}, WEIGHT, static=True)
-    assert step.layout.census.is_sampled
+    assert step.layout.loss_shape.is_sampled
     with Waits() as waits:
         add_gradients(made.model, torch.float32, step)
         made._optimiser.step(1)
@@ -155,8 +155,8 @@ def test_fast_paths_that_fail_are_given_up_with_a_notice(trainer, monkeypatch, c
 
 @pytest.mark.parametrize(("lead", "query", "skip"), [(2, False, 0), (2, True, 0), (0, True, 2)])
 def test_the_rule_for_fused_attention_is_the_mask(lead, query, skip):
-    reading = interface.Reading(query=query, skip=skip)
-    mask = layers.causal_frame(torch.empty(1, 6, 1), reading, 0, lead).mask
+    options = interface.ForwardOptions(query=query, skip=skip)
+    mask = layers.causal_frame(torch.empty(1, 6, 1), options, 0, lead).mask
     for rows in (len(mask), 6 - skip):
         rule = layers._block_mask(lead, lead + 6, len(mask) - lead - 6, rows, mask.device).mask_mod
         seen = rule(None, None, torch.arange(rows)[:, None], torch.arange(len(mask)))

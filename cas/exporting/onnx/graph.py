@@ -15,13 +15,13 @@ from onnxscript import opset20 as op
 from torch import Tensor, nn
 
 from cas.errors import CasError, InputError
-from cas.exporting.names import ONNX_FILE
+from cas.exporting.onnx import ONNX_FILE
 from cas.exporting.onnx.parts import Output, Window, traceable
 from cas.exporting.tokenizer import onnx_tokenizer
 from cas.model.cursor import Cursor
 from cas.model.latency import median_seconds, timed_text
 from cas.model.model import LanguageModel, Loaded
-from cas.model.precision import made_up_ids
+from cas.model.precision import synthetic_ids
 
 _OPSET, _IR_VERSION = 20, 10
 _MOST_INLINE_BYTES = 2_000_000_000
@@ -45,7 +45,7 @@ class _Builder:
 
     def build(self) -> onnx.ModelProto:
         model, spec = self._model, self._model.spec
-        ids, first = made_up_ids(model, 3, spec.window), Window(model)
+        ids, first = synthetic_ids(model, 3, spec.window), Window(model)
         features, state = first.read(ids)
         keys, carried = list(state), [f"state.{index}" for index in range(len(state))]
         later = Window(model, keys)
@@ -218,7 +218,7 @@ def save_onnx(folder: Path, loaded: Loaded) -> float:
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(folder / ONNX_FILE, options, ["CPUExecutionProvider"])
     for shape in ((1, 1), (2, 5), (1, model.spec.window + 3)):
-        _check(session, model, made_up_ids(model, *shape))
+        _check(session, model, synthetic_ids(model, *shape))
     text = {"input_ids": timed_text(model)[None, :-1].astype("int64")}
     return median_seconds(lambda: session.run(None, text))
 

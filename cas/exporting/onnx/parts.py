@@ -30,7 +30,7 @@ class Window(nn.Module):
         spec = self.model.spec
         skip = 0 if self.keys is None else spec.window - spec.stride
         before = dict(zip(self.keys or (), state, strict=True))
-        return self.model(ids, before, self.model.reading(skip=skip, stride=spec.stride))
+        return self.model(ids, before, self.model.options(skip=skip, stride=spec.stride))
 
     def forward(self, ids: Tensor, state: list[Tensor]) -> tuple[Tensor, ...]:
         features, after = self.read(ids, *state)
@@ -42,9 +42,9 @@ class _Recurrence(Recurrence):
 
     def between_blocks(self, rows: Tensor, frame: Frame, before: State, after: State) -> Tensor:
         content, key = rows[:, frame.lead : frame.content_stop], f"{self.name}.content"
-        _, after[key] = self._run(content[:, : frame.reading.stride], before.get(key))
+        _, after[key] = self._run(content[:, : frame.options.stride], before.get(key))
         parts = [rows[:, : frame.lead], self._run(content, before.get(key))[0]]
-        if frame.reading.query:
+        if frame.options.query:
             parts.append(self.over_outputs(rows[:, frame.content_stop :], before, after))
         return torch.cat(parts, 1)
 

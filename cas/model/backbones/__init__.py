@@ -33,7 +33,7 @@ _DECODERS = [name for name, family in FAMILIES.items() if issubclass(family, Gpt
 _OTHERS = ", ".join(name for name in FAMILIES if name not in _DECODERS)
 
 
-def outline(config: dict[str, Any], window: int = 0) -> Backbone[Any]:
+def empty_backbone(config: dict[str, Any], window: int = 0) -> Backbone[Any]:
     """The backbone that `config` describes, on the meta device: shapes without weights.
 
     A decoder with a setting that its family lacks is run as any other decoder is.

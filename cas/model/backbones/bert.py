@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cas.model.backbones import layers
-from cas.model.backbones.interface import Backbone, Frame, Reading
+from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.published import Config, Published
 
 _BLOCK_KEYS = {
@@ -101,18 +101,18 @@ class Bert(Backbone[BertConfig]):
     def longest_window(self) -> int:
         return self.window
 
-    def open(self, vectors: Tensor, reading: Reading, past: int) -> tuple[Tensor, Frame]:
+    def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
         batch, inputs, _ = vectors.shape
         positions = self.embeddings.positions
         first = 1 + max(0, past - SINKS)
-        rows = [vectors + positions[first : first + inputs] if reading.positions else vectors]
+        rows = [vectors + positions[first : first + inputs] if options.positions else vectors]
         if not past:
             sinks = self.embeddings.sinks + torch.stack([positions[0], positions[self.window + 2]])
             rows.insert(0, sinks.expand(batch, -1, -1))
-        if reading.query:
-            queries = positions[first + reading.skip + 1 : first + inputs + 1]
+        if options.query:
+            queries = positions[first + options.skip + 1 : first + inputs + 1]
             rows.append((self.embeddings.mask + queries).expand(batch, -1, -1))
-        frame = layers.causal_frame(vectors, reading, past, lead=0 if past else SINKS)
+        frame = layers.causal_frame(vectors, options, past, lead=0 if past else SINKS)
         return self.embeddings.norm(torch.cat(rows, 1)), frame
 
     def convert(self, published: Published) -> dict[str, Tensor]:

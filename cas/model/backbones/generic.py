@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from cas.errors import InputError
-from cas.model.backbones.interface import Backbone, Between, Frame, Reading, State
+from cas.model.backbones.interface import Backbone, Between, ForwardOptions, Frame, State
 from cas.model.backbones.layers import Dropout
 from cas.model.backbones.published import Config, Published
 from cas.model.heads import BaseVocabulary, FlatVocabulary
@@ -66,7 +66,7 @@ def model_class(data: Mapping[str, Any]) -> Any:
     if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedError("it is not a left-to-right language model")
     if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-        raise UnsupportedError("it is an encoder that CAS has no causal reading of")
+        raise UnsupportedError("it is an encoder that CAS has no causal options of")
     if "text_config" in data or "vocab_size" not in data:
         raise UnsupportedError("it reads more than text")
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
@@ -133,14 +133,14 @@ def _enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _gather(_: nn.Module, args: tuple[Any, ...]) -> Any:
     """A feed-forward layer takes each row by itself, so it needs each prefix only once."""
-    if (frame := _CALL.get()[1]).reading.prefixes is None:
+    if (frame := _CALL.get()[1]).options.prefixes is None:
         return None
     firsts = frame.distinct_rows(frame.inputs)[0]
     return tuple(rows.flatten(0, 1)[None, firsts] for rows in args)
 
 
 def _spread(_: nn.Module, args: tuple[Any, ...], result: Any) -> Any:
-    if (frame := _CALL.get()[1]).reading.prefixes is None:
+    if (frame := _CALL.get()[1]).options.prefixes is None:
         return None
     return result[0, frame.distinct_rows(frame.inputs)[1]]
 
@@ -218,7 +218,7 @@ class Generic(Backbone[WholeConfig]):
     def inner(self) -> int:
         return getattr(self._settings, self._inner_key or "", 0)
 
-    def cut_config(
+    def pruned_config(
         self, config: dict[str, Any], blocks: Sequence[int], inner: int
     ) -> dict[str, Any]:
         listed = {
@@ -240,27 +240,32 @@ class Generic(Backbone[WholeConfig]):
         self._body[0].eval()
         return self
 
-    def open(self, vectors: Tensor, reading: Reading, past: int) -> tuple[Tensor, Frame]:
-        frame = Frame(reading=reading, inputs=vectors.shape[1], mask=vectors.new_empty(0))
+    def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
+        frame = Frame(options=options, inputs=vectors.shape[1], mask=vectors.new_empty(0))
         return vectors * self._input_scale, frame
 
     def forward(
-        self, vectors: Tensor, reading: Reading, before: State, after: State, between: Between
+        self,
+        vectors: Tensor,
+        options: ForwardOptions,
+        before: State,
+        after: State,
+        between: Between,
     ) -> Tensor:
         from transformers import DynamicCache
 
-        cache: Any = DynamicCache() if reading.cache or "block.0" in before else None
+        cache: Any = DynamicCache() if options.cache or "block.0" in before else None
         for index in range(len(self.blocks) if "block.0" in before else 0):
             cache.update(before[f"block.{index}"], before[f"block.{index}.values"], index)
-        rows, frame = self.open(vectors, reading, 0)
+        rows, frame = self.open(vectors, options, 0)
         call = _CALL.set((between, frame))
         try:
             result = self._body[0](inputs_embeds=rows, cache=cache, use_cache=cache is not None)
         finally:
             _CALL.reset(call)
-        for index, layer in enumerate(cache.layers if reading.cache else ()):
+        for index, layer in enumerate(cache.layers if options.cache else ()):
             after[f"block.{index}"], after[f"block.{index}.values"] = layer.keys, layer.values
-        return result[0][:, reading.skip :] * self._logit_scale
+        return result[0][:, options.skip :] * self._logit_scale
 
     def _leave(
         self, position: int, _: nn.Module, args: Any, kwargs: dict[str, Any], result: Any
@@ -269,7 +274,7 @@ class Generic(Backbone[WholeConfig]):
         rows = result if is_bare else result[0]
         if self.dropout.training and self.dropout.rate:
             rows = _rows(args, kwargs) + self.dropout(rows - _rows(args, kwargs))
-        skip = frame.reading.skip if position == len(self.blocks) else 0
+        skip = frame.options.skip if position == len(self.blocks) else 0
         changed = between(position, rows[:, skip:], frame)
         rows = torch.cat([rows[:, :skip], changed], 1) if skip else changed
         return rows if is_bare else (rows, *result[1:])
@@ -316,8 +321,8 @@ class Generic(Backbone[WholeConfig]):
         ids, states, parts = torch.arange(1, 7)[None] * vocabulary.size // 8, [State()], []
         for part in ids.split(4, 1):
             states.append({})
-            vectors, reading = vocabulary.embed(part), Reading(cache=True)
-            features = twin.eval()["backbone"](vectors, reading, *states[-2:], lambda _, x, __: x)
+            vectors, options = vocabulary.embed(part), ForwardOptions(cache=True)
+            features = twin.eval()["backbone"](vectors, options, *states[-2:], lambda _, x, __: x)
             parts.append(vocabulary.log_probs(features[0]))
         theirs = model(ids).logits[0].float().log_softmax(-1)
         # Each row's mean is taken out, so that the error can be set against the spread.

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from cas.model.backbones.interface import Backbone, Frame, Reading
+from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.layers import Activation, Attention, Block, FeedForward, causal_frame
 from cas.model.backbones.published import Config, Published
 
@@ -55,10 +55,10 @@ class Gpt2(Backbone[Gpt2Config]):
     def inner(self) -> int:
         return self.config.n_inner or 4 * self.config.n_embd
 
-    def open(self, vectors: Tensor, reading: Reading, past: int) -> tuple[Tensor, Frame]:
-        if reading.positions:
+    def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
+        if options.positions:
             vectors = vectors + self.embeddings["positions"][past : past + vectors.shape[1]]
-        return vectors, causal_frame(vectors, reading, past)
+        return vectors, causal_frame(vectors, options, past)
 
     def convert(self, published: Published) -> dict[str, Tensor]:
         published.rename(r"^transformer\.", "")

@@ -25,7 +25,7 @@ State = dict[str, Tensor]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
+class ForwardOptions:
     """How to read one window of inputs."""
 
     query: bool = False
@@ -63,7 +63,7 @@ class Frame:
     last `outputs` inputs.
     """
 
-    reading: Reading
+    options: ForwardOptions
     inputs: int
     lead: int = 0
     mask: Tensor
@@ -76,7 +76,7 @@ class Frame:
 
     @property
     def outputs(self) -> int:
-        return self.inputs - self.reading.skip
+        return self.inputs - self.options.skip
 
     @property
     def content_stop(self) -> int:
@@ -84,7 +84,7 @@ class Frame:
 
     def once(self, layer: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """`layer`, which takes each row by itself, on the last `rows`: once for each prefix."""
-        if self.reading.prefixes is None:
+        if self.options.prefixes is None:
             return layer(rows)
         firsts, owners = self.distinct_rows(rows.shape[1])
         result = layer(rows.flatten(0, 1).index_select(0, firsts))
@@ -93,11 +93,11 @@ class Frame:
     def distinct_rows(self, count: int) -> tuple[Tensor, Tensor]:
         """Among the last `count` of each text."""
         if count not in self._distinct:
-            prefixes = self.reading.prefixes
+            prefixes = self.options.prefixes
             assert prefixes is not None
             lead = torch.arange(-self.lead, 0, device=prefixes.device).expand(len(prefixes), -1)
             streams = [lead, 2 * prefixes]
-            streams += [2 * prefixes[:, self.reading.skip :] + 1] * self.reading.query
+            streams += [2 * prefixes[:, self.options.skip :] + 1] * self.options.query
             self._distinct[count] = distinct(torch.cat(streams, 1)[:, -count:])
         return self._distinct[count]
 
@@ -178,7 +178,7 @@ class Backbone(nn.Module, ABC, Generic[C]):
         """How many units a feed-forward layer has, or 0 if that is not known."""
         return getattr(self.config, self.inner_key, 0) or 0
 
-    def cut_config(
+    def pruned_config(
         self, config: dict[str, Any], blocks: Sequence[int], inner: int
     ) -> dict[str, Any]:
         """`config`, which is this model's, with only these blocks and so many `inner` units."""
@@ -187,22 +187,27 @@ class Backbone(nn.Module, ABC, Generic[C]):
         return config | listed | {self.depth_key: len(blocks), self.inner_key: inner}
 
     @abstractmethod
-    def open(self, vectors: Tensor, reading: Reading, past: int) -> tuple[Tensor, Frame]:
+    def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
         """The first block's rows for token `vectors` [batch, inputs, width] after `past` keys."""
 
-    def first_past(self, vectors: Tensor, reading: Reading) -> Tensor | None:
+    def first_past(self, vectors: Tensor, options: ForwardOptions) -> Tensor | None:
         """Every block's `past` at a fresh start."""
         return None
 
     def forward(
-        self, vectors: Tensor, reading: Reading, before: State, after: State, between: Between
+        self,
+        vectors: Tensor,
+        options: ForwardOptions,
+        before: State,
+        after: State,
+        between: Between,
     ) -> Tensor:
         """Features [batch, outputs, width]. What the next call needs is put in `after`."""
         depth = len(self.blocks)
-        start = None if "block.0" in before else self.first_past(vectors, reading)
+        start = None if "block.0" in before else self.first_past(vectors, options)
         pasts = [before.get(f"block.{index}", start) for index in range(depth)]
-        rows, frame = self.open(vectors, reading, 0 if pasts[0] is None else pasts[0].shape[1])
-        run = _compiled_call() if reading.compiled else _call
+        rows, frame = self.open(vectors, options, 0 if pasts[0] is None else pasts[0].shape[1])
+        run = _compiled_call() if options.compiled else _call
         for index, block in enumerate(self.blocks):
             rows = between(index, rows, frame)
             wanted = frame.outputs if index == depth - 1 else rows.shape[1]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cas.model.backbones.interface import Frame, Reading
+from cas.model.backbones.interface import ForwardOptions, Frame
 
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu"]
 Step = tuple[Tensor, Tensor | None]
@@ -67,7 +67,11 @@ def additive(visible: Tensor) -> Tensor:
 
 
 def causal_frame(
-    vectors: Tensor, reading: Reading, past: int, lead: int = 0, geometry: tuple[Tensor, ...] = ()
+    vectors: Tensor,
+    options: ForwardOptions,
+    past: int,
+    lead: int = 0,
+    geometry: tuple[Tensor, ...] = (),
 ) -> Frame:
     """Content sees content up to itself. A query sees what its input's content sees, and itself.
 
@@ -76,13 +80,13 @@ def causal_frame(
     """
     inputs = vectors.shape[1]
     content = past + lead + inputs
-    queries = inputs - reading.skip if reading.query else 0
+    queries = inputs - options.skip if options.query else 0
     keys = torch.arange(content + queries, device=vectors.device)
     newest = torch.cat([keys[past:content], keys[content - queries : content]])
     newest = newest.clamp(min=past + lead - 1)
     mask = additive((keys <= newest[:, None]) | (keys == keys[past:, None]))
-    frame = Frame(reading=reading, inputs=inputs, lead=lead, mask=mask, geometry=geometry)
-    if reading.compiled and vectors.is_cuda and (lead or queries) and not past:
+    frame = Frame(options=options, inputs=inputs, lead=lead, mask=mask, geometry=geometry)
+    if options.compiled and vectors.is_cuda and (lead or queries) and not past:
         for rows in (content + queries, frame.outputs):
             frame.block_masks[rows] = _block_mask(lead, content, queries, rows, vectors.device)
     return frame
@@ -149,14 +153,14 @@ class Attention(nn.Module):
         key, value = split_heads(key_value, self.size).chunk(2, 1)
         if self.group > 1:
             key, value = (part.repeat_interleave(self.group, 1) for part in (key, value))
-        causal = not (frame.reading.query or frame.lead) and bool(wanted == key.shape[2])
+        causal = not (frame.options.query or frame.lead) and bool(wanted == key.shape[2])
         query = split_heads(query, self.size)
         if frame.block_masks and self.size in _FLEX_SIZES:
             mixed = _flex(query, key, value, frame.block_masks[wanted])
         else:
             mixed = attend(query, key, value, frame.mask[-wanted:], causal)
         mixed = frame.once(self.out, join_heads(mixed))
-        return mixed, key_value[:, :keep] if frame.reading.cache else None
+        return mixed, key_value[:, :keep] if frame.options.cache else None
 
 
 class FeedForward(nn.Module):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from cas.model.backbones.interface import Backbone, Frame, Reading
+from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.layers import ACTIVATIONS, Activation, Attention, Block, causal_frame
 from cas.model.backbones.published import Config, Published, Section
 
@@ -131,10 +131,10 @@ class Llama(Backbone[LlamaConfig]):
         """Whether attention has biases going in, and coming out."""
         return self.config.attention_bias, self.config.attention_bias
 
-    def open(self, vectors: Tensor, reading: Reading, past: int) -> tuple[Tensor, Frame]:
+    def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
         positions = torch.arange(past, past + vectors.shape[1], device=vectors.device)
         angles = positions[:, None] * self._frequencies().to(vectors.device)
-        return vectors, causal_frame(vectors, reading, past, geometry=(angles.cos(), angles.sin()))
+        return vectors, causal_frame(vectors, options, past, geometry=(angles.cos(), angles.sin()))
 
     def _frequencies(self) -> Tensor:
         rope = self._rope

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cas.model.backbones import layers
 from cas.model.backbones.bert import HEADLESS, SINKS, Bert, Transform, special_rows
-from cas.model.backbones.interface import Backbone, Frame, Reading
+from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.llama import GatedFeedForward, RotaryAttention
 from cas.model.backbones.published import Config, Published
 
@@ -114,24 +114,24 @@ class ModernBert(Backbone[ModernBertConfig]):
     def longest_window(self) -> int:
         return self.window
 
-    def cut_config(
+    def pruned_config(
         self, config: dict[str, Any], blocks: Sequence[int], inner: int
     ) -> dict[str, Any]:
         is_local = map(self.config.is_local, range(len(self.blocks)))
         kinds = ["sliding_attention" if each else "full_attention" for each in is_local]
-        return super().cut_config(config | {"layer_types": kinds}, blocks, inner)
+        return super().pruned_config(config | {"layer_types": kinds}, blocks, inner)
 
-    def open(self, vectors: Tensor, reading: Reading, past: int) -> tuple[Tensor, Frame]:
+    def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
         batch, inputs, _ = vectors.shape
         span = partial(torch.arange, device=vectors.device)
         stop = 1 + max(0, past - SINKS) + inputs
         rows, keys = [vectors], [span(SINKS) * (self.window + 2), span(1, stop)]
         if not past:
             rows.insert(0, self.embeddings.sinks.expand(batch, -1, -1))
-        if reading.query:
-            rows.append(self.embeddings.mask.expand(batch, inputs - reading.skip, -1))
-            keys.append(span(stop - inputs + reading.skip, stop) + 1)
-        frame = layers.causal_frame(vectors, reading, past, lead=0 if past else SINKS)
+        if options.query:
+            rows.append(self.embeddings.mask.expand(batch, inputs - options.skip, -1))
+            keys.append(span(stop - inputs + options.skip, stop) + 1)
+        frame = layers.causal_frame(vectors, options, past, lead=0 if past else SINKS)
         geometry = self._geometry(torch.cat(keys), past, frame.mask)
         return self.embeddings.norm(torch.cat(rows, 1)), replace(frame, geometry=geometry)
 

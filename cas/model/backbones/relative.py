@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from cas.model.backbones import layers
-from cas.model.backbones.interface import Frame, Reading
+from cas.model.backbones.interface import ForwardOptions, Frame
 from cas.model.backbones.layers import Activation, Step, additive, attend, join_heads, split_heads
 from cas.model.backbones.published import Config
 
@@ -63,13 +63,13 @@ class RelativeAttention(nn.Module):
 
 
 def _memory(seen: Tensor, frame: Frame) -> Tensor | None:
-    reading = frame.reading
-    if reading.order is not None:
+    options = frame.options
+    if options.order is not None:
         older, newer = seen.tensor_split([seen.shape[1] - frame.inputs], 1)
-        seen = torch.cat([older, newer[:, reading.order[:-1].argsort()]], 1)
-    if reading.cache:
+        seen = torch.cat([older, newer[:, options.order[:-1].argsort()]], 1)
+    if options.cache:
         return seen
-    return seen[:, -reading.memory :] if reading.memory else None
+    return seen[:, -options.memory :] if options.memory else None
 
 
 def relative_blocks(config: RelativeConfig, activation: Activation, eps: float) -> nn.ModuleList:
@@ -85,26 +85,26 @@ def relative_blocks(config: RelativeConfig, activation: Activation, eps: float) 
 
 
 def relative_frame(
-    config: RelativeConfig, vectors: Tensor, reading: Reading, past: int, reach: int = 0
+    config: RelativeConfig, vectors: Tensor, options: ForwardOptions, past: int, reach: int = 0
 ) -> Frame:
     """Each row sees the memory and the inputs up to its own, or only the last `reach` of those."""
     inputs, device = vectors.shape[1], vectors.device
     steps = torch.arange(-past, inputs + 1, device=device)
-    places = steps if reading.order is None else torch.cat([steps[:past], reading.order])
+    places = steps if options.order is None else torch.cat([steps[:past], options.order])
     row_steps, row_places = steps[past:-1], places[past:-1]
-    if reading.query:
-        row_steps = torch.cat([row_steps, row_steps[reading.skip :]])
-        row_places = torch.cat([row_places, places[past + reading.skip + 1 :]])
+    if options.query:
+        row_steps = torch.cat([row_steps, row_steps[options.skip :]])
+        row_places = torch.cat([row_places, places[past + options.skip + 1 :]])
     ago = row_steps[:, None] - steps[:-1]
     visible = (ago >= 0) & (ago < reach) if reach else ago >= 0
 
     limit = config.clamp_len if config.clamp_len > 0 else past + inputs
-    nearest = 0 if reading.order is None else -min(inputs, limit)
+    nearest = 0 if options.order is None else -min(inputs, limit)
     farthest = min(past + inputs, limit)
     index = (row_places[:, None] - places[:-1]).clamp(nearest, farthest) - nearest
     encodings = _sinusoids(torch.arange(nearest, farthest + 1, device=device), config.d_model)
     mask = additive(visible)
-    return Frame(reading=reading, inputs=inputs, mask=mask, geometry=(encodings, index))
+    return Frame(options=options, inputs=inputs, mask=mask, geometry=(encodings, index))
 
 
 def _sinusoids(distances: Tensor, width: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cas.model.backbones.interface import Backbone, Frame, Reading
+from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.published import Published
 from cas.model.backbones.relative import MAX_WINDOW, RelativeConfig, relative_blocks, relative_frame
 from cas.model.heads import BaseVocabulary, Side, Tail, Vocabulary
@@ -151,14 +151,14 @@ class TransfoXl(Backbone[TransfoXlConfig]):
         widths = [config.d_embed // config.div_val**i for i in range(len(bounds) - 1)]
         return AdaptiveVocabulary(bounds, widths, self.width)
 
-    def first_past(self, vectors: Tensor, reading: Reading) -> Tensor | None:
+    def first_past(self, vectors: Tensor, options: ForwardOptions) -> Tensor | None:
         """The published model starts from a memory of zeros, and attends to it."""
         size = self.width if self.training else 2 * self.config.n_head * self.config.d_head
-        return vectors.new_zeros(vectors.shape[0], reading.memory, size)
+        return vectors.new_zeros(vectors.shape[0], options.memory, size)
 
-    def open(self, vectors: Tensor, reading: Reading, past: int) -> tuple[Tensor, Frame]:
-        reach = reading.memory if self.config.same_length else 0
-        return vectors * self.width**0.5, relative_frame(self.config, vectors, reading, past, reach)
+    def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
+        reach = options.memory if self.config.same_length else 0
+        return vectors * self.width**0.5, relative_frame(self.config, vectors, options, past, reach)
 
     def convert(self, published: Published) -> dict[str, Tensor]:
         published.rename(r"^transformer\.", "")

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from cas.model.backbones.interface import Backbone, Frame, Reading
+from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.layers import Activation
 from cas.model.backbones.published import Published
 from cas.model.backbones.relative import MAX_WINDOW, RelativeConfig, relative_blocks, relative_frame
@@ -45,9 +45,9 @@ class Xlnet(Backbone[XlnetConfig]):
         self.blocks = relative_blocks(config, config.ff_activation, config.layer_norm_eps)
         self.output = nn.Identity()
 
-    def open(self, vectors: Tensor, reading: Reading, past: int) -> tuple[Tensor, Frame]:
-        frame = relative_frame(self.config, vectors, reading, past)
-        if not reading.query:
+    def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
+        frame = relative_frame(self.config, vectors, options, past)
+        if not options.query:
             return vectors, frame
         queries = self.embeddings["mask"].expand(vectors.shape[0], frame.outputs, -1)
         return torch.cat([vectors, queries], 1), frame

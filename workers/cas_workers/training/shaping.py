@@ -19,12 +19,12 @@ from cas.data.tokens import open_tokens
 from cas.errors import InputError
 from cas.exporting.folder import BLEND_FILE, export_bytes
 from cas.files import atomic_folder, link_or_copy
-from cas.model.backbones import outline
+from cas.model.backbones import empty_backbone
 from cas.model.blend.blend import stand_in_blend
 from cas.model.latency import latency_seconds
 from cas.model.model import EARLIER, LanguageModel, Loaded, Tensors
 from cas.model.precision import mimic_precision
-from cas.pretrained.cutting import CutVocabulary, cut, cut_vocabulary, write_cut
+from cas.pretrained.pruning import PrunedVocabulary, prune, prune_vocabulary, write_pruned
 from cas.pretrained.weights import base_traits
 from cas.records.metrics import ServingCost
 from cas.records.studies import Shape
@@ -88,7 +88,7 @@ class Shaper:
         narrowed: dict[str, Any] = {}
         if traits.earlier or not has_pieces:
             narrowed["vocabularies"] = ("whole",)
-        if not outline(self._whole.config).inner:
+        if not empty_backbone(self._whole.config).inner:
             narrowed["feed_forwards"] = (1.0,)
         if self._job.settled.get("target") == "transformers":
             held = tuple(each for each in space.precisions if each != "int8")
@@ -100,13 +100,13 @@ class Shaper:
         return self._train.counts(self._whole.vocabulary_size)
 
     @cached_property
-    def _cut_vocabulary(self) -> CutVocabulary:
+    def _cut_vocabulary(self) -> PrunedVocabulary:
         tokenizer, used = read_tokenizer(self._base.tokenizer_file), np.flatnonzero(self._counts)
-        found = cut_vocabulary(tokenizer, set(used.tolist()), self._whole.conventions)
+        found = prune_vocabulary(tokenizer, set(used.tolist()), self._whole.conventions)
         found.tokenizer.save(str(Path(self._scratch, "tokenizer.json")), pretty=False)
         return found
 
-    def _vocabulary_of(self, shape: Architecture) -> tuple[CutVocabulary | None, Path]:
+    def _vocabulary_of(self, shape: Architecture) -> tuple[PrunedVocabulary | None, Path]:
         """And its tokenizer's file."""
         if shape.vocabulary == "whole":
             return None, self._base.tokenizer_file
@@ -114,7 +114,7 @@ class Shaper:
 
     def _stand_in(self, shape: Architecture) -> Loaded:
         vocabulary, tokenizer_file = self._vocabulary_of(shape)
-        spec, tensors = cut(self._whole, self._weights, shape, None, vocabulary)
+        spec, tensors = prune(self._whole, self._weights, shape, None, vocabulary)
         kept = torch.arange(spec.vocabulary_size)
         if not shape.scores_every_id:
             kept = first_checkpoint(spec, self._train, self._weights).weights["kept"]
@@ -154,7 +154,7 @@ class Shaper:
         else:
             whole = replace(whole, readout=self._traits.readouts[-1])
         shape = _keeping(shortened(whole, len(blocks)), blocks)
-        return LanguageModel(*cut(self._whole, self._weights, shape), {"kept": kept})
+        return LanguageModel(*prune(self._whole, self._weights, shape), {"kept": kept})
 
     @torch.no_grad()
     def _nats_with(self, blocks: Iterable[int]) -> float:
@@ -176,7 +176,10 @@ class Shaper:
         left, gone = list(range(self._traits.depth)), list[int]()
         deadline = clock.now() + self._job.ranking_seconds
         # ModernBERT's first block lacks a norm, so no other can take its place.
-        is_odd = len({len(block.state_dict()) for block in outline(self._whole.config).blocks}) > 1
+        is_odd = (
+            len({len(block.state_dict()) for block in empty_backbone(self._whole.config).blocks})
+            > 1
+        )
         while len(left) > fewest:
             if not gone or clock.now() < deadline:
                 nats = {n: self._nats_with(set(left) - {n}) for n in left if n or not is_odd}
@@ -215,9 +218,9 @@ class Shaper:
         link_or_copy(tokenizer_file, folder / "tokenizer.json")
         if BLEND_FILE in manifest.sizes:
             link_or_copy(self._base.folder / BLEND_FILE, folder / BLEND_FILE)
-        write_cut(
+        write_pruned(
             folder,
-            *cut(self._whole, self._weights, shape, units, vocabulary),
+            *prune(self._whole, self._weights, shape, units, vocabulary),
             revision=manifest.revision,
             pretrained=manifest.pretrained,
             earlier=manifest.earlier and shortened(manifest.earlier, shape.depth),

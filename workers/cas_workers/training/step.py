@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cas.model.backbones.interface import State
 from cas.model.devices import autocast
-from cas.model.heads import Census
+from cas.model.heads import LossShape
 from cas.model.model import LanguageModel
 from cas_workers.training.batches import Batch
 
@@ -22,7 +22,7 @@ _STATE = "state/"
 class Layout(NamedTuple):
     """All that decides a step's work, besides its tensors' shapes."""
 
-    census: Census
+    loss_shape: LossShape
     skip: int = 0
     compiled: bool = False
 
@@ -55,13 +55,13 @@ def make_step(
     elif not real.all():
         host["places"] = torch.from_numpy(np.flatnonzero(real))
         host["targets"] = targets = targets[host["places"]]
-    census = model.softmax.census(targets)
+    loss_shape = model.softmax.loss_shape(targets)
     if static:
-        rows = (max(_LEAST_TAIL_ROWS, 1 << (count - 1).bit_length()) for count in census.tails)
-        census = census._replace(tails=tuple(rows))
+        rows = (max(_LEAST_TAIL_ROWS, 1 << (count - 1).bit_length()) for count in loss_shape.tails)
+        loss_shape = loss_shape._replace(tails=tuple(rows))
     tensors = {name: _sent(tensor, weight.device) for name, tensor in host.items()}
     carried = {_STATE + key: value for key, value in state.items()}
-    return Step(Layout(census, skip, compiled), tensors | carried | {"weight": weight})
+    return Step(Layout(loss_shape, skip, compiled), tensors | carried | {"weight": weight})
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -73,9 +73,9 @@ def add_gradients(model: LanguageModel, precision: torch.dtype, step: Step) -> t
     """Returns the total nats, and the state that the next window starts from."""
     layout, tensors = step
     state = {k.removeprefix(_STATE): v for k, v in tensors.items() if k.startswith(_STATE)}
-    reading = model.reading(order=tensors.get("order"), skip=layout.skip, compiled=layout.compiled)
+    options = model.options(order=tensors.get("order"), skip=layout.skip, compiled=layout.compiled)
     with autocast(model.device, precision):
-        features, state = model(tensors["ids"][:, :-1], state, reading)
+        features, state = model(tensors["ids"][:, :-1], state, options)
         features = features.flatten(0, 1)
         if "places" in tensors:
             features = features.index_select(0, tensors["places"])
@@ -83,7 +83,7 @@ def add_gradients(model: LanguageModel, precision: torch.dtype, step: Step) -> t
             features.detach(),
             tensors["targets"],
             tensors["weight"],
-            layout.census,
+            layout.loss_shape,
             tensors.get("real"),
         )
     if features.requires_grad:

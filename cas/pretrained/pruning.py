@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cas.data.lexicon import Conventions
 from cas.errors import InputError
-from cas.model.backbones import outline
+from cas.model.backbones import empty_backbone
 from cas.model.model import EARLIER, ModelSpec, Tensors
 from cas.model.tensor_files import write_tensors
 from cas.pretrained.base import write_manifest
@@ -23,13 +23,15 @@ _BLOCKS = "backbone.blocks."
 _TABLES = ("vocabulary.input", "vocabulary.output", "vocabulary.bias")
 
 
-class CutVocabulary(NamedTuple):
+class PrunedVocabulary(NamedTuple):
     tokenizer: Tokenizer
     ids: Tensor
     """The base's id for each of its own, ascending."""
 
 
-def cut_vocabulary(tokenizer: Tokenizer, used: set[int], conventions: Conventions) -> CutVocabulary:
+def prune_vocabulary(
+    tokenizer: Tokenizer, used: set[int], conventions: Conventions
+) -> PrunedVocabulary:
     """It spells a text of the `used` pieces as before, and all else that could be spelled."""
     data, pieces = json.loads(tokenizer.to_str()), tokenizer.get_vocab()
     model = data["model"]
@@ -62,28 +64,28 @@ def cut_vocabulary(tokenizer: Tokenizer, used: set[int], conventions: Convention
     for token in data["added_tokens"]:
         token["id"] = renumbered[token["id"]]
     data["post_processor"] = data["padding"] = None  # They hold ids, and CAS uses neither.
-    return CutVocabulary(Tokenizer.from_str(json.dumps(data)), torch.tensor(ids))
+    return PrunedVocabulary(Tokenizer.from_str(json.dumps(data)), torch.tensor(ids))
 
 
-def cut(
+def prune(
     whole: ModelSpec,
     weights: Tensors,
     shape: Architecture,
     units: Mapping[int, Tensor] | None = None,
-    vocabulary: CutVocabulary | None = None,
+    vocabulary: PrunedVocabulary | None = None,
 ) -> tuple[ModelSpec, dict[str, Tensor]]:
     """A model of this `shape`, from one with all the base's blocks. Whole tensors are shared.
 
     `units` ranks each block's feed-forward units, the most useful first. Without it the first are
     kept. `vocabulary` is used if the shape asks for a cut one.
     """
-    backbone, spec = outline(whole.config), replace(whole, architecture=shape)
+    backbone, spec = empty_backbone(whole.config), replace(whole, architecture=shape)
     blocks, inner = shape.keep_blocks or range(len(backbone.blocks)), backbone.inner
     narrow = min(inner, max(8, 8 * round(shape.feed_forward * inner / 8)))
     narrow = inner if shape.feed_forward == 1 else narrow
     if shape.feed_forward < 1 and not inner:
-        raise _uncuttable(shape)
-    spec = replace(spec, config=backbone.cut_config(whole.config, blocks, narrow))
+        raise _unprunable(shape)
+    spec = replace(spec, config=backbone.pruned_config(whole.config, blocks, narrow))
     if shape.vocabulary == "corpus":
         assert vocabulary
         spec = _with_vocabulary(spec, vocabulary.ids.tolist())
@@ -100,12 +102,12 @@ def cut(
         if tensor is not None and tensor.shape != blank.shape:
             tensor = _narrowed(tensor, blank.shape, ranked[:narrow].sort().values, inner)
         if tensor is None or tensor.shape != blank.shape:
-            raise _uncuttable(shape)
+            raise _unprunable(shape)
         tensors[name] = tensor
     return spec, tensors
 
 
-def _uncuttable(shape: Architecture) -> InputError:
+def _unprunable(shape: Architecture) -> InputError:
     return InputError(
         f"The layers of {shape.base} cannot be cut in this way. Leave out --feed-forward or "
         "--keep-blocks, or choose another base."
@@ -156,7 +158,7 @@ def _earlier(
             yield ".".join(moved.get(part, part) for part in name.split(".")), tensor
 
 
-def write_cut(folder: Path, spec: ModelSpec, tensors: Tensors, **facts: Any) -> None:
+def write_pruned(folder: Path, spec: ModelSpec, tensors: Tensors, **facts: Any) -> None:
     """As a pinned base. Its tokenizer and any blend are in `folder` already."""
     named = {name.removeprefix(EARLIER): tensor for name, tensor in tensors.items()}
     write_tensors(folder / "weights-0.safetensors", named)

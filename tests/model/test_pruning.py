@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from tokenizers import SentencePieceUnigramTokenizer
 
 from cas.data.lexicon import Conventions
-from cas.model.backbones import outline
+from cas.model.backbones import empty_backbone
 from cas.model.model import LanguageModel
-from cas.pretrained.cutting import cut, cut_vocabulary
+from cas.pretrained.pruning import prune, prune_vocabulary
 from tests import tiny
 from tests.model.models import assert_close, pin, predictions, spec_for, weights
 
@@ -19,11 +19,13 @@ def test_the_kept_blocks_are_the_bases_own(tiny_base, family):
     base = pin(tiny_base(family))
     whole = spec_for(base)
     model = LanguageModel(
-        *cut(whole, weights(base), replace(whole.architecture, depth=2, keep_blocks=(0, 2)))
+        *prune(whole, weights(base), replace(whole.architecture, depth=2, keep_blocks=(0, 2)))
     )
     for name, tensor in model.backbone.blocks[1].state_dict().items():
         assert torch.equal(tensor, weights(base)[f"backbone.blocks.2.{name}"])
-    assert len(outline(model.spec.config).blocks) == 2 and predictions(model).isfinite().all()
+    assert (
+        len(empty_backbone(model.spec.config).blocks) == 2 and predictions(model).isfinite().all()
+    )
 
 
 @pytest.mark.parametrize("family", sorted(tiny.MAKERS.keys() - {"bloom", "mixtral"}))
@@ -35,7 +37,7 @@ def test_narrowing_is_silencing_the_other_units(tiny_base, family):
     for number in range(whole.architecture.depth):
         units[number] = torch.randperm(inner, generator=torch.Generator().manual_seed(number))
     shape = replace(whole.architecture, feed_forward=0.5)
-    narrow = LanguageModel(*cut(whole, weights(base), shape, units))
+    narrow = LanguageModel(*prune(whole, weights(base), shape, units))
     assert narrow.backbone.inner < inner
     for number, block in enumerate(full.backbone.blocks):
         *_, down = (m for m in block.modules() if getattr(m, "in_features", 0) == inner)
@@ -55,7 +57,7 @@ def unigram():
 def tokenizers(request):
     whole = request.param()._tokenizer
     used = set(whole.encode(" the cat was working", add_special_tokens=False).ids)
-    return whole, cut_vocabulary(whole, used, Conventions(end_id=0, unknown_id=0))
+    return whole, prune_vocabulary(whole, used, Conventions(end_id=0, unknown_id=0))
 
 
 def test_a_cut_vocabulary_spells_its_corpus_as_before(tokenizers):
