@@ -75,7 +75,7 @@ def filter_rows(
     as_json: Figures = False,
 ) -> None:
     """Keep the lines or rows with the lowest perplexity, unchanged and in their order."""
-    from cas.data.reading.source import Reading
+    from cas.data.reading.source import RowOptions
     from cas.data.records import noted
     from cas.inference.filtering import parse_cut
     from cas.records.studies import Hardware
@@ -84,7 +84,7 @@ def filter_rows(
     cut, reads_stdin = parse_cut(keep, threshold), "-" in (file or ["-"])
     if ray_address and reads_stdin:
         raise InputError("A cluster cannot read standard input: name files that every node sees.")
-    reading = Reading(
+    reading = RowOptions(
         field=field, encoding=encoding, header=header, read_as=read_as, skip_bad=skip_bad
     )
     with input_patterns(file, field is not None) as patterns:

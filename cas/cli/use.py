@@ -122,11 +122,11 @@ def score(
     storage: options.Storage = None,
 ) -> None:
     """Print the log-probability of each line or row, as JSON Lines."""
-    from cas.data.reading.source import Reading
+    from cas.data.reading.source import RowOptions
     from cas.data.records import bursts
 
     others = {kind: name for kind, name in (("id", id_field), ("context", context_field)) if name}
-    reading = Reading(
+    reading = RowOptions(
         field=field,
         encoding=encoding,
         header=header,

@@ -21,7 +21,7 @@ from cas.data.reading.finding import find
 from cas.data.reading.formats import check_has_fields, read_rows
 from cas.data.reading.json_rows import line_values
 from cas.data.reading.rows import Row, value_rows
-from cas.data.reading.source import Reading, Source
+from cas.data.reading.source import RowOptions, Source
 from cas.data.reading.transcripts import id_fields, split_id
 from cas.data.text import clean_line, clean_row
 from cas.errors import InputError
@@ -32,19 +32,19 @@ _AHEAD_CHARACTERS = 1 << 20
 _LINE_OVERHEAD = 64
 
 
-def noted(reading: Reading) -> Reading:
-    """`reading` for these commands: it keeps indentation, and logs each distinct note once."""
-    return replace(reading, keep_whitespace=True, note=cache(_log.warning))
+def noted(options: RowOptions) -> RowOptions:
+    """`options` for these commands: it keeps indentation, and logs each distinct note once."""
+    return replace(options, keep_whitespace=True, note=cache(_log.warning))
 
 
-def read_records(path: Path | None, reading: Reading = Reading()) -> Iterator[Row]:
+def read_records(path: Path | None, options: RowOptions = RowOptions()) -> Iterator[Row]:
     """Every line of a text file or row of a table, in order and in flat memory.
 
     Each is cleaned as training text is, but keeps its indentation, and is empty for a blank line or
     a missing field. A pipe holds plain text, or with a field JSON or a table. Its text and JSON
     Lines are handed on as each line arrives.
     """
-    return (_piped if path is None or is_pipe(path) else _stored)(path, noted(reading))
+    return (_piped if path is None or is_pipe(path) else _stored)(path, noted(options))
 
 
 def is_pipe(path: Path) -> bool:
@@ -63,21 +63,21 @@ def rereadable(path: Path | None, has_fields: bool) -> Iterator[Path]:
             yield copy
 
 
-def _stored(path: Path | None, reading: Reading) -> Iterator[Row]:
+def _stored(path: Path | None, options: RowOptions) -> Iterator[Row]:
     notes: list[str] = []
     sources = [each.source for each in find([str(path)], notes)]
-    check_has_fields(sources, reading)
+    check_has_fields(sources, options)
     for note in notes:
-        reading.note(note)
-    yield from (row for source in sources for row in read_rows(source, reading))
+        options.note(note)
+    yield from (row for source in sources for row in read_rows(source, options))
 
 
-def _piped(path: Path | None, reading: Reading) -> Iterator[Row]:
+def _piped(path: Path | None, options: RowOptions) -> Iterator[Row]:
     label = _label(path)
     with _opened(path) as pipe:
-        lines = pipe_lines(pipe, label, reading)
-        if reading.read_as or not (reading.field or reading.others):
-            wanted = id_fields(reading, label, is_kaldi := reading.read_as == "kaldi")
+        lines = pipe_lines(pipe, label, options)
+        if options.read_as or not (options.field or options.others):
+            wanted = id_fields(options, label, is_kaldi := options.read_as == "kaldi")
             for number, line in lines:
                 own, text = split_id(line) if is_kaldi else (None, line)
                 yield Row(clean_line(text), number, others=(own,) * wanted)
@@ -85,13 +85,13 @@ def _piped(path: Path | None, reading: Reading) -> Iterator[Row]:
         number, first = next((each for each in lines if each[1].strip()), (1, ""))
         lines = chain([(number, first)], lines)
         if first.lstrip()[:1] in ("", "{"):
-            rows = value_rows(line_values(lines, label), reading, label, ahead=False)
+            rows = value_rows(line_values(lines, label), options, label, ahead=False)
             yield from (row._replace(text=clean_row(row.text or "", indented=True)) for row in rows)
             return
         # A table's layout is judged from many lines, so it is saved and read as a file.
         chunks = chain([b"\n" * (number - 1)], (line.encode() for _, line in lines))
         with _saved(chunks, label, has_fields=True) as copy:
-            yield from _stored(copy, replace(reading, encoding="utf-8"))
+            yield from _stored(copy, replace(options, encoding="utf-8"))
 
 
 @contextmanager
@@ -126,12 +126,12 @@ def _label(pipe: Path | None) -> str:
     return str(pipe) if pipe else "Standard input"
 
 
-def bursts(path: Path | None, reading: Reading) -> Iterable[Iterator[Row]]:
+def bursts(path: Path | None, options: RowOptions) -> Iterable[Iterator[Row]]:
     """Every record, in runs that can each be read to their end without waiting.
 
     A file that cannot be read is refused here, before any model is loaded.
     """
-    rows = read_records(path, reading)
+    rows = read_records(path, options)
     if path is None or is_pipe(path):
         return ReadAhead(rows).bursts()
     return [chain(list(islice(rows, 1)), rows)]

@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 from cas.data.reading.finding import absolute_pattern, find
 from cas.data.reading.formats import check_has_fields, format_of
 from cas.data.reading.rows import Column, Copying
-from cas.data.reading.source import PACKERS, Reading, Source, stamp
+from cas.data.reading.source import PACKERS, RowOptions, Source, stamp
 from cas.errors import InputError
 from cas.outputs import Output, output_file
 
@@ -31,12 +31,12 @@ class Shard(NamedTuple):
             )
 
 
-def find_shards(patterns: Sequence[str], reading: Reading) -> list[Shard]:
+def find_shards(patterns: Sequence[str], options: RowOptions) -> list[Shard]:
     notes: list[str] = []
     sources = [each.source for each in find(patterns, notes)]
-    check_has_fields(sources, reading)
+    check_has_fields(sources, options)
     for note in notes:
-        reading.note(note)
+        options.note(note)
     folders = [Path(each).absolute() for each in patterns if Path(each).is_dir()]
     paths = [Path(os.path.abspath(each.path)) for each in sources]  # noqa: PTH100  Links stay.
     root = os.path.commonpath([*map(os.path.abspath, folders), *(path.parent for path in paths)])
@@ -53,16 +53,16 @@ def _name(file: Path, member: str | None) -> Path:
     return file.with_suffix("").joinpath(*(part for part in parts if part not in ("", ".", "..")))
 
 
-def check_copyable(shard: Shard, reading: Reading, score_field: str | None) -> None:
+def check_copyable(shard: Shard, options: RowOptions, score_field: str | None) -> None:
     """Read the file through, so that a broken last row does not waste all the scoring."""
     column = Column(score_field, lambda _: None) if score_field else None
     with Path(os.devnull).open("wb") as nowhere:
-        copy_rows(shard.source, reading, Copying(lambda _: bool(column), column), nowhere)
+        copy_rows(shard.source, options, Copying(lambda _: bool(column), column), nowhere)
 
 
-def copy_rows(source: Source, reading: Reading, copying: Copying, out: IO[bytes]) -> None:
+def copy_rows(source: Source, options: RowOptions, copying: Copying, out: IO[bytes]) -> None:
     """Text, CSV, TSV, CoNLL-U and JSON Lines keep their bytes. The rest are written anew."""
-    format_of(source, reading).copy(source, reading, copying, out)
+    format_of(source, options).copy(source, options, copying, out)
 
 
 def outputs_in(folder: Path, shards: Sequence[Shard]) -> list[Output]:

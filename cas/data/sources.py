@@ -15,7 +15,7 @@ from cas.data.reading import finding
 from cas.data.reading.decoding import as_text
 from cas.data.reading.formats import TEXT, check_has_fields, format_of, has_fields, read_rows
 from cas.data.reading.parquet import parquet_rows
-from cas.data.reading.source import Reading, Source, zip_members
+from cas.data.reading.source import RowOptions, Source, zip_members
 from cas.data.reading.transcripts import find_peel
 from cas.data.seen import SeenText
 from cas.data.splitting import split_up
@@ -48,8 +48,8 @@ class DataSpec(ReadOptions):
             raise InputError(f"There is no unit {self.unit!r}. Choose word, character or byte.")
         super().__post_init__()
 
-    def reading(self, note: Callable[[str], None] = lambda _: None) -> Reading:
-        return Reading(**self.as_keywords(), edition=self.edition, note=note)
+    def reading(self, note: Callable[[str], None] = lambda _: None) -> RowOptions:
+        return RowOptions(**self.as_keywords(), edition=self.edition, note=note)
 
     @property
     def is_named(self) -> bool:
@@ -163,11 +163,11 @@ def _open_files(spec: DataSpec, seen: SeenText, *, whole: bool) -> Corpus:
 
 def _read(spec: DataSpec, draft: Draft, sources: Sequence[Source]) -> Iterator[Segment]:
     """The lines of a stream, or whole documents. Refuses files that hold no text at all."""
-    reading = spec.reading(draft.notes.append)
+    options = spec.reading(draft.notes.append)
     read = partial(_lines, exact=spec.unit == "byte") if draft.layout == "stream" else _documents
     has_text = False
     for source in sources:
-        for segment in read(source, reading):
+        for segment in read(source, options):
             has_text = has_text or bool(segment.text.strip())
             yield segment
     if not has_text:
@@ -176,25 +176,25 @@ def _read(spec: DataSpec, draft: Draft, sources: Sequence[Source]) -> Iterator[S
         raise InputError(f"There is no text in {where}.{remedy}")
 
 
-def _lines(source: Source, reading: Reading, *, exact: bool) -> Iterator[Segment]:
-    if format_of(source, reading) is TEXT:
-        file = as_text(source, reading)
+def _lines(source: Source, options: RowOptions, *, exact: bool) -> Iterator[Segment]:
+    if format_of(source, options) is TEXT:
+        file = as_text(source, options)
         if exact or is_published(source):
             return file.segments(exact=exact)
-        if not find_peel(file, reading):
+        if not find_peel(file, options):
             return cleaned(file.segments())
-    return cleaned(Segment(row.text or "") for row in read_rows(source, reading))
+    return cleaned(Segment(row.text or "") for row in read_rows(source, options))
 
 
-def _documents(source: Source, reading: Reading) -> Iterator[Segment]:
+def _documents(source: Source, options: RowOptions) -> Iterator[Segment]:
     empty = first_empty = 0
-    for row in read_rows(source, reading):
+    for row in read_rows(source, options):
         if row.text:
             yield Segment(row.text)
         else:
             empty, first_empty = empty + 1, first_empty or row.line
     if empty and has_fields(source):
-        reading.note(
+        options.note(
             f"{source.name}: rows without text were left out ({empty:,}, "
             f"the first at line {first_empty})."
         )
@@ -234,16 +234,16 @@ def _by_file(sources: Iterable[Source]) -> Iterator[tuple[Split, Segment]]:
         split = next(split for split in SPLITS if split in source.name)
         if source.suffix == ".parquet":
             # The Hub's copy has an empty row for each of WikiText's lines of one space.
-            texts = (row.text or " " for row in parquet_rows(source, Reading(field="text")))
+            texts = (row.text or " " for row in parquet_rows(source, RowOptions(field="text")))
             segments: Iterable[Segment] = (Segment(text.removesuffix("\n")) for text in texts)
         else:
-            segments = as_text(source, Reading()).segments()
+            segments = as_text(source, RowOptions()).segments()
         yield from ((split, segment) for segment in segments)
 
 
 def _by_position(source: Source) -> Iterator[tuple[Split, Segment]]:
     """90%, 5% and 5% of the bytes. A character that straddles a border goes after it."""
-    file = as_text(source, Reading())
+    file = as_text(source, RowOptions())
     with source.open() as stream:
         size_bytes = sum(map(len, iter(lambda: stream.read(1 << 20), b"")))
     held_out = size_bytes // 20

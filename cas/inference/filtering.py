@@ -17,7 +17,7 @@ from cas.caches import reserve
 from cas.data.lexicon import UNKNOWN_WORD
 from cas.data.reading.formats import read_rows
 from cas.data.reading.rows import Column, Copying
-from cas.data.reading.source import Reading, Source
+from cas.data.reading.source import RowOptions, Source
 from cas.data.shards import Shard
 from cas.data.text import UNSPACED
 from cas.errors import InputError
@@ -133,7 +133,7 @@ class Ranker:
             return _BAD if text is None else _BLANK
         return _DEGENERATE if not self.keep_degenerate and is_degenerate(text) else None
 
-    def score_files(self, shards: Sequence[Shard], reading: Reading) -> list[Path]:
+    def score_files(self, shards: Sequence[Shard], reading: RowOptions) -> list[Path]:
         """Where their scores wait until the whole run is done. Any change gives another name."""
         models = [_fingerprint(each) for each in (self.model, self.against) if each]
         run = short_hash(models, self.by, self.keep_degenerate, {**asdict(reading), "note": None})
@@ -143,7 +143,7 @@ class Ranker:
         return reserve("scores", [f"{key}.npy" for key in keys])
 
     def shard_scores(
-        self, source: Source, reading: Reading, file: Path, observer: Observer
+        self, source: Source, reading: RowOptions, file: Path, observer: Observer
     ) -> tuple[Scores, bool]:
         """And whether its `file` had them."""
         try:
@@ -169,7 +169,7 @@ class RemoteRanker:
     openers: Sequence[Callable[[str], Loaded]]
     precision: Precision | None
     device: str
-    reading: Reading
+    reading: RowOptions
     by: By
     keep_degenerate: bool
 

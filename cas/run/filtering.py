@@ -12,7 +12,7 @@ import numpy as np
 
 from cas.data.reading.formats import read_rows
 from cas.data.reading.rows import listed
-from cas.data.reading.source import Reading
+from cas.data.reading.source import RowOptions
 from cas.data.records import is_pipe
 from cas.data.shards import (
     Shard,
@@ -52,7 +52,7 @@ Sinks = dict[bool, Sequence[Sink]]
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FilterJob:
     patterns: Sequence[str]
-    reading: Reading
+    reading: RowOptions
     models: Sequence[str]
     """The one that ranks, and any that it is set against."""
     cut: Cut
@@ -126,7 +126,7 @@ def _open_rankers(job: FilterJob, first: Shard) -> tuple[Ranker, RemoteRanker]:
         texts = (row.text or "" for row in read_rows(first.source, job.reading))
         round_on(model, job.precision, texts)
     against = models[1] if models[1:] else None
-    quiet = replace(job.reading, note=Reading().note)
+    quiet = replace(job.reading, note=RowOptions().note)
     return (
         Ranker(model=models[0], against=against, by=job.by, keep_degenerate=job.keep_degenerate),
         RemoteRanker(

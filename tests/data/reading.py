@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cas.data.reading.rows import Copying
-from cas.data.reading.source import Reading
+from cas.data.reading.source import RowOptions
 from cas.data.records import one_source, read_records
 from cas.data.shards import copy_rows
 from cas.data.sources import DataSpec, open_corpus, open_whole
@@ -74,7 +74,7 @@ def whole(*paths, **options):
 
 
 def texts_of(path, field=None, encoding=None, **more):
-    rows = read_records(path, Reading(field=field, encoding=encoding, **more))
+    rows = read_records(path, RowOptions(field=field, encoding=encoding, **more))
     return (row.text for row in rows)
 
 
@@ -83,14 +83,14 @@ def record_texts(*given, **more):
 
 
 def json_values(path):
-    return [value for _, value in located_lists(path, Options(reading=Reading()))]
+    return [value for _, value in located_lists(path, Options(reading=RowOptions()))]
 
 
 def copied(path, keep, field=None, encoding=None, column=None, **more):
     out = io.BytesIO()
     copy_rows(
         one_source(path),
-        Reading(field=field, encoding=encoding, **more),
+        RowOptions(field=field, encoding=encoding, **more),
         Copying(keep, column),
         out,
     )

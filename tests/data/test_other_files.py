@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from cas.data.reading.rows import Column
-from cas.data.reading.source import Reading
+from cas.data.reading.source import RowOptions
 from cas.data.records import read_records
 from cas.errors import InputError
 from tests.data.reading import (
@@ -105,7 +105,7 @@ def test_a_column_is_added_and_none_is_replaced(tmp_path, name):
     written = copied(path, lambda n: n != 1, column=Column("my, score", lambda n: n + 0.5))
     rows = read_records(
         saved(tmp_path / "again" / name.removesuffix(".zst"), written),
-        Reading(others=("my, score",)),
+        RowOptions(others=("my, score",)),
     )
     assert [(row.text, float(row.others[0])) for row in rows] == [
         (TEXTS[n], n + 0.5) for n in (0, 2, 3)
@@ -166,7 +166,7 @@ def test_the_items_of_a_list_can_be_rows_and_a_note_says_how(tmp_path, caplog):
     path = saved(tmp_path / "a.json", json.dumps({"version": "1", "data": data}))
     assert len(record_texts(path, "parts.context")) == 2 and "'parts[].context'" in caplog.text
     assert record_texts(path, "data[].parts[].context") == TEXTS
-    rows = read_records(path, Reading(field="parts[].context", others=("title",)))
+    rows = read_records(path, RowOptions(field="parts[].context", others=("title",)))
     assert [row.others[0] for row in rows] == list("aaab")
 
 
@@ -175,7 +175,7 @@ def test_the_items_of_a_list_can_be_rows_and_a_note_says_how(tmp_path, caplog):
     [("a.jsonl", '{"text": "a b\n{"text": "c d"}\n7\n'), ("a.csv", "n,text\n1,a,b\n2,c d\n3\n")],
 )
 def test_broken_rows_are_marked_only_if_asked(tmp_path, name, content):
-    rows = read_records(path := saved(tmp_path / name, content), Reading(skip_bad=True))
+    rows = read_records(path := saved(tmp_path / name, content), RowOptions(skip_bad=True))
     assert [(row.text, row.is_bad) for row in rows] == [("", True), ("c d", False), ("", True)]
     with pytest.raises(InputError, match="line"):
         record_texts(path)

@@ -6,7 +6,7 @@ import pytest
 
 from cas.data.reading.finding import find, own_splits
 from cas.data.reading.formats import read_rows
-from cas.data.reading.source import Reading, Source
+from cas.data.reading.source import RowOptions, Source
 from cas.errors import InputError
 from tests.data.reading import arrow, as_lines, copied, parquet, record_texts, saved
 
@@ -65,7 +65,7 @@ CASES = {
 
 
 def texts(path, edition):
-    reading = Reading(edition=edition, keep_whitespace=True)
+    reading = RowOptions(edition=edition, keep_whitespace=True)
     return [row.text for row in read_rows(Source(path), reading)]
 
 

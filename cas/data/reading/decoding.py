@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain, count
 from typing import IO, Any
 
-from cas.data.reading.source import RECORD_CHARACTERS, Reading, Source, check_record, stream_of
+from cas.data.reading.source import RECORD_CHARACTERS, RowOptions, Source, check_record, stream_of
 from cas.data.text import Segment, read_segments
 from cas.errors import InputError
 
@@ -58,19 +58,19 @@ class TextFile:
             yield from read_segments(text, close_last=not exact)
 
 
-def as_text(source: Source, reading: Reading) -> TextFile:
+def as_text(source: Source, options: RowOptions) -> TextFile:
     """Decode `source` once through, so that a bad byte is refused before any work is done."""
     file = TextFile(source, "utf-8", "")
     with source.open() as stream:
-        for index, (codec, text) in enumerate(_decoded(stream, source.label, source.name, reading)):
+        for index, (codec, text) in enumerate(_decoded(stream, source.label, source.name, options)):
             bom = "\ufeff" if index == 0 and text.startswith("\ufeff") else file.bom
             file = TextFile(source, codec, bom)
     return file
 
 
-def pipe_lines(pipe: IO[bytes], label: str, reading: Reading) -> Lines:
+def pipe_lines(pipe: IO[bytes], label: str, options: RowOptions) -> Lines:
     """Hands on each line as it arrives, and leaves the pipe open."""
-    chunks = (text.encode(errors="replace") for _, text in _decoded(pipe, label, label, reading))
+    chunks = (text.encode(errors="replace") for _, text in _decoded(pipe, label, label, options))
     return _numbered(io.TextIOWrapper(stream_of(chunks), "utf-8-sig", newline=""), label)
 
 
@@ -82,22 +82,22 @@ def _numbered(text: IO[str], label: str) -> Lines:
         yield number, line
 
 
-def _decoded(stream: Any, label: str, name: str, reading: Reading) -> Iterator[tuple[str, str]]:
+def _decoded(stream: Any, label: str, name: str, options: RowOptions) -> Iterator[tuple[str, str]]:
     """What has arrived so far, and its codec, which is chosen where plain ASCII ends."""
     chunk, line = stream.read1(_CHUNK_BYTES), 1
     for magic, kind in _NOT_TEXT.items():
         if re.match(magic, chunk):
             raise InputError(f"{label} is {kind}.")
-    while chunk and not reading.encoding and _is_plain_ascii(chunk):
+    while chunk and not options.encoding and _is_plain_ascii(chunk):
         yield "utf-8", chunk.decode()
         chunk, line = stream.read1(_CHUNK_BYTES), line + chunk.count(b"\n")
     if not chunk:
         return
     if chunk[-1] > 127:  # The chunk may end inside a character.
         chunk += stream.readline(_CHUNK_BYTES)
-    codec = _codec_keeping_bom(reading.encoding or detect(chunk), chunk)
-    if codec != "utf-8" and not reading.encoding:
-        reading.note(f"{name} was read as {codec}. If that is wrong, give --encoding.")
+    codec = _codec_keeping_bom(options.encoding or detect(chunk), chunk)
+    if codec != "utf-8" and not options.encoding:
+        options.note(f"{name} was read as {codec}. If that is wrong, give --encoding.")
     decoder = codecs.getincrementaldecoder(codec)()
     try:
         for each in chain([chunk], iter(lambda: stream.read1(_CHUNK_BYTES), b""), [b""]):

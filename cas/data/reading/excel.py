@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from cas.data.reading.decoding import TextFile
 from cas.data.reading.rows import Copying, Row
-from cas.data.reading.source import Reading, Source, library, zip_members
+from cas.data.reading.source import RowOptions, Source, library, zip_members
 from cas.data.reading.tables import table_rows
 from cas.errors import InputError
 
@@ -40,7 +40,7 @@ def _sheets(source: Source) -> dict[str, list[tuple[Any, ...]]]:
 
 
 def _rows(
-    source: Source, title: str, cells: list[tuple[Any, ...]], reading: Reading
+    source: Source, title: str, cells: list[tuple[Any, ...]], options: RowOptions
 ) -> Iterator[Row]:
     """One for each row of `cells`, by way of the reader of tables. `line` counts those rows."""
     width, label = max(map(len, cells), default=0), f"{source.label}, sheet {title!r}"
@@ -52,7 +52,7 @@ def _rows(
                 texts = ["" if cell is None else str(cell).replace("\r", "") for cell in row]
                 writer.writerow(texts + [""] * (width - len(row)))
                 starts[line], line = number, line + 1 + sum(text.count("\n") for text in texts)
-        own = replace(reading, note=lambda text: reading.note(text.replace(path.name, source.name)))
+        own = replace(options, note=lambda text: options.note(text.replace(path.name, source.name)))
         try:
             for found in table_rows(TextFile(Source(path), "utf-8", ""), own, ","):
                 yield found._replace(line=starts.get(found.line, 0))
@@ -60,22 +60,22 @@ def _rows(
             raise InputError(str(error).replace(str(path), label)) from None
 
 
-def excel_rows(source: Source, reading: Reading) -> Iterator[Row]:
+def excel_rows(source: Source, options: RowOptions) -> Iterator[Row]:
     sheets = {title: cells for title, cells in _sheets(source).items() if any(map(any, cells))}
     if len(sheets) > 1:
-        reading.note(f"{source.name}: all of its {len(sheets)} sheets were read.")
+        options.note(f"{source.name}: all of its {len(sheets)} sheets were read.")
     for title, cells in sheets.items():
-        yield from _rows(source, title, cells, reading)
+        yield from _rows(source, title, cells, options)
 
 
-def copy_excel(source: Source, reading: Reading, copying: Copying, out: IO[bytes]) -> None:
+def copy_excel(source: Source, options: RowOptions, copying: Copying, out: IO[bytes]) -> None:
     """Values alone are kept, and none becomes a formula."""
     openpyxl, seen, column = library("openpyxl", source), 0, copying.column
     book = openpyxl.Workbook()
     book.remove(book.active)
     for title, cells in _sheets(source).items():
         sheet, width = book.create_sheet(title), max(map(len, cells), default=0)
-        for row in _rows(source, title, cells, reading) if any(map(any, cells)) else ():
+        for row in _rows(source, title, cells, options) if any(map(any, cells)) else ():
             added: Any = None
             if row.text is None and not row.others:
                 continue

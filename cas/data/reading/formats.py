@@ -10,7 +10,7 @@ from cas.data.reading.excel import copy_excel, excel_rows
 from cas.data.reading.json_rows import copy_document, extended_line, is_json_lines, json_rows
 from cas.data.reading.parquet import ARROW_SUFFIXES, copy_parquet, parquet_rows
 from cas.data.reading.rows import EACH, Copying, Row, take_sample
-from cas.data.reading.source import Reading, Source
+from cas.data.reading.source import RowOptions, Source
 from cas.data.reading.subtitles import copy_subtitles, subtitle_rows
 from cas.data.reading.tables import extended_row, table_rows
 from cas.data.reading.transcripts import are_wrapped, conllu_rows, line_rows, unwrap
@@ -19,8 +19,8 @@ from cas.errors import InputError
 
 
 class Format(NamedTuple):
-    rows: Callable[[Source, Reading], Iterator[Row]]
-    copy: Callable[[Source, Reading, Copying, IO[bytes]], None]
+    rows: Callable[[Source, RowOptions], Iterator[Row]]
+    copy: Callable[[Source, RowOptions, Copying, IO[bytes]], None]
     """Writes the kept records in the format that they came in."""
     has_fields: bool = True
     """If not, its rows follow on from each other, as the lines of a text do."""
@@ -45,16 +45,16 @@ def _with_comment(row: Row, index: int, copying: Copying) -> str:
 
 
 def _of_lines(
-    parse: Callable[[TextFile, Reading], Iterator[Row]],
+    parse: Callable[[TextFile, RowOptions], Iterator[Row]],
     extended: Callable[[Row, int, Copying], str] = _with_cell,
     has_fields: bool = True,
 ) -> Format:
     """A format whose rows are runs of lines, which are copied as they were read."""
 
-    def copy(source: Source, reading: Reading, copying: Copying, out: IO[bytes]) -> None:
-        file, seen = as_text(source, reading), 0
+    def copy(source: Source, options: RowOptions, copying: Copying, out: IO[bytes]) -> None:
+        file, seen = as_text(source, options), 0
         out.write(file.bom.encode(file.codec))
-        for row in parse(file, reading):
+        for row in parse(file, options):
             # All that stands above the first record stays.
             if seen == 0 if row.text is None else copying.keep(seen):
                 raw = extended(row, seen, copying) if copying.column else row.raw
@@ -62,17 +62,17 @@ def _of_lines(
             seen += row.text is not None
 
     return Format(
-        lambda source, reading: parse(as_text(source, reading), reading), copy, has_fields
+        lambda source, options: parse(as_text(source, options), options), copy, has_fields
     )
 
 
-def _copy_json(source: Source, reading: Reading, copying: Copying, out: IO[bytes]) -> None:
-    if EACH in (reading.field or ""):
+def _copy_json(source: Source, options: RowOptions, copying: Copying, out: IO[bytes]) -> None:
+    if EACH in (options.field or ""):
         raise InputError(f"The items of a list cannot be kept apart: leave {EACH} out of --field.")
-    if is_json_lines(file := as_text(source, reading)):
-        _JSON_LINES.copy(source, reading, copying, out)
+    if is_json_lines(file := as_text(source, options)):
+        _JSON_LINES.copy(source, options, copying, out)
     else:
-        copy_document(file, reading.field, copying, out)
+        copy_document(file, options.field, copying, out)
 
 
 TEXT = _of_lines(line_rows, has_fields=False)
@@ -88,38 +88,38 @@ FORMATS = {
 }
 
 
-def format_of(source: Source, reading: Reading = Reading()) -> Format:
+def format_of(source: Source, options: RowOptions = RowOptions()) -> Format:
     """An unknown suffix means plain text."""
-    return TEXT if reading.read_as else FORMATS.get(source.suffix, TEXT)
+    return TEXT if options.read_as else FORMATS.get(source.suffix, TEXT)
 
 
-def has_fields(source: Source, reading: Reading = Reading()) -> bool:
-    return format_of(source, reading).has_fields
+def has_fields(source: Source, options: RowOptions = RowOptions()) -> bool:
+    return format_of(source, options).has_fields
 
 
-def check_has_fields(sources: Sequence[Source], reading: Reading) -> None:
+def check_has_fields(sources: Sequence[Source], options: RowOptions) -> None:
     """Refuse a field that no file could have, since whole lines would be read in its place."""
-    if reading.field is not None and not any(has_fields(each, reading) for each in sources):
+    if options.field is not None and not any(has_fields(each, options) for each in sources):
         raise InputError(
-            f"{sources[0].label} is read as plain text, which has no field {reading.field!r}. "
+            f"{sources[0].label} is read as plain text, which has no field {options.field!r}. "
             "Leave out --field, or end the file's name in .csv, .tsv, .json, .jsonl or .parquet."
         )
 
 
-def read_rows(source: Source, reading: Reading) -> Iterator[Row]:
+def read_rows(source: Source, options: RowOptions) -> Iterator[Row]:
     """Every record, with its text cleaned."""
-    kind = format_of(source, reading)
-    clean = partial(clean_row, indented=reading.keep_whitespace) if kind.has_fields else clean_line
-    rows: Iterator[Row] = (row for row in kind.rows(source, reading) if row.text is not None)
-    if kind.has_fields and reading.edition > 1:
-        rows = _unwrapped(rows, source, reading)
+    kind = format_of(source, options)
+    clean = partial(clean_row, indented=options.keep_whitespace) if kind.has_fields else clean_line
+    rows: Iterator[Row] = (row for row in kind.rows(source, options) if row.text is not None)
+    if kind.has_fields and options.edition > 1:
+        rows = _unwrapped(rows, source, options)
     for row in rows:
         yield row._replace(text=clean(row.text or ""))
 
 
-def _unwrapped(rows: Iterator[Row], source: Source, reading: Reading) -> Iterator[Row]:
+def _unwrapped(rows: Iterator[Row], source: Source, options: RowOptions) -> Iterator[Row]:
     sample = take_sample(rows, lambda row: len(row.text or ""))
     if is_wrapped := are_wrapped([row.text for row in sample if row.text]):
-        reading.note(f"{source.name} was read without the start and end tokens around each row.")
+        options.note(f"{source.name} was read without the start and end tokens around each row.")
     for row in chain(sample, rows):
         yield row._replace(text=unwrap(row.text or "")) if is_wrapped else row

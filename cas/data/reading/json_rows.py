@@ -20,7 +20,7 @@ from cas.data.reading.rows import (
     plain_name,
     value_rows,
 )
-from cas.data.reading.source import RECORD_CHARACTERS, Reading, check_record
+from cas.data.reading.source import RECORD_CHARACTERS, RowOptions, check_record
 from cas.errors import InputError
 
 DEPTH = 100
@@ -40,17 +40,17 @@ class _Table(NamedTuple):
     """That the rows are under."""
 
 
-def json_rows(file: TextFile, reading: Reading) -> Iterator[Row]:
+def json_rows(file: TextFile, options: RowOptions) -> Iterator[Row]:
     """Every line's value, or every item of the file's array, with the text of its chosen field."""
     label = file.source.label
     if is_json_lines(file):
-        return value_rows(line_values(file.lines(), label, reading.skip_bad), reading, label)
-    if not (table := _table(file, reading.field)):
-        return value_rows(streamed(file), reading, label)
-    if table.key and reading.field:
-        within = re.sub(rf"^{re.escape(table.key)}(\[\])?\.", "", reading.field)
-        reading = replace(reading, field=within)
-    return value_rows(((n, row, "") for n, row in enumerate(table.rows, 1)), reading, label)
+        return value_rows(line_values(file.lines(), label, options.skip_bad), options, label)
+    if not (table := _table(file, options.field)):
+        return value_rows(streamed(file), options, label)
+    if table.key and options.field:
+        within = re.sub(rf"^{re.escape(table.key)}(\[\])?\.", "", options.field)
+        options = replace(options, field=within)
+    return value_rows(((n, row, "") for n, row in enumerate(table.rows, 1)), options, label)
 
 
 def copy_document(file: TextFile, field: str | None, copying: Copying, out: IO[bytes]) -> None:

@@ -17,7 +17,7 @@ from cas.data.reading.rows import (
     text_at,
     value_rows,
 )
-from cas.data.reading.source import Reading, Source, check_record, check_unpacked
+from cas.data.reading.source import RowOptions, Source, check_record, check_unpacked
 from cas.errors import InputError
 
 ARROW_SUFFIXES = (".arrow", ".feather")
@@ -32,12 +32,12 @@ class _Table(NamedTuple):
     """Opens a file of the same format, with this schema."""
 
 
-def parquet_rows(source: Source, reading: Reading) -> Iterator[Row]:
+def parquet_rows(source: Source, options: RowOptions) -> Iterator[Row]:
     """Every row, with the text of its chosen column. Only that column is read through."""
     with _opened(source) as file:
-        if reading.others or EACH in (reading.field or ""):
+        if options.others or EACH in (options.field or ""):
             values = ((n, row, "") for n, row in enumerate(_values(file, None, source), 1))
-            yield from value_rows(values, reading, source.label)
+            yield from value_rows(values, options, source.label)
             return
         columns = [column.name for column in file.schema if _holds_text(column.type)]
         if not columns:
@@ -45,7 +45,7 @@ def parquet_rows(source: Source, reading: Reading) -> Iterator[Row]:
         sample = take_sample(_rows(file, columns, source), lambda row: sum(map(len, row.values())))
         if not sample:
             return
-        paths = choose_paths(sample, reading, source.label)
+        paths = choose_paths(sample, options, source.label)
         columns = [c for c in columns if any(f"{path}.".startswith(f"{c}.") for path in paths)]
         for number, fields in enumerate(_rows(file, columns, source), 1):
             text = text_at(fields, paths, source.label, number)
@@ -53,7 +53,7 @@ def parquet_rows(source: Source, reading: Reading) -> Iterator[Row]:
             yield Row(text, number)
 
 
-def copy_parquet(source: Source, _: Reading, copying: Copying, out: IO[bytes]) -> None:
+def copy_parquet(source: Source, _: RowOptions, copying: Copying, out: IO[bytes]) -> None:
     """Write the kept rows, with all their columns."""
     import pyarrow as pa
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
-from cas.data.reading.source import Reading
+from cas.data.reading.source import RowOptions
 from cas.data.text import UNSPACED
 from cas.errors import FieldError, InputError
 
@@ -46,7 +46,7 @@ class Row(NamedTuple):
     raw: str = ""
     """The row as the file has it, line ending included."""
     others: tuple[Any, ...] = ()
-    """The values of `Reading.others`."""
+    """The values of `RowOptions.others`."""
     is_bad: bool = False
     """A broken row that is being skipped. It has no text."""
     joint: str = ""
@@ -138,30 +138,32 @@ def _mean_words(values: Sequence[str]) -> float:
     return words / max(len(starts), 1)
 
 
-def value_rows(values: Values, reading: Reading, label: str, ahead: bool = True) -> Iterator[Row]:
+def value_rows(
+    values: Values, options: RowOptions, label: str, ahead: bool = True
+) -> Iterator[Row]:
     """The first rows choose the field, or the very first if there is no reading `ahead`."""
-    if reading.field and EACH in reading.field:
-        *lists, _ = (part.strip(".") for part in reading.field.split(EACH))
+    if options.field and EACH in options.field:
+        *lists, _ = (part.strip(".") for part in options.field.split(EACH))
         values = ((line, row, "") for line, value, _ in values for row in _each(value, lists))
-        reading = replace(reading, field=reading.field.replace(EACH, ""))
+        options = replace(options, field=options.field.replace(EACH, ""))
     flat = (
         (line, value, {} if value is BROKEN else flatten(value), raw) for line, value, raw in values
     )
     first = flat if ahead else islice(flat, 1)
     sample = take_sample(first, lambda row: sum(map(len, row[2].values())))
     whole = [(value, fields) for _, value, fields, _ in sample if value is not BROKEN]
-    if reading.skip_bad and any(isinstance(value, dict) for value, _ in whole):
+    if options.skip_bad and any(isinstance(value, dict) for value, _ in whole):
         whole = [(value, fields) for value, fields in whole if isinstance(value, dict)]
-    paths = choose_paths((fields for _, fields in whole), reading, label) if whole else [""]
+    paths = choose_paths((fields for _, fields in whole), options, label) if whole else [""]
     names = {name: () for _, fields in whole for name in fields}
-    others = [choose_field(names, name, label) for name in reading.others] if whole else []
+    others = [choose_field(names, name, label) for name in options.others] if whole else []
     if whole and paths[0] not in _TURNS and (split := _joined_at(whole[0][0], paths[0])):
-        reading.note(f"Each list's texts were joined. For a row each, give --field '{split}'.")
+        options.note(f"Each list's texts were joined. For a row each, give --field '{split}'.")
     for line, value, fields, raw in chain(sample, flat):
         try:
             text = None if value is BROKEN else text_at(fields, paths, label, line)
         except InputError:
-            if not reading.skip_bad:
+            if not options.skip_bad:
                 raise
             text = None
         found = tuple(_value_at(value, fields, name) for name in others)
@@ -221,7 +223,7 @@ def _collect(value: object, path: str, found: dict[str, list[str]]) -> None:
         found.setdefault(path, []).append("" if value is None else str(value))
 
 
-def choose_paths(sample: Iterable[Fields], reading: Reading, label: str) -> list[str]:
+def choose_paths(sample: Iterable[Fields], options: RowOptions, label: str) -> list[str]:
     """The text's path in flattened rows, then that of a chat's answer if it is stored apart.
 
     The path of a bare string is empty.
@@ -231,11 +233,11 @@ def choose_paths(sample: Iterable[Fields], reading: Reading, label: str) -> list
         columns.setdefault(name, []).append(text)
     if list(columns) == [""]:
         return [""]
-    paths = [choose_field(columns, reading.field, label)]
-    if reading.field is None:
-        if paths[0] in _TURNS and reading.edition > 1:
+    paths = [choose_field(columns, options.field, label)]
+    if options.field is None:
+        if paths[0] in _TURNS and options.edition > 1:
             paths += [name for name in _ANSWERS if _mean_words(columns.get(name, ())) >= 1.5][:1]
-        reading.note(f"The text was taken from the field {', then '.join(map(repr, paths))}.")
+        options.note(f"The text was taken from the field {', then '.join(map(repr, paths))}.")
     return paths
 
 

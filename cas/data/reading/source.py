@@ -57,7 +57,7 @@ _CORRUPTION_ERRORS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading(ReadOptions):
+class RowOptions(ReadOptions):
     """The user's options, with what the caller of a reader wants besides."""
 
     others: tuple[str, ...] = ()

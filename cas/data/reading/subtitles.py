@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from cas.data.reading.decoding import as_text
 from cas.data.reading.rows import Copying, Row
-from cas.data.reading.source import RECORD_CHARACTERS, Reading, Source, check_record, library
+from cas.data.reading.source import RECORD_CHARACTERS, RowOptions, Source, check_record, library
 from cas.data.reading.transcripts import AS_TEXT, id_fields
 from cas.data.text import clean_row, unescape
 from cas.errors import InputError
@@ -17,31 +17,31 @@ _PADDED_CUE = re.compile(r"(-->.*\n)[ \t]+\n")  # YouTube opens a cue with a lin
 _DIRECTION_MARKS = re.compile("[\u200e\u200f]")
 
 
-def subtitle_rows(source: Source, reading: Reading) -> Iterator[Row]:
+def subtitle_rows(source: Source, options: RowOptions) -> Iterator[Row]:
     """A cue's number serves as its line number and its id."""
-    wanted = id_fields(reading, source.label, has_id=True)
-    reading.note(f"{source.name} was read as subtitles, without times or styles. {AS_TEXT}")
-    for number, cue in enumerate(_cues(source, reading), 1):
+    wanted = id_fields(options, source.label, has_id=True)
+    options.note(f"{source.name} was read as subtitles, without times or styles. {AS_TEXT}")
+    for number, cue in enumerate(_cues(source, options), 1):
         text = cue.plaintext
-        if reading.edition > 1:
+        if options.edition > 1:
             text = _DIRECTION_MARKS.sub("", unescape(text))
         yield Row(" ".join(text.split()), number, "", (number,) * wanted)
 
 
-def copy_subtitles(source: Source, reading: Reading, copying: Copying, out: IO[bytes]) -> None:
+def copy_subtitles(source: Source, options: RowOptions, copying: Copying, out: IO[bytes]) -> None:
     if copying.column:
         raise InputError(f"{source.label} holds subtitles, which have no place for --score-field.")
-    cues = _cues(source, reading)
+    cues = _cues(source, options)
     cues.events = [cue for index, cue in enumerate(cues) if copying.keep(index)]
     out.write(cues.to_string(source.suffix[1:]).encode())
 
 
-def _cues(source: Source, reading: Reading) -> Any:
+def _cues(source: Source, options: RowOptions) -> Any:
     pysubs2 = library("pysubs2", source)
-    with as_text(source, reading).open(newline=None) as file:
+    with as_text(source, options).open(newline=None) as file:
         text = file.read(RECORD_CHARACTERS + 1)
     check_record(len(text), source.label, 1, "Split the file.")
-    if reading.edition > 1:
+    if options.edition > 1:
         text = _PADDED_CUE.sub(r"\1", _WORD_TIME.sub("", text))
     if source.suffix == ".vtt":  # pysubs2 would take cue names and comments for text.
         blocks = (re.search(r"(?m)^.*-->(?s:.*)", block) for block in re.split(r"\n\s*\n", text))
@@ -56,8 +56,8 @@ def _cues(source: Source, reading: Reading) -> Any:
             "--read-as text."
         )
     cues.events = [cue for cue in cues if cue.is_text]
-    if reading.edition > 1 and (unrolled := _unrolled(cues.events)):
-        reading.note(f"{source.name} has roll-up captions. Each line was read once.")
+    if options.edition > 1 and (unrolled := _unrolled(cues.events)):
+        options.note(f"{source.name} has roll-up captions. Each line was read once.")
         cues.events = unrolled
     return cues
 

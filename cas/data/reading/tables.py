@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cas.data.reading.decoding import TextFile
 from cas.data.reading.rows import USUAL_FIELD, Row, choose_field, plain_name, take_sample
-from cas.data.reading.source import RECORD_CHARACTERS, Reading, check_record
+from cas.data.reading.source import RECORD_CHARACTERS, RowOptions, check_record
 from cas.errors import InputError
 
 ROW_LINES = 500_000
@@ -39,18 +39,18 @@ class _Cells(NamedTuple):
     raw: str = ""
 
 
-def table_rows(file: TextFile, reading: Reading, separator: str = "") -> Iterator[Row]:
+def table_rows(file: TextFile, options: RowOptions, separator: str = "") -> Iterator[Row]:
     """Every row of a table, with the text of its chosen column. The `separator` may be known."""
     label, name = file.source.label, file.source.name
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
     start = take_sample((line for _, line in file.lines()), len)
-    layout = _find_layout(start, reading, separator)
+    layout = _find_layout(start, options, separator)
     yield Row(None, 1, "".join(start[: layout.title_lines]))
     joint = layout.separator.replace(_ONE_COLUMN, "\t" if file.source.suffix != ".csv" else ",")
-    may_be_bare = layout.separator in ("\t|" if reading.edition > 1 else "\t")
+    may_be_bare = layout.separator in ("\t|" if options.edition > 1 else "\t")
     quoted = not may_be_bare or _is_quoted(file, layout)
     if not quoted:
-        reading.note(f"{name}: quotes were read as ordinary characters.")
+        options.note(f"{name}: quotes were read as ordinary characters.")
     rows = _parse(file, layout, quoted=quoted)
     header = list(islice(rows, 1 if layout.header else 0))
     for row in header:
@@ -60,26 +60,26 @@ def table_rows(file: TextFile, reading: Reading, separator: str = "") -> Iterato
         return
     names = _column_names(layout, sample)
     # Text with unquoted separators would make the wrong column look obvious.
-    for row in () if reading.skip_bad else sample:
+    for row in () if options.skip_bad else sample:
         _check_width(row, layout, len(names), label)
-    column = _choose_column(names, sample, reading.field, label)
-    others = [_choose_column(names, sample, each, label) for each in reading.others]
-    _note_layout(name, layout, names[column], reading)
+    column = _choose_column(names, sample, options.field, label)
+    others = [_choose_column(names, sample, each, label) for each in options.others]
+    _note_layout(name, layout, names[column], options)
     # A space after the separator in every row, as in `id, text`, is not indentation.
     rests = (row.raw.partition(layout.separator)[2] for row in header + sample if any(row.values))
     is_padded = column > 0 and all(rest.startswith(" ") for rest in rests)
-    keeps_indentation = reading.keep_whitespace and reading.edition > 1 and not is_padded
+    keeps_indentation = options.keep_whitespace and options.edition > 1 and not is_padded
     # In a table of one column, a row that equals the header is as likely to be a word of the text.
-    is_one_column = len(names) == 1 and reading.edition > 1
+    is_one_column = len(names) == 1 and options.edition > 1
     body = layout._replace(header=None) if is_one_column else layout
     for row in chain(sample, rows):
         try:
             _check_width(row, layout, len(names), label)
-            if reading.edition > 1:
+            if options.edition > 1:
                 _check_swallowed_ids(row, layout.separator, label)
             text = _cell(row, column, len(names), label) if _holds_data(row, body) else None
         except InputError:
-            if not reading.skip_bad:
+            if not options.skip_bad:
                 raise
             yield Row("", row.line, row.raw, (None,) * len(others), is_bad=True)
             continue
@@ -93,20 +93,20 @@ def table_rows(file: TextFile, reading: Reading, separator: str = "") -> Iterato
         yield Row(text, row.line, row.raw, found, joint=QUOTE_FIRST * is_bare + gap)
 
 
-def _note_layout(file_name: str, layout: _Layout, column: str, reading: Reading) -> None:
+def _note_layout(file_name: str, layout: _Layout, column: str, options: RowOptions) -> None:
     first_line = layout.title_lines + 1
     if layout.title_lines:
-        reading.note(f"{file_name}: the table was taken to begin at line {first_line}.")
-    if not layout.header and reading.header is None:
-        reading.note(
+        options.note(f"{file_name}: the table was taken to begin at line {first_line}.")
+    if not layout.header and options.header is None:
+        options.note(
             f"{file_name} seems to have no header. Its column {column} was read. If it has "
             "one, give --header."
         )
-    elif layout.header and reading.field is None:
-        reading.note(f"The text was taken from the field {column!r}.")
-    is_expected = plain_name(column) == plain_name(reading.field or USUAL_FIELD)
-    if layout.header and reading.header is None and not is_expected:
-        reading.note(
+    elif layout.header and options.field is None:
+        options.note(f"The text was taken from the field {column!r}.")
+    is_expected = plain_name(column) == plain_name(options.field or USUAL_FIELD)
+    if layout.header and options.header is None and not is_expected:
+        options.note(
             f"{file_name}: line {first_line} was taken for a header. If it is data, give "
             "--no-header."
         )
@@ -270,19 +270,19 @@ def _ragged(row: _Cells, width: int, label: str) -> InputError:
     )
 
 
-def _find_layout(lines: Sequence[str], reading: Reading, separator: str) -> _Layout:
+def _find_layout(lines: Sequence[str], options: RowOptions, separator: str) -> _Layout:
     """The likeliest reading of a table that starts with `lines`.
 
     The sniffers of csv, CleverCSV and DuckDB go by the cells' types and by counts of characters.
     Columns of sentences mislead them, and none of them knows which field is wanted.
     """
     hint = re.fullmatch(r'"?sep=([^\w"\r\n ])"?\s*', lines[0]) if lines else None
-    separators, field = separator or (hint[1] if hint else _SEPARATORS), reading.field
+    separators, field = separator or (hint[1] if hint else _SEPARATORS), options.field
     tables = {
         each: _sample_rows(lines, each, skip=1 if hint else 0) for each in separators + _ONE_COLUMN
     }
     ranked = sorted(separators, key=lambda each: -_regularity(tables[each]))
-    for separator in [*ranked, _ONE_COLUMN] if reading.header is not False else ():
+    for separator in [*ranked, _ONE_COLUMN] if options.header is not False else ():
         header = _named_header(tables[separator], field)
         if header and (len(header.values) > 1 or separator == _ONE_COLUMN):
             return _Layout(separator, header.values, header.line - 1)
@@ -290,8 +290,8 @@ def _find_layout(lines: Sequence[str], reading: Reading, separator: str) -> _Lay
     rows = tables[separator]
     if not rows:
         return _Layout(separator, None, len(lines))
-    first = rows[0] if reading.header is False else _first_full_row(rows)
-    is_header = _is_header(first, rows) if reading.header is None else reading.header
+    first = rows[0] if options.header is False else _first_full_row(rows)
+    is_header = _is_header(first, rows) if options.header is None else options.header
     return _Layout(separator, first.values if is_header else None, first.line - 1)
 
 

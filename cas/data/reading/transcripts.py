@@ -7,7 +7,7 @@ from typing import Any
 
 from cas.data.reading.decoding import TextFile
 from cas.data.reading.rows import Row, choose_field
-from cas.data.reading.source import Reading, library
+from cas.data.reading.source import RowOptions, library
 from cas.errors import InputError
 
 LineParser = Callable[[str], tuple[str | None, str]]
@@ -68,25 +68,25 @@ def _unwrap_edition_1(text: str) -> str:
     return found[1] if (found := _EDITION_1_WRAPPED.fullmatch(text)) else text
 
 
-def find_peel(file: TextFile, reading: Reading) -> LineParser | None:
+def find_peel(file: TextFile, options: RowOptions) -> LineParser | None:
     """What takes the ids and the start and end tokens off this file's lines, if it has any."""
-    if reading.read_as == "text":
+    if options.read_as == "text":
         return None
     sample = [each.text for each in islice(file.segments(), _SAMPLE_LINES) if each.text.strip()]
     name = file.source.name
-    has_ids = reading.read_as == "kaldi" or starts_with_ids(sample, name, reading.edition)
-    if has_ids and not reading.read_as:
+    has_ids = options.read_as == "kaldi" or starts_with_ids(sample, name, options.edition)
+    if has_ids and not options.read_as:
         example = split_id(sample[0])[0]
-        reading.note(f"{name} was read as Kaldi text, without ids such as {example!r}. {AS_TEXT}")
+        options.note(f"{name} was read as Kaldi text, without ids such as {example!r}. {AS_TEXT}")
     texts = [split_id(line)[1] for line in sample] if has_ids else sample
     # GPT's tokens also go around or between documents of several lines.
     borders = sum(t.startswith(_GPT_TOKENS) or t.rstrip().endswith(_GPT_TOKENS) for t in texts)
     is_wrapped, strip = are_wrapped(texts) or borders >= _LEAST_LINES, unwrap
-    if reading.edition == 1:
+    if options.edition == 1:
         is_wrapped = bool(texts) and all(map(_EDITION_1_WRAPPED.fullmatch, texts))
         strip = _unwrap_edition_1
     if is_wrapped:
-        reading.note(f"{name} was read without its start and end tokens. {AS_TEXT}")
+        options.note(f"{name} was read without its start and end tokens. {AS_TEXT}")
 
     def parse(line: str) -> tuple[str | None, str]:
         key, text = split_id(line) if has_ids else (None, line)
@@ -95,26 +95,26 @@ def find_peel(file: TextFile, reading: Reading) -> LineParser | None:
     return parse if has_ids or is_wrapped else None
 
 
-def id_fields(reading: Reading, label: str, has_id: bool) -> int:
+def id_fields(options: RowOptions, label: str, has_id: bool) -> int:
     """How many extra fields were asked of a format whose only one is `id`. Refuses any other."""
-    for name in reading.others:
+    for name in options.others:
         choose_field({"id": ()} if has_id else {}, name, label)
-    return len(reading.others)
+    return len(options.others)
 
 
-def line_rows(file: TextFile, reading: Reading) -> Iterator[Row]:
-    parse = find_peel(file, reading)
-    wanted = id_fields(reading, file.source.label, has_id=parse is not None)
+def line_rows(file: TextFile, options: RowOptions) -> Iterator[Row]:
+    parse = find_peel(file, options)
+    wanted = id_fields(options, file.source.label, has_id=parse is not None)
     for number, line in file.lines():
         key, text = parse(line) if parse else (None, line)
         yield Row(text, number, line, (key,) * wanted, joint="\t")
 
 
-def conllu_rows(file: TextFile, reading: Reading) -> Iterator[Row]:
+def conllu_rows(file: TextFile, options: RowOptions) -> Iterator[Row]:
     """A sentence's `# text`, or else its tokens as they were written."""
     conllu, label = library("conllu", file.source), file.source.label
-    wanted, lines = id_fields(reading, label, has_id=True), file.lines()
-    reading.note(f"{file.source.name} was read as CoNLL-U, without its annotations. {AS_TEXT}")
+    wanted, lines = id_fields(options, label, has_id=True), file.lines()
+    options.note(f"{file.source.name} was read as CoNLL-U, without its annotations. {AS_TEXT}")
     for is_blank, run in groupby(lines, lambda line: not line[1].strip()):
         if is_blank:
             continue
@@ -123,7 +123,7 @@ def conllu_rows(file: TextFile, reading: Reading) -> Iterator[Row]:
         try:
             (sentence,) = conllu.parse(re.sub(r"\r\n?", "\n", raw))
         except (conllu.exceptions.ParseException, ValueError) as error:
-            if not reading.skip_bad:
+            if not options.skip_bad:
                 raise InputError(
                     f"{label}, line {numbers[0]}: this is not CoNLL-U ({error!s:.100}). {AS_TEXT}"
                 ) from None

@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from cas.data.reading.decoding import as_text
 from cas.data.reading.json_rows import line_values
-from cas.data.reading.source import Reading
+from cas.data.reading.source import RowOptions
 from cas.data.reading.transcripts import split_id, starts_with_ids
 from cas.data.records import one_source, rereadable
 from cas.data.text import UNSPACED, clean_line, unescape
@@ -80,7 +80,7 @@ def read_lists(
     again: bool = False,
 ) -> Iterator[NBest]:
     """From a recogniser's file or folder, or from dicts. Reading `again` gives no notes."""
-    reading = Reading(encoding=encoding, note=cache(_log.debug if again else _log.warning))
+    reading = RowOptions(encoding=encoding, note=cache(_log.debug if again else _log.warning))
     references = None if refs is None else _References(Path(refs), reading)
     options = Options(
         reading=reading,
@@ -116,7 +116,7 @@ def _located(source: Lists, options: Options) -> Located:
 class _References:
     """A Kaldi `text`, matched by id. For lists without ids, plain lines or NeMo's manifest."""
 
-    def __init__(self, path: Path, reading: Reading) -> None:
+    def __init__(self, path: Path, reading: RowOptions) -> None:
         self._path, self._reading, self._missing, self._is_in_order = path, reading, 0, False
         with rereadable(path, has_fields=False) as file:
             numbered = list(as_text(one_source(file), reading).lines())

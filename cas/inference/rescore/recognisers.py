@@ -12,7 +12,7 @@ import jiwer
 
 from cas.data.reading.decoding import TextFile, as_text
 from cas.data.reading.json_rows import is_json_lines, line_values, streamed
-from cas.data.reading.source import Reading, Source
+from cas.data.reading.source import RowOptions, Source
 from cas.data.reading.transcripts import split_id
 from cas.data.records import one_source
 from cas.data.text import unescape
@@ -35,7 +35,7 @@ class Position(int):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
-    reading: Reading
+    reading: RowOptions
     beam_size: int | None = None
     """Of NeMo's lists."""
     acoustic_scale: float | None = None
