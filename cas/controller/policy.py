@@ -22,7 +22,9 @@ class Policy:
 
     # Scoring the validation sample during a run.
     least_sample_words: int = 3000
-    """On so many, two runs' difference has a standard error of about 0.005."""
+    most_sample_words: int = 50_000
+    """Two runs' difference has a standard error of about 0.005 on the least, and on the most, one
+    that is below the noise between seeds."""
     sample_share: float = 0.005
     """Of a full run's time, for scoring the sample once, where that buys a larger sample."""
     checking_share: float = 0.03

@@ -39,7 +39,9 @@ class JobMaker:
         """Whether all of a search's GPUs train it together. A device budget would gain nothing."""
         pool, is_wall = self.pool, self.meter.budget.kind == "wall"
         may_share = trial.proposal.stage == "final" and is_wall and pool.gpus
-        return may_share and pays_in_parallel(self.plan, trial, pool.workers, pool.one_machine)
+        return may_share and pays_in_parallel(
+            self.plan, trial.architecture, pool.workers, pool.one_machine
+        )
 
     def train(self, trial: Trial, best: Architecture | None, running: int, group: int) -> TrainJob:
         """For one of `running` workers, or for a `group` of them."""

@@ -48,10 +48,11 @@ def test_a_helpful_move_is_kept_and_noise_seldom_is(more):
 @pytest.mark.parametrize("workers", [1, 4])
 def test_moves_are_judged_on_full_runs_and_the_winner_is_their_average(workers):
     world = World("coordinate", 10_000, SMALL, workers)
-    world.penalty = lambda architecture: 0.5 * abs(architecture.dropout - 0.4)
+    ideal = world.plan.bases[0].start.dropout + 0.2
+    world.penalty = lambda architecture: 0.5 * abs(architecture.dropout - ideal)
     trials = world.play()
     assert {trial.proposal.stage for trial in trials} == {"final", "rerun", "average"}
-    assert world.best.architecture.dropout == pytest.approx(0.4, abs=0.051)
+    assert world.best.architecture.dropout == pytest.approx(ideal)
     assert world.best.proposal.runs >= 4
 
 

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 import cas
-from cas.controller.budget import Budget, Meter
-from cas.controller.costs import pays_in_parallel
+from cas.controller.budget import Meter
+from cas.controller.planning.plan import pays_in_parallel
+from cas.records.plans import Budget
 from tests.controller.world import World, workload
 
 pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")

@@ -20,6 +20,7 @@ from cas.controller.search.strategy import Strategy
 from cas.errors import InputError
 from cas.records.plans import BasePlan, Budget, Plan, Workload
 from cas.records.trials import Schedule, Trial
+from cas_spaces.architecture import Architecture
 from cas_spaces.space import Space
 
 _WORTH_COMPILING_SECONDS = 300
@@ -179,13 +180,13 @@ def _sample_words(bases: Sequence[BasePlan]) -> int:
     """All bases are scored on the same sample, so the slowest sets its size."""
     run_seconds = min(cost(base).training_seconds(base.tokens) for base in bases)
     words = POLICY.sample_share * run_seconds / max(cost(base).scoring_seconds(1) for base in bases)
-    return max(POLICY.least_sample_words, int(round(words, -3)))
+    return max(POLICY.least_sample_words, min(POLICY.most_sample_words, int(round(words, -3))))
 
 
-def pays_in_parallel(plan: Plan, trial: Trial, gpus: int, one_machine: bool) -> bool:
+def pays_in_parallel(plan: Plan, winner: Architecture, gpus: int, one_machine: bool) -> bool:
     """Whether time is the limit, and the GPUs would get through clearly more text together."""
-    base = plan.of(trial.architecture)
-    speedup = cost(base, trial.architecture).parallel_speedup(gpus, one_machine)
+    base = plan.of(winner)
+    speedup = cost(base, winner).parallel_speedup(gpus, one_machine)
     speedup *= 1 - _GROUP_START_SECONDS / plan.seconds
     return not (plan.steps or base.is_text_limited) and speedup > POLICY.least_parallel_speedup
 

@@ -12,7 +12,7 @@ from cas.records.plans import BasePlan, Budget, Plan
 from cas_spaces.space import Space
 
 _GROWTH = 1.25
-"""From one budget that is tried to the next. The one named is a step past the first that does."""
+"""From one budget that is tried to the next. The one named has so much to spare."""
 
 
 def outline(plan: Plan, base: BasePlan) -> str:
@@ -71,5 +71,7 @@ def _budget_for_moves(plan: Plan, base: BasePlan) -> Budget:
         longer = first_plan([base.workload], Coordinate(), Space(), Budget(seconds, kind), left)
         return _tries_moves(longer, longer.bases[0])
 
-    seconds = next(filter(is_enough, (plan.seconds * _GROWTH**power for power in count())))
-    return Budget(start_up + _GROWTH * seconds, kind)
+    tried = (plan.seconds * _GROWTH**power for power in count(1))
+    return Budget(
+        start_up + next(s for s in tried if is_enough(s / _GROWTH) and is_enough(s)), kind
+    )

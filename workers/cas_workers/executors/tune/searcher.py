@@ -6,6 +6,7 @@ Tune reuses a finished trial's actor for the next, so the base stays loaded ther
 import logging
 import sys
 from contextlib import suppress
+from pathlib import Path
 from pkgutil import resolve_name
 from queue import Empty
 from typing import Any
@@ -65,7 +66,7 @@ class _PrintErrors(tune.Callback):  # type: ignore[misc]
     """The driver quotes the last line of this process's errors, if no worker can start."""
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        print(trial.get_error(), file=sys.stderr, flush=True)
+        print(Path(trial.error_file).read_text(), file=sys.stderr, flush=True)
 
 
 def run_on_tune(link: Link, resources: dict[str, float]) -> None:
