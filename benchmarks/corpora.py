@@ -10,6 +10,8 @@ from bisect import bisect
 from itertools import accumulate
 from pathlib import Path
 
+from cas.data.sources import DataSpec, open_corpus
+
 FOLDER = Path(__file__).parents[1] / "build" / "corpora"
 FILES = {
     "ptb": "ptb/ptb.train.txt",
@@ -44,3 +46,17 @@ def data_flag(name):
         lines = (json.dumps({"text": text}) + "\n" if is_rows else text for text in texts)
         path.write_text("".join(lines), "utf-8")
     return str(path)
+
+
+def split_flag(name):
+    """The same text, already split, so that another version of CAS cannot split it differently."""
+    if (data := data_flag(name)) == name:
+        return name
+    corpus, folder = open_corpus(DataSpec(paths=(data,))), FOLDER / name.replace(":", "-")
+    folder.mkdir(parents=True, exist_ok=True)
+    is_rows = corpus.layout == "documents"
+    for split, read in corpus.splits.items():
+        lines = (json.dumps({"text": each.text}) if is_rows else each.text for each in read())
+        path = folder / f"{split}.{'jsonl' if is_rows else 'txt'}"
+        path.write_text("".join(f"{line}\n" for line in lines), "utf-8")
+    return str(folder)

@@ -1,6 +1,6 @@
 """Seeded faults on real searches, over SQLite and PostgreSQL. It prints a line for each search.
 
-    python -m benchmarks.faults [--seed N] [--only NAME ...] [--data-parallel]
+    python -m benchmarks faults [--seed N] [--only NAME ...] [--data-parallel]
 
 A search has survived if it goes on, or `cas resume` finishes it, with no finished trial lost or run
 again, none left running, the budget kept, Optuna's copy equal to ours, no process or half-written

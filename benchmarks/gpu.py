@@ -1,6 +1,6 @@
 """The CUDA checks, then training speed beside the stock loop, for BERT's base and large shapes.
 
-    python -m benchmarks.gpu
+    python -m benchmarks gpu
 
 It needs only torch and transformers, and downloads nothing: the weights are random, and the text
 is drawn from a Zipf law over as many pieces as Penn Treebank uses. Each loop has its own process.

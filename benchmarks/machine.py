@@ -1,6 +1,6 @@
-"""What kind of CPU this is, and how fast. A figure at equal budget holds for one kind only.
+"""What kind of CPU this is, and how fast. A result at equal budget holds for one kind only.
 
-python -m benchmarks.machine
+python -m benchmarks machine
 """
 
 import json

@@ -1,7 +1,7 @@
 """Completion and filtering at scale.
 
-    python -m benchmarks.pipelines typing MODEL [--queries 200]
-    python -m benchmarks.pipelines filtering MODEL [--rows 20000]
+    python -m benchmarks pipelines typing MODEL [--queries 200]
+    python -m benchmarks pipelines filtering MODEL [--rows 20000]
 
 `typing` types evenly spread queries of banking77's test split, with three offers after each key.
 Taking an offer costs one key, and brings its space. `filtering` runs `cas filter` on so many rows,

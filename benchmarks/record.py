@@ -1,7 +1,7 @@
 """Record the learning curves that the policy and the start rest on. It takes hours, and resumes.
 
-    python -m benchmarks.record [PATTERN ...]     record what is missing, as 'bert-tiny/*'
-    python -m benchmarks.record --write           add them to cas/controller/curves.json
+    python -m benchmarks record [PATTERN ...]     record what is missing, as 'bert-tiny/*'
+    python -m benchmarks record --write           add them to benchmarks/curves.json
 
 Runs are counted in steps, so the machine's load changes no figure, and two commands can run side
 by side. Only validation text is scored, and no corpus here is one that the targets are judged on,
@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from benchmarks.corpora import data_flag
 from benchmarks.recorded import TABLE, Record, Run, move_kind
-from cas.controller.budget import Budget, Meter
+from cas.controller.budget import Meter
 from cas.controller.planning.recipe import (
     make_recipe,
     plain_architecture,
@@ -33,6 +33,7 @@ from cas.model.checkpoint import read_checkpoint
 from cas.model.model import LanguageModel
 from cas.pretrained.weights import base_traits
 from cas.progress import Observer
+from cas.records.plans import Budget
 from cas.records.trials import Schedule
 from cas.run.manage import settings_for
 from cas.run.preparation import prepare

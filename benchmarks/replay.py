@@ -1,7 +1,7 @@
 """Strategies replayed against the recorded curves, with timing noise. It takes seconds.
 
-    python -m benchmarks.replay [--seeds 20] [--noise 0.2]
-    python -m benchmarks.replay --mission
+    python -m benchmarks replay [--seeds 20] [--noise 0.2]
+    python -m benchmarks replay --mission
 
 The start and the policy were set from these same records, so the replay shows how a budget is
 spent, and not what new text would gain. What a record does not hold is modelled:

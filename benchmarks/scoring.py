@@ -1,9 +1,9 @@
 """Scoring beside CTranslate2, on one thread: n-best lists, unrelated lines, and a long input.
 
     pip install ctranslate2
-    python -m benchmarks.scoring speed [--every 30]
-    python -m benchmarks.scoring errors
-    python -m benchmarks.scoring memory
+    python -m benchmarks scoring speed [--every 30]
+    python -m benchmarks scoring errors
+    python -m benchmarks scoring memory
 
 `speed` takes turns on every 30th list of `dev_other`, and on the first hypotheses of other lists.
 `errors` rescores all of `dev_other` in float32 and in int8, with weights tuned on `dev_clean`.

@@ -1,6 +1,6 @@
 """The service under load: short requests beside the largest, and many clients against one.
 
-    python -m benchmarks.serving MODEL [--seconds 5]
+    python -m benchmarks serving MODEL [--seconds 5]
 
 The clients run on the server's own cores. Each sends one of banking77's test queries at a time.
 """

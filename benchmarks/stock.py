@@ -1,6 +1,6 @@
 """The peer: `BertLMHeadModel(is_decoder=True)` fine-tuned in a plain PyTorch loop.
 
-    python -m benchmarks.stock --seconds 300
+    python -m benchmarks stock --seconds 300
 
 All of the time goes to training: loading and scoring are free. It is scored on the same words as
 CAS, with the same window and stride, and a table's rows are separate documents. `<unk>` is one

@@ -1,6 +1,6 @@
 """Training tokens per second, CAS beside the stock loop, taking turns in one run.
 
-    python -m benchmarks.throughput
+    python -m benchmarks throughput
 
 Both train every weight, with the shift readout, no RNN, dropout 0.1 and 16 windows of 64 a step.
 CAS is also timed in float32, which is what a CPU without bfloat16 instructions gets.

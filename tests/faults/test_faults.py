@@ -1,4 +1,4 @@
-"""The quick part of `python -m benchmarks.faults`: several faults in each search."""
+"""The quick part of `python -m benchmarks faults`: several faults in each search."""
 
 import json
 import signal
