@@ -41,7 +41,7 @@ from cas.schemas.requests import StudyRequest
 from cas.values import to_json
 from cas_spaces.coordinates import COORDINATES
 from cas_workers.jobs import AverageJob, TrainJob, UntunedJob
-from cas_workers.training.finishing import finish
+from cas_workers.training.blending import blend_and_score
 from cas_workers.training.worker import run_job, set_up
 
 FOLDER = Path(__file__).parents[1] / "build" / "records"
@@ -115,7 +115,9 @@ def record(setting, scratch):
     def run_of(job, architecture, runs=1):
         curve, saved = done(job).progress.curve, read_checkpoint(job.checkpoint)
         model = LanguageModel(saved.spec, set_up(inputs, "auto", 1), saved.weights)
-        blended = finish(model, train, valid, valid, words=words, public_text=True).figures.valid
+        blended = blend_and_score(
+            model, train, valid, valid, words=words, public_text=True
+        ).held_out.valid
         points = tuple((point.tokens, round(point.nats_per_word, 4)) for point in curve)
         nats = round(blended.nats_per_word, 4)
         return Run(architecture=architecture, curve=points, blended=nats, runs=runs)
@@ -160,7 +162,7 @@ def record(setting, scratch):
         corpus=setting.corpus,
         english=not setting.corpus.startswith("stpo"),
         corpus_tokens=len(train),
-        untuned=round(done(UntunedJob(**shared, words=words)).figures.valid.nats_per_word, 4),
+        untuned=round(done(UntunedJob(**shared, words=words)).held_out.valid.nats_per_word, 4),
         seeds=tuple(seeds),
         averages=tuple(averages),
         moves=tuple(train_run(f"m{n}", recipe, to, tokens) for n, to in enumerate(moves.values())),

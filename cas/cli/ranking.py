@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 app = Typer()
 
 Out = Annotated[Path | None, Option(metavar="FILE", help="Write here, not to standard output.")]
-Figures = Annotated[bool, Option("--json", help="Print only the figures, as one JSON value.")]
+SplitMetrics = Annotated[bool, Option("--json", help="Print only the figures, as one JSON value.")]
 
 
 @app.command("filter")
@@ -72,7 +72,7 @@ def filter_rows(
     ray_address: options.RayAddress = None,
     device: options.Device = "auto",
     storage: options.Storage = None,
-    as_json: Figures = False,
+    as_json: SplitMetrics = False,
 ) -> None:
     """Keep the lines or rows with the lowest perplexity, unchanged and in their order."""
     from cas.data.reading.source import RowOptions
@@ -150,7 +150,7 @@ def rescore(
     precision: options.Precision = None,
     device: options.Device = "auto",
     storage: options.Storage = None,
-    as_json: Figures = False,
+    as_json: SplitMetrics = False,
 ) -> None:
     """Choose the best of each list of a speech recogniser's hypotheses."""
     from cas.data.records import rereadable

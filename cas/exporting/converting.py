@@ -9,7 +9,7 @@ from cas.exporting.measuring import Texts, texts_for
 from cas.exporting.source import Source
 from cas.model.model import LanguageModel, Loaded
 from cas.model.precision import set_precision
-from cas.records.metrics import Change, Figures, ServingCost
+from cas.records.metrics import Change, ServingCost, SplitMetrics
 from cas.records.studies import Best
 from cas.schemas.requests import ExportRequest
 from cas_spaces.coordinates.precision import Precision
@@ -94,11 +94,11 @@ def _measured(best: Best, model: LanguageModel, texts: Texts, change: Change) ->
     network = None
     if (blend := model.blend) is not None:
         model.blend = None
-        network, model.blend = Figures(valid=texts.metrics(model)), blend
-    return _with_metrics(best, Figures(valid=change.after), network)
+        network, model.blend = SplitMetrics(valid=texts.metrics(model)), blend
+    return _with_metrics(best, SplitMetrics(valid=change.after), network)
 
 
-def _with_metrics(best: Best, own: Figures, network: Figures | None) -> Best:
+def _with_metrics(best: Best, own: SplitMetrics, network: SplitMetrics | None) -> Best:
     """`network` is given if the blend stays. Nothing else that was measured holds any longer."""
     blend = replace(best.blend, network=network) if best.blend and network else None
     return replace(

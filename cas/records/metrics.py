@@ -78,7 +78,7 @@ class Gain:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Figures:
+class SplitMetrics:
     valid: Metrics
     test: Metrics | None = None
 
@@ -115,7 +115,7 @@ class ServingCost:
         return self.latency_seconds is not None or self.size_bytes is not None
 
     def against(self, limits: "ServingCost") -> list[float]:
-        """Each of its figures that is limited, as a share of the limit."""
+        """Each of its measures that is limited, as a share of the limit."""
         pairs = (self.latency_seconds, limits.latency_seconds), (self.size_bytes, limits.size_bytes)
         return [(own or 0) / most for own, most in pairs if most is not None]
 

@@ -63,7 +63,7 @@ class Recipe:
     sampled_classes: int = 0
     """How many of the head's classes a training step scores, or 0 for all."""
     low_precision_checks: bool = False
-    """Score the validation sample at the training precision. Full figures are always float32."""
+    """Score the validation sample at the training precision. Whole splits are in float32."""
     compiled: bool = False
     """Whether the blocks are compiled for training."""
 

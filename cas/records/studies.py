@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from cas.data.lexicon import Conventions
 from cas.data.sources import DataSpec
-from cas.records.metrics import Blocks, Figures, Metrics, OldText, ServingCost
+from cas.records.metrics import Blocks, Metrics, OldText, ServingCost, SplitMetrics
 from cas.records.plans import Budget, Plan
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.target import Format
@@ -24,7 +24,7 @@ class Blended:
     file: str
     """Its name in the study's folder."""
     parts: tuple[str, ...]
-    network: Figures
+    network: SplitMetrics
     """Without the blend, on the same text."""
 
 
@@ -52,16 +52,16 @@ class Best:
     """Of the finished model, with its blend."""
     blocks: Blocks = field(default_factory=dict)
     untuned: Metrics | None = None
-    """The base's own figure on the trials' sample, if there was time to take it."""
+    """The base's own metrics on the trials' sample, if there was time to take it."""
 
     @property
     def is_scored(self) -> bool:
-        """Whether the figures are the finished model's, and no longer a trial's."""
+        """Whether the metrics are the finished model's, and no longer a trial's."""
         return bool(self.test or self.blend)
 
     @property
-    def network(self) -> Figures:
-        return self.blend.network if self.blend else Figures(valid=self.valid, test=self.test)
+    def network(self) -> SplitMetrics:
+        return self.blend.network if self.blend else SplitMetrics(valid=self.valid, test=self.test)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

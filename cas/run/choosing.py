@@ -126,10 +126,10 @@ def _untuned(
         tokens = tokenise(sample, Lexicon(base.tokenizer_file, own))
         inputs = JobInputs(base=base, tokens_folder=tokens, conventions=own)
         report = executor.run(UntunedJob(inputs=inputs, device=device, words=_SAMPLE_WORDS))
-        if not report.figures:
+        if not report.held_out:
             cause = report.error or f"Its worker {report.lost}."
             raise CasError(f"Cannot try {base.name}: {cause} Name a base with --base.")
-        yield report.figures.valid.word_perplexity
+        yield report.held_out.valid.word_perplexity
 
 
 def _head(corpus: Corpus) -> Iterator[Segment]:

@@ -219,7 +219,7 @@ class Driver:
             self._observer.doing("Scoring the winner")
             self._meter.hold(1)
             report = self._executor.run(job, while_waiting=self._stay_alert)
-            if not report.figures:
+            if not report.held_out:
                 cause = (report.error or f"its worker {report.lost}").rstrip(".")
                 self.ending = "stopped", f"Scoring the winner failed: {cause}. {_ADVICE}"
                 return

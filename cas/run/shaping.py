@@ -1,4 +1,4 @@
-"""Cutting the bases: as `cas train` was told to, or to meet a limit on latency or size."""
+"""Pruning the bases: as `cas train` was told to, or to meet a limit on latency or size."""
 
 import math
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def shape_bases(
     """With a base in `folder` for each shape. A limit that none can meet is refused."""
     limits = settings.limits
     shapes, conventions, bases, least = list[Shape](), [], list[Base](), list[ServingCost]()
-    observer.doing("Finding the shapes that meet the limits" if limits else "Cutting the base")
+    observer.doing("Finding the shapes that meet the limits" if limits else "Pruning the base")
     for inputs in whole:
         settled = _settled(settings)
         if limits:
@@ -79,15 +79,15 @@ def shape_bases(
         for shape, path in zip(report.shapes, job.folders, strict=False):
             base = Base(inputs.base.name, path)
             conventions.append(
-                base.manifest.conventions if shape.architecture.is_cut else inputs.conventions
+                base.manifest.conventions if shape.architecture.is_pruned else inputs.conventions
             )
             shapes.append(shape)
             bases.append(base)
     if not shapes:
         raise _unmet(limits, min(least, key=lambda each: max(each.against(limits))), settings)
-    if settings.old_data and any(shape.architecture.is_cut for shape in shapes):
+    if settings.old_data and any(shape.architecture.is_pruned for shape in shapes):
         raise InputError(
-            "The base has to be cut, so it has no figure before: leave out --old-data."
+            "The base has to be pruned, so it has no perplexity before: leave out --old-data."
         )
     names = tuple(base.name for base in bases)
     return replace(
@@ -97,7 +97,7 @@ def shape_bases(
 
 def _unmet(limits: ServingCost, least: ServingCost, settings: Settings) -> InputError:
     return InputError(
-        f"No model cut from {' or '.join(settings.bases)} can keep to {format_serving(limits)}. "
+        f"No model pruned from {' or '.join(settings.bases)} can keep to {format_serving(limits)}. "
         f"The least that can be met here is {format_serving(limited(least, limits), up=True)}: "
         "raise the limit, or choose a smaller base."
     )

@@ -53,11 +53,11 @@ class TrialLog:
 
     def set_results(self, report: Report) -> None:
         """Those of the final evaluation."""
-        assert self.best and report.figures
+        assert self.best and report.held_out
         self.best = best = replace(
             self.best,
-            valid=report.figures.valid,
-            test=report.figures.test,
+            valid=report.held_out.valid,
+            test=report.held_out.test,
             blend=report.blend,
             old_text=report.old_text,
             serving=report.serving,
@@ -81,7 +81,7 @@ class TrialLog:
         self._patiently(lambda: self._copy_to_optuna(changed))
 
     def _follow_best(self) -> None:
-        """A finished study's full figures stand until another trial does better."""
+        """A finished study's final metrics stand until another trial does better."""
         trial = self.best_trial
         if trial is None or trial.progress.metrics is None:
             self.best = None

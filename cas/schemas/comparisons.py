@@ -65,7 +65,7 @@ class Comparison(View):
 
 
 def _spread(group: list[StudyRecord], rival: list[StudyRecord] | None, split: str) -> Spread | None:
-    found = comparing.figures(group, split)
+    found = comparing.finished_metrics(group, split)
     if not (values := [each.word_perplexity for each in found]):
         return None
     return Spread(

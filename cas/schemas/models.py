@@ -26,7 +26,7 @@ class Metrics(View):
     bits_per_byte: Number
 
 
-class Figures(View):
+class SplitMetrics(View):
     valid: Metrics
     test: Metrics | None
 
@@ -47,7 +47,7 @@ class Best(View):
     test: Metrics | None
     blend: Sequence[str]
     """What is mixed with the network: "ngrams", "cache", both or neither."""
-    network: Figures
+    network: SplitMetrics
     """Without the blend, on the same text."""
     tokens_trained: int | None
     old_text: OldText | None

@@ -27,11 +27,11 @@ class Architecture(Values):
 
     @property
     def source(self) -> tuple[object, ...]:
-        """Equal for those that start from the same weights: one base, cut in the same way."""
+        """Equal for those that start from the same weights: one base, pruned in the same way."""
         return self.base, self.keep_blocks, self.feed_forward, self.vocabulary
 
     @property
-    def is_cut(self) -> bool:
+    def is_pruned(self) -> bool:
         return bool(self.keep_blocks) or self.feed_forward < 1 or self.vocabulary != "whole"
 
     @property
@@ -64,7 +64,7 @@ class Traits:
     """If the base is a model that CAS has trained, its architecture."""
     is_decoder: bool = False
     shape: Architecture | None = None
-    """What has been settled before training, if anything. The sizes above are after any cut."""
+    """What has been settled before training, if anything. The sizes above are after any pruning."""
     is_limited: bool = False
     """Whether `shape` was chosen to meet a limit on latency or size."""
 
@@ -150,6 +150,6 @@ def describe_start(start: Architecture) -> str:
     """For a race, such as `base gpt2, keep blocks 0-1,5`."""
     plain = Architecture(base=start.base, depth=start.depth)
     shown = [each for each in COORDINATES.values() if not each.is_searched]
-    shown += [COORDINATES["rnn"]] * start.is_cut
+    shown += [COORDINATES["rnn"]] * start.is_pruned
     parts = (part for each in shown for part in each.describe(plain, start))
     return ", ".join([f"base {start.base}", *parts])

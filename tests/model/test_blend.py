@@ -21,7 +21,7 @@ from cas.model.evaluation import LeakError, evaluate, probe_for_leaks
 from cas.model.tensor_files import read_tensors, write_tensors
 from cas.model.windows import token_nats
 from cas_workers.training import finishing
-from cas_workers.training.finishing import finish
+from cas_workers.training.blending import blend_and_score
 from tests import tiny
 from tests.model.blends import PARTS, repetitive, with_random_blend
 from tests.model.models import SAMPLED_READERS, assert_close, shaken, tokens_of, tunable, untuned
@@ -200,7 +200,7 @@ def test_finishing_reads_each_split_once_and_reports_what_evaluation_gives(
     model, (train, valid, test) = untuned(pinned("bert"), window=16), splits(pinned("bert"), layout)
     scored, head_nats = [], windows._head_nats
     monkeypatch.setattr(windows, "_head_nats", lambda *a: scored.append(len(a[2])) or head_nats(*a))
-    done = finish(model, train, valid, test)
+    done = blend_and_score(model, train, valid, test)
     assert sum(scored) == len(valid) + len(test)
     assert (done.network.valid, done.network.test) == tuple(
         evaluate(model, split).metrics for split in (valid, test)
@@ -210,10 +210,10 @@ def test_finishing_reads_each_split_once_and_reports_what_evaluation_gives(
     ]
     alone = np.concatenate(token_nats(model, lines)).sum()
     model.blend = done.blend
-    assert (done.figures.valid, done.figures.test) == tuple(
+    assert (done.held_out.valid, done.held_out.test) == tuple(
         evaluate(model, split).metrics for split in (valid, test)
     )
-    assert done.figures.test.nats < 0.5 * done.network.test.nats
+    assert done.held_out.test.nats < 0.5 * done.network.test.nats
     assert np.concatenate(token_nats(model, lines)).sum() < 0.5 * alone
 
 
@@ -223,22 +223,22 @@ def test_random_words_stay_at_the_perplexity_of_their_vocabulary(pinned):
         return [" ".join(rng.choices(tiny.WORDS[:8], k=10 * count))]
 
     base = pinned("bert")
-    done = finish(untuned(base), *splits(base, "stream", lines))
-    assert 8 <= done.figures.valid.word_perplexity < 9
-    assert 8 <= done.figures.test.word_perplexity < 9
+    done = blend_and_score(untuned(base), *splits(base, "stream", lines))
+    assert 8 <= done.held_out.valid.word_perplexity < 9
+    assert 8 <= done.held_out.test.word_perplexity < 9
 
 
 def test_finishing_without_a_blend(pinned):
     model, parts = untuned(pinned("bert")), splits(pinned("bert"), "stream")
-    done = finish(model, None, *parts[1:], words=300)
-    assert (done.blend, done.figures) == (None, done.network)
-    assert done.figures.valid == evaluate(model, parts[1], 300).metrics
+    done = blend_and_score(model, None, *parts[1:], words=300)
+    assert (done.blend, done.held_out) == (None, done.network)
+    assert done.held_out.valid == evaluate(model, parts[1], 300).metrics
 
 
 def test_a_part_of_a_split_is_marked_and_has_an_interval(pinned):
     model, (train, _, _) = untuned(pinned("bert")), splits(pinned("bert"), "stream")
-    done = finish(model, train, train, train, words=500)
-    for part in (done.figures.valid, done.figures.test):
+    done = blend_and_score(model, train, train, train, words=500)
+    for part in (done.held_out.valid, done.held_out.test):
         assert (part.complete, 500 <= part.words < 1000) == (False, True)
         low, high = part.word_perplexity_interval
         assert low < part.word_perplexity < high
@@ -255,7 +255,7 @@ def test_a_part_of_a_stream_is_long_enough_to_fill_the_cache(pinned, monkeypatch
         reached.extend(int(run.positions.max()) for run in runs)
 
     monkeypatch.setattr(finishing, "fit_blend", fit)
-    finish(untuned(base), train, valid, test, words=words)
+    blend_and_score(untuned(base), train, valid, test, words=words)
     assert max(reached) > CACHE_TOKENS
 
 

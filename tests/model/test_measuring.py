@@ -1,4 +1,4 @@
-"""Figures that can be trusted: every token scored once, however the work is cut up."""
+"""SplitMetrics that can be trusted: every token scored once, however the work is cut up."""
 
 import math
 import random

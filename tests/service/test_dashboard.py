@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import cas as cas_package
-from cas.records.metrics import Figures
+from cas.records.metrics import SplitMetrics
 from cas.records.studies import Blended
 from cas.records.trials import Progress
 from cas.store.studies import open_studies
@@ -89,7 +89,9 @@ def test_the_dashboard_shows_a_study_and_keeps_its_text_as_text(studies, client,
 def test_warnings_the_choice_of_base_and_the_networks_own_figure_are_shown(studies, client, page):
     study = add_study(studies, "study", TRIALS, warnings=(MARKUP,))
     part = replace(study.best.valid, complete=False, margin=0.1)
-    blend = Blended(file="", parts=("cache",), network=Figures(valid=TRIALS[0].progress.metrics))
+    blend = Blended(
+        file="", parts=("cache",), network=SplitMetrics(valid=TRIALS[0].progress.metrics)
+    )
     settings = replace(study.settings, choice="So bert-base is trained.")
     studies.update(study, best=replace(study.best, valid=part, blend=blend), settings=settings)
     visit(page, client, "study")

@@ -8,7 +8,7 @@ from typing import Any
 
 from cas.data.lexicon import Conventions
 from cas.pretrained.base import Base
-from cas.records.metrics import Blocks, Figures, Metrics, OldText, ServingCost
+from cas.records.metrics import Blocks, Metrics, OldText, ServingCost, SplitMetrics
 from cas.records.plans import Machine, Recipe, Workload
 from cas.records.studies import Blended, Shape
 from cas.records.trials import Ending, Progress, Schedule, TrialState
@@ -144,7 +144,7 @@ class Report:
     """What the job has logged, with levels. Only its last report has them."""
     machine: Machine | None = None
     workload: Workload | None = None
-    figures: Figures | None = None
+    held_out: SplitMetrics | None = None
     blocks: Blocks = field(default_factory=dict)
     untuned: Metrics | None = None
     blend: Blended | None = None

@@ -29,7 +29,7 @@ _BLEND_SHARE = 0.25
 _BLEND_BYTES_PER_TOKEN = 40
 _RNN_WIDTH = 256
 
-Weigh = Callable[[Architecture], ServingCost]
+Measure = Callable[[Architecture], ServingCost]
 
 
 def parse_limits(latency: str | None, size: str | None) -> ServingCost:
@@ -65,7 +65,7 @@ def format_serving(serving: ServingCost, up: bool = False) -> str:
 
 
 def limited(serving: ServingCost, limits: ServingCost) -> ServingCost:
-    """Only the figures that have a limit."""
+    """Only the measures that have a limit."""
     return ServingCost(
         latency_seconds=limits.latency_seconds and serving.latency_seconds,
         size_bytes=limits.size_bytes and serving.size_bytes,
@@ -97,11 +97,11 @@ def shortened(architecture: Architecture, depth: int) -> Architecture:
 
 
 class ShapeFinder:
-    """Finds the largest shapes of one base that meet the limits, weighing as few as it can."""
+    """Finds the largest shapes of one base that meet the limits, measuring as few as it can."""
 
-    def __init__(self, start: Architecture, traits: Traits, space: Space, weigh: Weigh) -> None:
+    def __init__(self, start: Architecture, traits: Traits, space: Space, measure: Measure) -> None:
         """`space` lists only what can be done to this base."""
-        self._start, self._traits, self._space, self._weigh = start, traits, space, weigh
+        self._start, self._traits, self._space, self._measure = start, traits, space, measure
         bare = replace(start, frozen_embeddings=False, readout="shift", rnns=(), head="pretrained")
         self._bare = start if traits.earlier else space.nearest(bare, traits)
         self._depths = range(1 if space.drop_blocks else start.depth, start.depth + 1)
@@ -109,11 +109,11 @@ class ShapeFinder:
 
     def least(self, limits: ServingCost) -> Architecture:
         smallest = replace(shortened(self._bare, self._depths[0]), feed_forward=self._shares[-1])
-        return min(self._levers(smallest)[-3:], key=partial(self._excess, limits))
+        return min(self._compressions(smallest)[-3:], key=partial(self._excess, limits))
 
     def shapes(self, limits: ServingCost) -> list[Architecture]:
         """The likeliest first. The last is a smaller one, to show what that would cost."""
-        whole = self._levers(replace(self._start, feed_forward=self._shares[0]))
+        whole = self._compressions(replace(self._start, feed_forward=self._shares[0]))
         if fitting := next((each for each in whole if self._excess(limits, each) <= 1), None):
             found = [fitting]
         else:
@@ -126,21 +126,23 @@ class ShapeFinder:
         return list(distinct.values())
 
     def _excess(self, limits: ServingCost, architecture: Architecture) -> float:
-        return max(self._weigh(architecture).against(limits))
+        return max(self._measure(architecture).against(limits))
 
-    def _levers(self, architecture: Architecture) -> list[Architecture]:
-        """Those that cost next to no perplexity, mildest first."""
+    def _compressions(self, architecture: Architecture) -> list[Architecture]:
+        """Smaller vocabularies and precisions, which cost next to no perplexity, mildest first."""
         order: tuple[Precision, ...] = ("float32", "bfloat16", "int8")
         precisions = [each for each in order if each in self._space.precisions]
         vocabularies = sorted(self._space.vocabularies, reverse=True)
         pairs = [(vocabularies[0], precisions[0]), *product(vocabularies[-1:], precisions)]
         return [replace(architecture, vocabulary=v, precision=p) for v, p in dict.fromkeys(pairs)]
 
-    def _deepest(self, levered: Architecture, limits: ServingCost) -> Iterator[Architecture]:
+    def _deepest(self, compressed: Architecture, limits: ServingCost) -> Iterator[Architecture]:
         """Of each kind: as the start is, narrower, with an RNN in place of blocks, and bare."""
-        kept = {key: getattr(levered, key) for key in ("vocabulary", "precision", "feed_forward")}
+        kept = {
+            key: getattr(compressed, key) for key in ("vocabulary", "precision", "feed_forward")
+        }
         bare, rnns, seen = replace(self._bare, **kept), self._space.rnn, set[object]()
-        kinds = [levered, *(replace(bare, feed_forward=share) for share in self._shares[1:2])]
+        kinds = [compressed, *(replace(bare, feed_forward=share) for share in self._shares[1:2])]
         if rnns.most and not self._traits.earlier:
             rnn = rnns.choices(self._traits, bare.depth)[0]
             narrow = rnn if rnns.widths else replace(rnn, width=min(rnn.width, _RNN_WIDTH))
@@ -151,7 +153,7 @@ class ShapeFinder:
                 return
             ladder = [shortened(kind, depth) for depth in self._depths]
             fitting = bisect_left(ladder, True, key=lambda each: self._excess(limits, each) > 1)
-            # One base is cut only once in each way, so an RNN takes the place of a block at least.
+            # One base is pruned only once in each way, so an RNN takes the place of a block at least.
             unseen = (
                 e for e in ladder[:fitting][::-1][: 1 + bool(kind.rnns)] if e.source not in seen
             )

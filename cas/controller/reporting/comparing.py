@@ -1,4 +1,4 @@
-"""Studies side by side: which are seeds of one another, and which figures can be compared."""
+"""Studies side by side: which are seeds of one another, and which perplexities can be compared."""
 
 import math
 from collections.abc import Sequence
@@ -35,17 +35,19 @@ def _asked(study: Study) -> object:
     return plain, flags, study.budget_kind, study.total_seconds
 
 
-def figures(group: Sequence[Study], split: str) -> list[Metrics]:
-    """Of those that have finished: until then, a figure is the network's, on a sample."""
+def finished_metrics(group: Sequence[Study], split: str) -> list[Metrics]:
+    """Of those that have finished: until then, only the network is scored, on a sample."""
     found = (getattr(s.best, split) for s in group if s.best and s.best.is_scored)
     return [each for each in found if each]
 
 
 def obstacle(ours: Sequence[Study], theirs: Sequence[Study]) -> str | None:
     """Why their perplexities do not measure the same thing, if they do not."""
-    if not (figures(ours, "valid") and figures(theirs, "valid")):
+    if not (finished_metrics(ours, "valid") and finished_metrics(theirs, "valid")):
         return (
-            "It has no finished model yet." if not figures(ours, "valid") else "The first has none."
+            "It has no finished model yet."
+            if not finished_metrics(ours, "valid")
+            else "The first has none."
         )
     one, other = (next(s for s in g if s.best).settings for g in (ours, theirs))
     if one.fingerprint != other.fingerprint:

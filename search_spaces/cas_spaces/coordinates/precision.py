@@ -1,4 +1,4 @@
-"""How many bits the finished model's matrices have. Training and trials' figures do not change."""
+"""How many bits the finished model's matrices have. Trials train and score as before."""
 
 from __future__ import annotations
 

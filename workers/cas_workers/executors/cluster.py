@@ -25,7 +25,7 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_DATA_USAGE_DISABLED": "1",  # It would ask a Prometheus server for figures.
+    "RAY_DATA_USAGE_DISABLED": "1",  # It would ask a Prometheus server for metrics.
     # Each of these is a process or a thread for something that the driver does itself.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",

@@ -14,10 +14,10 @@ from cas.model.devices import autocast, memory_bytes, training_precision
 from cas.model.evaluation import Sample, evaluate
 from cas.model.model import LanguageModel, Tensors
 from cas.pretrained.weights import base_traits, load_untuned
-from cas.records.metrics import Figures
+from cas.records.metrics import SplitMetrics
 from cas.records.plans import Machine, Workload
 from cas_workers.jobs import JobInputs, UntunedJob
-from cas_workers.training.finishing import blend_cost
+from cas_workers.training.blending import blend_cost
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 
 OLD_TEXT_WORDS = 3000
@@ -116,11 +116,11 @@ def time_machine(device: str) -> Machine:
     return Machine(training, speed(torch.float32), memory_bytes(device), gpu)
 
 
-def untuned(job: UntunedJob, device: str, beat: Callable[[], None]) -> Figures:
+def untuned(job: UntunedJob, device: str, beat: Callable[[], None]) -> SplitMetrics:
     base, valid = job.inputs.base, open_tokens(job.inputs.tokens_folder, "valid")
     model = load_untuned(base, *usual_window(base_traits(base)), device).model
     with autocast(model.device, training_precision(model.device)):
-        return Figures(valid=evaluate(model, valid, job.words, None, lambda _: beat()).metrics)
+        return SplitMetrics(valid=evaluate(model, valid, job.words, None, lambda _: beat()).metrics)
 
 
 def _median_seconds(action: Callable[[], object], seconds: float = _SECONDS) -> float:

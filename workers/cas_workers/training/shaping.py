@@ -43,18 +43,18 @@ class Shaper:
         self._train = open_tokens(job.inputs.tokens_folder, "train")
         recipe = make_recipe(self._traits, len(self._train), len(self._train), gpu=False)
         self._whole = model_spec(job.inputs, plain_architecture(self._traits, recipe), recipe)
-        self._serving = cache(self._weigh)
+        self._serving = cache(self._measure)
 
     def run(self) -> Report:
         start, limits = self._start(), self._job.limits
         with tempfile.TemporaryDirectory() as self._scratch:
             shapes = [Shape(architecture=start)]
             if limits:
-                survey = ShapeFinder(start, self._traits, self._space(), self._serving)
-                least = survey.least(limits)
+                finder = ShapeFinder(start, self._traits, self._space(), self._serving)
+                least = finder.least(limits)
                 if not self._serving(least).meets(limits):
                     return Report(state="complete", serving=self._serving(least))
-                found = survey.shapes(self._network_limits(least))[: len(self._job.folders)]
+                found = finder.shapes(self._network_limits(least))[: len(self._job.folders)]
                 order = self._block_order(min(each.depth for each in found))
                 shapes = [
                     Shape(architecture=_keeping(each, order), serving=self._serving(each))
@@ -122,7 +122,7 @@ class Shaper:
         mimic_precision(model)
         return Loaded(model, Lexicon(tokenizer_file, spec.conventions))
 
-    def _weigh(self, shape: Architecture) -> ServingCost:
+    def _measure(self, shape: Architecture) -> ServingCost:
         loaded = self._stand_in(shape)
         self._beat()
         return ServingCost(
@@ -171,7 +171,7 @@ class Shaper:
     def _block_order(self, fewest: int) -> list[int]:
         """The most useful first: the one whose loss costs least goes, until `fewest` are left.
 
-        Once the time is up, the rest go by the last figures.
+        Once the time is up, the rest go by the last losses.
         """
         left, gone = list(range(self._traits.depth)), list[int]()
         deadline = clock.now() + self._job.ranking_seconds
@@ -209,7 +209,7 @@ class Shaper:
 
     def _write(self, shape: Architecture, folder: Path) -> None:
         manifest = self._base.manifest
-        if not shape.is_cut:
+        if not shape.is_pruned:
             for file in self._base.folder.iterdir():
                 link_or_copy(file, folder / file.name)
             return

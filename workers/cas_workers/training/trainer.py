@@ -17,10 +17,10 @@ from cas.model.rnn import Recurrence
 from cas.records.plans import Recipe
 from cas_spaces.architecture import Architecture
 from cas_workers.jobs import JobInputs
-from cas_workers.training.average import Average
 from cas_workers.training.batches import Batch, training_batches
 from cas_workers.training.graphs import REHEARSALS, GraphError, Graphs
 from cas_workers.training.l2sp import L2SP, STEPS_PER_DECAY
+from cas_workers.training.moving_average import MovingAverage
 from cas_workers.training.optimiser import Optimiser
 from cas_workers.training.step import Loss, add_gradients, make_step
 
@@ -79,7 +79,7 @@ class Trainer:
         self._recipe = recipe
         self._optimiser = Optimiser(self.model, recipe.weight_decay, self.precision)
         self._optimiser.restore(start.optimiser)
-        self.average = Average(self.model, start.optimiser)
+        self.average = MovingAverage(self.model, start.optimiser)
         batch = self._batches[self.step]
         rows = len(batch.ids)  # Added budget can change the batch.
         self._states: defaultdict[int, State] = defaultdict(dict)
@@ -230,7 +230,9 @@ class Trainer:
         return order, int(shortest * (1 - _PREDICTED_SHARE))
 
     def checkpoint(self, progress: object, resumable: bool, exact: bool = False) -> Checkpoint:
-        optimiser = self._optimiser.tensors(exact) | self.average.leads(exact) if resumable else {}
+        optimiser = (
+            self._optimiser.tensors(exact) | self.average.differences(exact) if resumable else {}
+        )
         carried = self._all_states() if resumable else {}
         return Checkpoint(
             spec=self.model.spec,

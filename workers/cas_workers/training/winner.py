@@ -1,4 +1,4 @@
-"""The job that finishes a study: its winner's precision, blend, figures, latency and size."""
+"""The job that finishes a study: its winner's precision, blend, metrics, latency and size."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from cas.pretrained.weights import base_traits, untuned_architecture
 from cas.records.metrics import Metrics, OldText, ServingCost
 from cas.records.studies import Blended
 from cas_workers.jobs import Report, ScoreJob
-from cas_workers.training.finishing import finish
+from cas_workers.training.blending import blend_and_score
 from cas_workers.training.measure import OLD_TEXT_WORDS
 
 _TIMINGS = 3
@@ -36,7 +36,7 @@ def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Repo
         earlier = LanguageModel(spec, base, {"kept": base[f"{EARLIER}kept"]})
         if BLEND_FILE in job.inputs.base.manifest.sizes:
             earlier.blend = read_blend(job.inputs.base.folder / BLEND_FILE, model.device)
-    done = finish(
+    done = blend_and_score(
         model,
         train if job.blend else None,
         valid,
@@ -48,9 +48,9 @@ def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Repo
         beat=beat,
     )
     model.blend = done.blend
-    report = Report(state="complete", figures=done.network, serving=_serving(loaded, job))
+    report = Report(state="complete", held_out=done.network, serving=_serving(loaded, job))
     if model.blend is done.blend:
-        report = replace(report, figures=done.figures, blocks=done.blocks)
+        report = replace(report, held_out=done.held_out, blocks=done.blocks)
     if job.blend and model.blend:
         write_blend(job.blend, model.blend)
         blended = Blended(file=job.blend.name, parts=model.blend.parts, network=done.network)
@@ -92,7 +92,7 @@ def _serving(loaded: Loaded, job: ScoreJob) -> ServingCost:
     """The blend goes, if it is what takes the model past a limit."""
     limits = job.limits
 
-    def weigh() -> ServingCost:
+    def measured() -> ServingCost:
         tries = (
             latency_seconds(loaded.model) for _ in range(_TIMINGS if limits.latency_seconds else 1)
         )
@@ -100,10 +100,10 @@ def _serving(loaded: Loaded, job: ScoreJob) -> ServingCost:
             latency_seconds=median(tries), size_bytes=export_bytes(loaded) + job.seen_bytes
         )
 
-    if (blended := weigh()).meets(limits) or loaded.model.blend is None:
+    if (blended := measured()).meets(limits) or loaded.model.blend is None:
         return blended
     blend, loaded.model.blend = loaded.model.blend, None
-    if (alone := weigh()).meets(limits):
+    if (alone := measured()).meets(limits):
         return alone
     loaded.model.blend = blend
     return blended

@@ -81,7 +81,7 @@ def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Eve
         return Report(state="complete", machine=time_machine(_device(job.device, job.sharing)))
     if isinstance(job, UntunedJob):
         return Report(
-            state="complete", figures=untuned(job, _device(job.device, job.sharing), tell)
+            state="complete", held_out=untuned(job, _device(job.device, job.sharing), tell)
         )
     if isinstance(job, MeasureJob | ShapeJob):
         check_room(base_traits(job.inputs.base), memory_bytes(choose_device(job.device)))

@@ -19,7 +19,7 @@ from cas.model.blend.parts import Text
 from cas.model.evaluation import Evaluation, Sample
 from cas.model.model import LanguageModel
 from cas.model.windows import collect_nats
-from cas.records.metrics import Blocks, Figures, Metrics
+from cas.records.metrics import Blocks, Metrics, SplitMetrics
 from cas.records.plans import BlendCost
 
 _GATE_BYTES = 29_000
@@ -30,17 +30,17 @@ _COUNTED_TOKENS, _CACHED_TOKENS = 50_000, {"cpu": 1024, "cuda": 4096}
 Beat = Callable[[], None]
 
 
-class Finished(NamedTuple):
+class BlendResult(NamedTuple):
     blend: Blend | None
     """None if it was not asked for, or does not help."""
-    figures: Figures
+    held_out: SplitMetrics
     """Validation's is cross-fitted, and yet what scoring that text again gives: see `Gate`."""
-    network: Figures
+    network: SplitMetrics
     """Without the blend, on the same text."""
     blocks: Blocks
 
 
-def finish(
+def blend_and_score(
     model: LanguageModel,
     train: Tokens | None,
     valid: Tokens,
@@ -51,7 +51,7 @@ def finish(
     blend_bytes: float = float("inf"),
     words: int | None = None,
     beat: Beat = lambda: None,
-) -> Finished:
+) -> BlendResult:
     """Fit a blend of `train`, if given, and score `words` of each split, reading each once.
 
     The counts of an `earlier` text are added to those of `train`. The blend keeps to `blend_bytes`.
@@ -73,10 +73,10 @@ def finish(
     sample = Sample(test, words, long=blends)
     runs = sample.runs(model, None, lambda _: beat(), features=blend is not None)
     on_test, test_alone = _with_and_without(blend, sample, runs, beat)
-    return Finished(
+    return BlendResult(
         blend,
-        Figures(valid=on_valid.metrics, test=on_test.metrics),
-        Figures(valid=valid_alone, test=test_alone),
+        SplitMetrics(valid=on_valid.metrics, test=on_test.metrics),
+        SplitMetrics(valid=valid_alone, test=test_alone),
         {"valid": on_valid.blocks, "test": on_test.blocks},
     )
 

@@ -12,18 +12,18 @@ from torch import Tensor
 from cas.model.model import LanguageModel
 
 
-class Average:
+class MovingAverage:
     def __init__(self, model: LanguageModel, stored: Mapping[str, Tensor]) -> None:
         """`model` holds a stored average, and moves on to the weights that it was an average of."""
         parameters = dict(model.named_parameters())
         self._parameters = {name: p for name, p in parameters.items() if p.requires_grad}
         self.weights: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
-            lead, exact = stored.get(f"{name}/lead"), stored.get(f"{name}/latest")
-            if lead is not None or exact is not None:
+            difference, exact = stored.get(f"{name}/lead"), stored.get(f"{name}/latest")
+            if difference is not None or exact is not None:
                 self.weights[name] = parameter.detach().clone()
-            if lead is not None:
-                parameter.data += lead.to(parameter.device)
+            if difference is not None:
+                parameter.data += difference.to(parameter.device)
             if exact is not None:
                 parameter.data.copy_(exact)
 
@@ -50,7 +50,7 @@ class Average:
             self._parameters[name].data.copy_(average)
             average.copy_(latest)
 
-    def leads(self, exact: bool) -> dict[str, Tensor]:
+    def differences(self, exact: bool) -> dict[str, Tensor]:
         """What `__init__` needs beside the average. A small difference rounds well to 16 bits."""
         latest = {name: self._parameters[name].detach() for name in self.weights}
         if exact:

@@ -1,1 +1,0 @@
-"""The Ray Tune executor, which runs a search's trials."""
