@@ -32,7 +32,7 @@ def load_weights(base: Base, device: torch.device | str = "cpu") -> dict[str, Te
     for name in manifest.sizes:
         if name.startswith(("weights-", "model.")):
             tensors |= read_tensors(base.folder / name)[0]
-    if manifest.earlier or manifest.is_pruned:
+    if manifest.earlier or manifest.is_cut:
         own = ("backbone.", "vocabulary.")
         tensors = {n if n.startswith(own) else EARLIER + n: t for n, t in tensors.items()}
         for name, blank in blank_tensors(manifest.config, manifest.vocabulary_size).items():

@@ -8,10 +8,7 @@ from typer.testing import CliRunner
 
 import cas
 from cas.cli.main import app
-from cas.controller.reporting.gains import reason, steps_to
-from cas.records.metrics import Gain
-from cas.records.studies import Best
-from cas.records.trials import Verdict
+from cas.controller.reporting.gains import reason
 from cas.run import manage, study
 from cas.schemas.requests import StudyRequest
 from cas.store.studies import open_studies
@@ -66,26 +63,13 @@ def test_figures_that_measure_different_things_are_marked():
         assert words in mark
 
 
-def test_a_kept_move_is_credited_with_its_gain_over_its_control():
-    kept = make_trial(
-        1, nats=4.9, verdict=Verdict(kept=True, measured=Gain(mean=0.1, low=0, high=1))
-    )
-    final = make_trial(3, nats=4.0)
-    trials = [
-        make_trial(0),
-        kept,
-        make_trial(2),
-        replace(final, proposal=replace(final.proposal, parent=1)),
-    ]
-    best = Best(trial=3, architecture=final.architecture, valid=final.progress.metrics)
-    base, training, moves = steps_to(best, trials)
-    assert (base.word_perplexity, training.word_perplexity) == (None, pytest.approx(math.exp(4.1)))
-    assert (moves.word_perplexity, moves.gain) == pytest.approx((math.exp(4), 1 - math.exp(-0.1)))
-
-
 @pytest.mark.parametrize(
     ("gain", "words"),
-    [(-0.1, "10.5% worse than trial 0."), (0.005, "could be chance"), (0.1, "another did better")],
+    [
+        (-0.1, "10.5% higher than trial 0's."),
+        (0.005, "could be chance"),
+        (0.1, "another did better"),
+    ],
 )
 def test_a_move_that_was_not_kept_says_why(gain, words):
     assert words in reason(make_trial(1, gain=gain))

@@ -9,7 +9,7 @@ import cas
 from cas.controller.planning import plan
 from cas.controller.policy import POLICY
 from cas.controller.search import coordinate
-from cas_workers.training import finishing
+from cas_workers.training import blending
 from cas_workers.training.trainer import Trainer
 from cas_workers.training.trial import TrialRun
 from tests import tiny
@@ -52,14 +52,14 @@ def test_full_runs_are_averaged_through_a_stop_and_the_figures_are_the_exports(
 
 @pytest.mark.slow
 def test_on_a_machine_that_slows_only_training_is_shorter(search, monkeypatch, tmp_path):
-    step, fit = Trainer.train_step, finishing.fit_blend
+    step, fit = Trainer.train_step, blending.fit_blend
 
     def loaded(trainer, share):
         time.sleep(0.5 if share else 0)  # The plan's own steps have a rate of zero.
         return step(trainer, share)
 
     monkeypatch.setattr(Trainer, "train_step", loaded)
-    monkeypatch.setattr(finishing, "fit_blend", lambda *given: time.sleep(8) or fit(*given))
+    monkeypatch.setattr(blending, "fit_blend", lambda *given: time.sleep(8) or fit(*given))
     study = search("20s", strategy="start")
     best, (trial,) = study["best"], study["trials"]
     assert (trial["ending"], best["valid"]["complete"], best["test"]["complete"]) == (

@@ -153,7 +153,7 @@ class ShapeFinder:
                 return
             ladder = [shortened(kind, depth) for depth in self._depths]
             fitting = bisect_left(ladder, True, key=lambda each: self._excess(limits, each) > 1)
-            # One base is pruned only once in each way, so an RNN takes the place of a block at least.
+            # Each pruning of a base is used once, so an RNN must replace at least one block.
             unseen = (
                 e for e in ladder[:fitting][::-1][: 1 + bool(kind.rnns)] if e.source not in seen
             )
