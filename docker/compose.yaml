@@ -1,4 +1,4 @@
-# PostgreSQL, the service, a Ray head and its workers. docs/deployment.md lists the variables.
+# PostgreSQL, the service, a Ray head and its workers. docs/clusters.md lists the variables.
 name: cas
 
 x-ray-environment: &ray-environment

@@ -1,4 +1,4 @@
-# A search as a RayJob, on two GPUs. Untried on a real cluster: see docs/deployment.md.
+# A search as a RayJob, on two GPUs. Untried on a real cluster: see docs/clusters.md.
 # It expects an image, a ReadWriteMany claim `cas-home`, and a secret `cas` that holds CAS_STORAGE.
 apiVersion: ray.io/v1
 kind: RayJob

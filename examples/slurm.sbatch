@@ -1,5 +1,5 @@
 #!/bin/bash
-# A search on one node's GPUs. Untried on a real Slurm: see docs/deployment.md.
+# A search on one node's GPUs. Untried on a real Slurm: see docs/clusters.md.
 #SBATCH --job-name=cas
 #SBATCH --nodes=1
 #SBATCH --ntasks=1

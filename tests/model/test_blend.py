@@ -20,7 +20,7 @@ from cas.model.cursor import Cursor
 from cas.model.evaluation import LeakError, evaluate, probe_for_leaks
 from cas.model.tensor_files import read_tensors, write_tensors
 from cas.model.windows import token_nats
-from cas_workers.training import finishing
+from cas_workers.training import blending
 from cas_workers.training.blending import blend_and_score
 from tests import tiny
 from tests.model.blends import PARTS, repetitive, with_random_blend
@@ -254,7 +254,7 @@ def test_a_part_of_a_stream_is_long_enough_to_fill_the_cache(pinned, monkeypatch
     def fit(runs, *_):
         reached.extend(int(run.positions.max()) for run in runs)
 
-    monkeypatch.setattr(finishing, "fit_blend", fit)
+    monkeypatch.setattr(blending, "fit_blend", fit)
     blend_and_score(untuned(base), train, valid, test, words=words)
     assert max(reached) > CACHE_TOKENS
 
