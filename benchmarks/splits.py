@@ -30,23 +30,20 @@ print(json.dumps(rows | {"dropped": corpus.overlap_removed}))
 """
 _PREPARE = """
 import json, resource, sys, time
-import cas.run.preparation as preparation
-from cas.controller.budget import Budget, Meter
-from cas.progress import Observer
-from cas.run.manage import settings_for
-from cas.schemas.requests import StudyRequest
+from pathlib import Path
+from huggingface_hub import hf_hub_download
+from cas.data.lexicon import Conventions, Lexicon
+from cas.data.sources import DataSpec, open_corpus
+from cas.data.tokens import tokenise
 
-class Stopwatch(Observer):
-    began = {}
-    def doing(self, what):
-        self.began[what] = time.process_time()
-
-settings = settings_for(StudyRequest.of(base=sys.argv[1], data=sys.argv[2], budget="1h"))
-preparation.prepare(settings, None, Meter(Budget(3600)), Stopwatch())
-began, peak = Stopwatch.began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-reading = began["Fetching the base"] - began["Reading the text"]
-whole = reading + time.process_time() - began["Tokenising"]
-print(json.dumps({"reading_and_splitting": reading, "whole": whole, "peak_kilobytes": peak}))
+tokenizer = Path(hf_hub_download("distilbert/distilgpt2", "tokenizer.json"))
+lexicon = Lexicon(tokenizer, Conventions(end_id=50256, unknown_id=50257))
+began = time.process_time()
+corpus = open_corpus(DataSpec(paths=(sys.argv[1],)))
+split = time.process_time() - began
+tokenise(corpus, lexicon)
+whole, peak = time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(json.dumps({"reading_and_splitting": split, "whole": whole, "peak_kilobytes": peak}))
 """
 
 
@@ -156,7 +153,7 @@ def time(options, home):
     found = {}
     for name, checkout in (("released", options.released), ("now", HERE)):
         (own := home / name).mkdir()
-        found[name] = run(checkout, own, "-c", _PREPARE, options.base, home / "text.txt")
+        found[name] = run(checkout, own, "-c", _PREPARE, home / "text.txt")
     for key, before in found["released"].items():
         now = found["now"][key]
         figures = {"released": round(before, 1), "now": round(now, 1)}

@@ -1,168 +1,76 @@
-"""A migration: how edition 1 split a text, which kept only exact copies apart.
+"""How edition 1 split a text. It kept only exact copies apart.
 
-Studies that were stored with it must meet the same splits again, so nothing here may change.
+Studies that were stored with it must get the same splits again, so no result here may change.
 """
 
 import hashlib
-from bisect import bisect
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from collections.abc import Mapping, Sequence
 
-from cas.data.prepared import Dealt, Draft, decode, encode
-from cas.data.text import Segment, Split, cut
+import numpy as np
+
+from cas.data.prepared import Draft, SplitLines, decode
+from cas.data.shingles import Hashes
+from cas.data.spool import BLANK, DROPPED, MIN_ROWS, TEST, TRAIN, VALID, Places, Spool
+from cas.data.text import SPLITS, Split
 from cas.errors import InputError
 from cas.files import short_hash
 
-_HELD_OUT: tuple[Split, ...] = ("valid", "test")
-_FEWEST_LINES = 10
-_USUAL_SHARE, _LARGEST_SHARE = 0.05, 0.15
-_ENOUGH_BYTES, _MOST_BYTES = 20_000, 1_000_000
-_BLOCK_BYTES, _MOST_BLOCKS = 2_000, 32
-_KEY_BYTES = 16
-_BLANK = b"-" * _KEY_BYTES
 
-_Place = Callable[[bytes], Split | None]
-"""From a line's key to its split, or to None if it is dropped."""
-
-
-def split_up(draft: Draft, given: Mapping[Split, Iterable[Segment]], folder: Path) -> Dealt:
+def split_exactly(draft: Draft, given: Mapping[Split, Spool]) -> SplitLines:
     """Every line with its split. A held-out split that is not given comes out of train."""
-    with TemporaryDirectory(dir=folder) as scratch:
-        spools = {split: _spool(text, Path(scratch, split)) for split, text in given.items()}
-        if draft.layout == "stream" and not all(split in given for split in _HELD_OUT):
-            spools["train"] = _in_short_lines(spools["train"])
-        yield from _deal(draft, spools)
+    keys = {name: np.fromiter(map(_key, text.lines()), np.uint64) for name, text in given.items()}
+    taken, missing = keys["train"], []
+    for split in (VALID, TEST):
+        own = keys.get(SPLITS[split], taken[:0])
+        places = np.select([own == 0, np.isin(own, taken)], [BLANK, DROPPED], split)
+        taken = np.concatenate([taken, own])
+        if split in places:
+            yield from given[SPLITS[split]].placed([places], split, draft)
+        else:
+            missing.append(split)
+    text, is_written = given["train"], keys["train"] > 0
+    places = np.where(is_written, TRAIN, BLANK)
+    if missing:
+        written = keys["train"][is_written]
+        blocks = _by_blocks(text, written, missing) if draft.layout == "stream" else None
+        places[is_written] = _by_keys(draft, text, written, missing) if blocks is None else blocks
+    yield from text.placed([places], TRAIN, draft)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Spool:
-    """Text waiting to be split, each line behind a key that its duplicates share."""
-
-    path: Path
-    lines: int
-    """Those that are not blank."""
-    size_bytes: int
-    longest_bytes: int
-
-    def __iter__(self) -> Iterator[tuple[bytes, bytes]]:
-        """Each key, which is hexadecimal or `_BLANK`, with its encoded segment."""
-        with self.path.open("rb") as file:
-            for line in file:
-                yield line[:_KEY_BYTES], line[_KEY_BYTES:]
+def _key(line: bytes) -> int:
+    """The same for texts that differ only in case or spacing, and 0 for a blank one."""
+    plain = " ".join(decode(line).text.casefold().split()).encode()
+    return int.from_bytes(hashlib.blake2b(plain, digest_size=8).digest()) if plain else 0
 
 
-def _spool(segments: Iterable[Segment], path: Path) -> _Spool:
-    lines = size_bytes = longest_bytes = 0
-    with path.open("wb") as file:
-        for segment in segments:
-            key, line = _key(segment.text), encode(segment)
-            file.write(key + line)
-            lines += key != _BLANK
-            size_bytes += len(line)
-            longest_bytes = max(longest_bytes, len(line))
-    return _Spool(path=path, lines=lines, size_bytes=size_bytes, longest_bytes=longest_bytes)
-
-
-def _key(text: str) -> bytes:
-    """Case and spacing do not tell texts apart, because many tokenizers drop both."""
-    plain = " ".join(text.casefold().split()).encode()
-    if not plain:
-        return _BLANK
-    return hashlib.blake2b(plain, digest_size=_KEY_BYTES // 2).hexdigest().encode()
-
-
-def _in_short_lines(text: _Spool) -> _Spool:
-    """Cut finer where a few long lines make up the text, since a split takes whole segments."""
-    if text.longest_bytes <= max(text.size_bytes // 20, 1000):
-        return text
-    most = max(text.size_bytes // 200, 100)
-    parts = (part for _, line in text for part in cut(decode(line), most))
-    return _spool(parts, text.path.with_suffix(".short"))
-
-
-def _deal(draft: Draft, given: Mapping[Split, _Spool]) -> Dealt:
-    valid, test = (set(_keys(given[split])) if split in given else set() for split in _HELD_OUT)
-    in_train = (valid | test).intersection(_keys(given["train"]))
-    own = {"valid": valid - in_train, "test": test - in_train - valid}
-    for split in filter(own.get, _HELD_OUT):
-        yield from _placed(given[split], dict.fromkeys(own[split], split).get, split)
-    text, wanted = given["train"], [split for split in _HELD_OUT if not own[split]]
-    place: _Place | None = None if wanted else lambda _: "train"
-    if not place and draft.layout == "stream" and text.lines >= _FEWEST_LINES:
-        place = _by_blocks(text, wanted)
-    yield from _placed(text, place or _by_keys(draft.name, text, wanted), "train")
-
-
-def _by_blocks(text: _Spool, wanted: Sequence[Split]) -> _Place | None:
-    """Hold out runs of lines, less those that stand anywhere else. None if few are left."""
-    block_of = _blocks(text, wanted)
-    held = [(split, key) for at, key in enumerate(_keys(text)) if (split := block_of(at))]
-    candidates = {key for _, key in held}
-    copies = Counter(key for key in _keys(text) if key in candidates)
-    chosen = {key: split for split, key in held if copies[key] == 1}
-    left, aimed = Counter(chosen.values()), Counter(split for split, _ in held)
-    if any(3 * left[split] <= aimed[split] for split in wanted):
+def _by_blocks(text: Spool, keys: Hashes, wanted: Sequence[int]) -> Places | None:
+    """Hold out runs of lines, less those that occur twice. None if few are left."""
+    if len(keys) < MIN_ROWS:
         return None
-    return lambda key: chosen.get(key, "train")
+    stretches, per_stretch = text.block_grid(len(keys))
+    by_block = np.full(stretches * per_stretch, TRAIN, np.int8)
+    for start in range(0, len(by_block), per_stretch):
+        shuffled = sorted(range(start, start + per_stretch), key=short_hash)
+        by_block[shuffled[: len(wanted)]] = wanted
+    aimed = by_block[np.arange(len(keys)) * len(by_block) // len(keys)]
+    _, inverse, copies = np.unique(keys, return_inverse=True, return_counts=True)
+    places = np.where(copies[inverse] == 1, aimed, TRAIN)
+    if any(3 * np.sum(places == split) <= np.sum(aimed == split) for split in wanted):
+        return None
+    return places
 
 
-def _by_keys(name: str, text: _Spool, wanted: Sequence[Split]) -> _Place:
+def _by_keys(draft: Draft, text: Spool, keys: Hashes, wanted: Sequence[int]) -> Places:
     """Hold out one copy of each text with a low key, wherever it stands in the file."""
-    share, splits = _share(text), len(wanted)
-    most = max(round(share * text.lines) * splits, 2000)
-    if len(keys := _lowest(_keys(text), most)) < _FEWEST_LINES:
-        raise InputError(f"{name} has too little text to set some aside for validation and test.")
-    if len(keys) < most:  # These are all the different texts that there are.
-        keys = keys[: max(round(share * len(keys)), 1) * splits]
+    distinct, firsts = np.unique(keys, return_index=True)
+    if len(distinct) < MIN_ROWS:
+        raise InputError(f"{draft.name} has too little text to hold some out.")
+    share, splits = text.held_out_share, len(wanted)
+    most = max(round(share * len(keys)) * splits, 2000)
+    if len(distinct) < most:
+        count = max(round(share * len(distinct)), 1) * splits
     else:
-        keys = keys[: max(bisect(keys, b"%016x" % int(share * splits * 2**64)), splits)]
-    unplaced, chosen = {key: wanted[n % splits] for n, key in enumerate(keys)}, set(keys)
-    return lambda key: unplaced.pop(key, None) if key in chosen else "train"
-
-
-def _share(text: _Spool) -> float:
-    """How much of the text each held-out split gets."""
-    size_bytes = max(text.size_bytes, 1)
-    share = min(max(_ENOUGH_BYTES / size_bytes, _USUAL_SHARE), _LARGEST_SHARE)
-    return min(share, _MOST_BYTES / size_bytes)
-
-
-def _blocks(text: _Spool, wanted: Sequence[Split]) -> Callable[[int], Split | None]:
-    """One block for each split from every stretch of the text, so that sorting does no harm."""
-    per_stretch = min(round(1 / _share(text)), text.lines)
-    aim = text.size_bytes // per_stretch // _BLOCK_BYTES
-    stretches = min(max(aim, 3), _MOST_BLOCKS, text.lines // per_stretch)
-    held: dict[int, Split] = {}
-    for stretch in range(stretches):
-        blocks = range(stretch * per_stretch, (stretch + 1) * per_stretch)
-        held.update(zip(sorted(blocks, key=short_hash), wanted, strict=False))
-    return lambda position: held.get(position * stretches * per_stretch // text.lines)
-
-
-def _lowest(keys: Iterable[bytes], most: int) -> list[bytes]:
-    lowest: set[bytes] = set()
-    ceiling = b"g"
-    for key in keys:
-        if key < ceiling:
-            lowest.add(key)
-            if len(lowest) > 2 * most:
-                *kept, ceiling = sorted(lowest)[: most + 1]
-                lowest = set(kept)
-    return sorted(lowest)[:most]
-
-
-def _keys(text: _Spool) -> Iterator[bytes]:
-    return (key for key, _ in text if key != _BLANK)
-
-
-def _placed(text: _Spool, place: _Place, top: Split) -> Dealt:
-    """A blank line goes where the line above it went; with none above, to `top`."""
-    split: Split | None = top
-    for key, line in text:
-        if key != _BLANK:
-            split = place(key)
-        if split:
-            yield split, line
+        count = max(int(np.sum(distinct[:most] <= int(share * splits * 2**64))), splits)
+    places = np.where(np.isin(keys, distinct[:count]), DROPPED, TRAIN)
+    places[firsts[:count]] = np.resize(wanted, count)
+    return places

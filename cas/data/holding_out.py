@@ -2,7 +2,7 @@
 
 A sample of the rows are candidates. One pass joins every other row to the candidates that it is a
 near-copy of, which gives groups. Whole groups then go to each split until it has its share.
-Memory holds the candidates alone.
+Memory holds only the candidates. docs/splits.md describes the method.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,29 +11,34 @@ from functools import partial
 from itertools import chain, islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cas.data.overlap import LONG_ROW_WORDS, Matcher, Rule
 from cas.data.seen import SeenText
-from cas.data.shingles import Indices, Mask, Rows, mixed
-from cas.data.spool import Spool, Tape
+from cas.data.shingles import Hashes, Indices, Mask, Rows, mixed
+from cas.data.spool import (
+    BLANK,
+    DROPPED,
+    MAX_SHARE,
+    MIN_ROWS,
+    NEW,
+    TEST,
+    TRAIN,
+    VALID,
+    ArrayFile,
+    Places,
+    Spool,
+)
+from cas.data.text import SPLITS, Layout
 
-Places = NDArray[np.int8]
-"""For each row, one of the values below."""
-TRAIN, VALID, TEST, DROPPED, BLANK, NEW = range(6)
-FEWEST_ROWS = 10
-_USUAL_SHARE, _LARGEST_SHARE = 0.05, 0.15
-_ENOUGH_BYTES, _MOST_BYTES = 20_000, 1_000_000
-_BLOCK_BYTES, _FEWEST_BLOCKS, _MOST_BLOCKS = 2_000, 3, 32
-_USUAL_GROUPS = 0.95
-"""The other groups, the largest, stay in training: holding one out would cost all its rows."""
+_GROUP_SIZE_QUANTILE = 0.95
+"""Larger groups stay in training, because holding one out would cost all its rows."""
 _TEMPLATE_ROWS = 100
-"""So many near-copies, as in a log, recur in fresh text too. One of each would be too few."""
+"""A group this large, as in a log, recurs in fresh text too, so its held-out repeats are kept."""
 _SAMPLE_ROWS, _SAMPLE_BYTES = 300, 4_000_000
-"""To tell whether a text is formulaic, so many rows are compared with so much of it."""
-_NOVEL_PAIRS = 0.08
-"""In such a sample, the share of word pairs that only one group has is 46% for bank queries,
-and under 6% for sentences from a grammar of 30 words."""
+"""To tell whether a text is formulaic, this many rows are compared with this much of it."""
+_MIN_UNIQUE_BIGRAMS = 0.08
+"""In such a sample, the share of bigrams that only one group has is 46% for bank queries, and
+under 6% for sentences from a grammar of 30 words."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,27 +62,28 @@ class _Groups:
     """For each label, whether an ancestor was trained on one of those rows."""
     is_repeat: Mask
     """For each candidate, whether it is a near-copy of an earlier one."""
-    owners: Tape
+    owners: ArrayFile
     """For each row of the text, a candidate of its group, or -1."""
 
 
 def hold_out(
-    text: Spool, wanted: Sequence[int], rules: Sequence[Rule], seen: SeenText, is_stream: bool
+    text: Spool, wanted: Sequence[int], rules: Sequence[Rule], seen: SeenText, layout: Layout
 ) -> tuple[Rule, Iterator[Places]] | None:
     """The first of `rules` that leaves some text for each split, and each batch's places."""
+    is_stream, share = layout == "stream", text.held_out_share
     origins = _origins(text, wanted, rules[0], seen, is_stream)
     new = sum(int(np.sum(batch == NEW)) for batch in origins)
     written = sum(int(np.sum(batch != BLANK)) for batch in origins)
-    share = min(max(_ENOUGH_BYTES / text.size_bytes, _USUAL_SHARE), _LARGEST_SHARE)
-    share = min(share, _MOST_BYTES / text.size_bytes)
     # A stream can repeat itself so much that its blocks hold no line of their own.
     attempts = [(rule, is_stream) for rule in rules] + [(Rule.EXACT, False)] * is_stream
     for rule, in_blocks in attempts:
-        if in_blocks:
-            sample = _in_blocks(new, share, text.size_bytes, wanted)
+        if in_blocks and new >= MIN_ROWS:
+            ordinals, splits = _in_blocks(text, new, wanted)
         else:
-            sample = _by_keys(text, origins, max(round(share * new), 1), wanted)
-        candidates = _candidates(text.batches(), origins, *sample)
+            count = max(round(share * new), 1) * len(wanted)
+            ordinals = _by_keys(text, origins, count)[: count if new >= MIN_ROWS else 0]
+            splits = np.resize(np.array(wanted, np.int8), len(ordinals))
+        candidates = _candidates(text.batches(), origins, ordinals, splits)
         matcher = Matcher(candidates.rows, rule, is_stream)
         groups = _grouped(text, origins, candidates, matcher)
         if rule is not Rule.EXACT and _are_mostly_large(groups.sizes, written):
@@ -85,23 +91,24 @@ def hold_out(
         sides = _sides(candidates, groups, share, new, written)
         places = partial(_places, origins, groups, candidates, sides)
         # A model's cache would predict a line of a stream from its held-out copy.
-        is_echo = groups.is_repeat & (groups.sizes[groups.labels] < _TEMPLATE_ROWS) & is_stream
-        own = np.where((sides != TRAIN) & is_echo, DROPPED, sides)
+        is_repeat = groups.is_repeat & (groups.sizes[groups.labels] < _TEMPLATE_ROWS) & is_stream
+        own = np.where((sides != TRAIN) & is_repeat, DROPPED, sides)
         placed = zip(text.batches(), places(own), strict=True)
-        is_quoted = matcher.quoted(rows.select(each == TRAIN) for rows, each in placed)
-        own[(own != TRAIN) & is_quoted] = DROPPED
+        training = (rows.select(each == TRAIN) for rows, each in placed)
+        own[(own != TRAIN) & matcher.passages_in(training)] = DROPPED
         if set(wanted) <= set(own.tolist()):
             return rule, places(own)
     return None
 
 
 def usable_rules(text: Spool, is_stream: bool) -> list[Rule]:
-    """From the widest under which the text's rows are not mostly alike by their nature."""
+    """The rules from wide to narrow, less those under which most rows would count as copies."""
     origins = _origins(text, (), Rule.EXACT, SeenText(), is_stream)
     heads = (rows.heads(LONG_ROW_WORDS) for rows in text.batches())
-    sample = _candidates(heads, origins, *_by_keys(text, origins, _SAMPLE_ROWS, [VALID])).rows
+    ordinals = _by_keys(text, origins, _SAMPLE_ROWS)
+    sample = _candidates(heads, origins, ordinals, np.full(len(ordinals), VALID, np.int8)).rows
     rules, step = list(Rule), text.size_bytes // _SAMPLE_BYTES + 1
-    while rules[1:] and len(sample):
+    while rules[1:] and len(sample) >= MIN_ROWS:
         matcher, labels = Matcher(sample, rules[0], is_stream), np.arange(len(sample))
         for rows in chain([sample], islice(text.batches(), 0, None, step)):
             theirs, ours = matcher.pairs(rows.heads(LONG_ROW_WORDS))
@@ -119,69 +126,57 @@ def _is_recombined(sample: Rows, labels: Indices) -> bool:
     by_group = np.unique(np.stack([pairs, labels[sample.row_of[places]].astype(np.uint64)]), axis=1)
     _, groups = np.unique(by_group[0], return_counts=True)
     have_copies = np.mean(np.bincount(labels)[labels] > 1) > 0.1
-    return bool(have_copies and np.sum(groups == 1) < _NOVEL_PAIRS * groups.sum())
+    return bool(have_copies and np.sum(groups == 1) < _MIN_UNIQUE_BIGRAMS * groups.sum())
 
 
 def trained_on(rows: Rows, rule: Rule, seen: SeenText, is_stream: bool) -> Mask:
-    """By an ancestor. Passages count only where the text has no template that all would share."""
+    """Which rows an ancestor was trained on. Passages count only if the text has no template."""
     found = seen.had(rows, "train")
     if rule is Rule.NEAR:
         found |= seen.had_passages(rows, is_stream)
     return found & (rows.keys > 0)
 
 
-def different_rows(text: Spool, most: int) -> int:
-    keys = set[int]()
-    for rows in text.batches():
-        keys.update(rows.keys[rows.keys > 0].tolist())
-        if len(keys) >= most:
-            return most
-    return len(keys)
+def lowest_keys(batches: Iterable[Hashes], count: int) -> Indices:
+    """Where each of the `count` lowest distinct keys first occurs, in order of key."""
+    lowest, positions, passed = np.zeros(0, np.uint64), np.zeros(0, np.intp), 0
+    for keys in batches:
+        low = np.flatnonzero(keys < lowest[-1]) if len(lowest) == count else np.arange(len(keys))
+        lowest, firsts = np.unique(np.concatenate([lowest, keys[low]]), return_index=True)
+        lowest = lowest[:count]
+        positions = np.concatenate([positions, passed + low])[firsts[:count]]
+        passed += len(keys)
+    return positions
 
 
 def _origins(
     text: Spool, wanted: Sequence[int], rule: Rule, seen: SeenText, is_stream: bool
-) -> Tape:
-    """Where the ancestors had each row."""
-    origins = text.tape("origins")
+) -> ArrayFile:
+    """For each row, the split in which an ancestor had it, or `NEW`."""
+    origins = ArrayFile(text.path.with_suffix(".origins"))
     for rows in text.batches():
         places = np.full(len(rows), NEW, np.int8)
         for split in wanted:
-            places[seen.had(rows, "valid" if split == VALID else "test")] = split
+            places[seen.had(rows, SPLITS[split])] = split
         places[trained_on(rows, rule, seen, is_stream)] = TRAIN
         places[rows.keys == 0] = BLANK
         origins.append(places)
     return origins
 
 
-def _by_keys(
-    text: Spool, origins: Tape, count: int, wanted: Sequence[int]
-) -> tuple[Indices, Places]:
+def _by_keys(text: Spool, origins: ArrayFile, count: int) -> Indices:
     """The new rows with the lowest keys, so that the order of the rows does not matter."""
-    lowest, ordinals, passed = np.zeros(0, np.uint64), np.zeros(0, np.intp), 0
-    count *= len(wanted)
-    for rows, places in zip(text.batches(), origins, strict=True):
-        keys = rows.keys[places == NEW]
-        low = np.flatnonzero(keys < lowest[-1]) if len(lowest) == count else np.arange(len(keys))
-        lowest, firsts = np.unique(np.concatenate([lowest, keys[low]]), return_index=True)
-        lowest, ordinals = lowest[:count], np.concatenate([ordinals, passed + low])[firsts[:count]]
-        passed += len(keys)
-    ordinals = ordinals if passed >= FEWEST_ROWS else ordinals[:0]
-    return ordinals, np.resize(np.array(wanted, np.int8), len(ordinals))
+    batches = zip(text.batches(), origins, strict=True)
+    return lowest_keys((rows.keys[places == NEW] for rows, places in batches), count)
 
 
-def _in_blocks(
-    new: int, share: float, size_bytes: int, wanted: Sequence[int]
-) -> tuple[Indices, Places]:
+def _in_blocks(text: Spool, new: int, wanted: Sequence[int]) -> tuple[Indices, Places]:
     """A block for each split from every stretch of the new rows, so that sorting does no harm."""
-    if new < FEWEST_ROWS:
-        return np.zeros(0, np.intp), np.zeros(0, np.int8)
-    per_stretch = min(round(1 / share), new)
-    aim = max(size_bytes // per_stretch // _BLOCK_BYTES, _FEWEST_BLOCKS)
-    stretches = min(aim, _MOST_BLOCKS, new // per_stretch)
+    stretches, per_stretch = text.block_grid(new)
     count = stretches * per_stretch
-    luck = mixed(np.arange(1, count + 1, dtype=np.uint64)).reshape(stretches, per_stretch)
-    blocks = (luck.argsort()[:, : len(wanted)] + np.arange(0, count, per_stretch)[:, None]).ravel()
+    hashes = mixed(np.arange(1, count + 1, dtype=np.uint64)).reshape(stretches, per_stretch)
+    chosen = hashes.argsort()[:, : len(wanted)]
+    blocks = (chosen + np.arange(0, count, per_stretch)[:, None]).ravel()
     starts, stops = blocks * new // count, (blocks + 1) * new // count
     # Every block's first row comes first: if not all are held out, each block is shorter.
     ordinals = starts + np.arange((stops - starts).max())[:, None]
@@ -190,7 +185,7 @@ def _in_blocks(
 
 
 def _candidates(
-    text: Iterable[Rows], origins: Tape, ordinals: Indices, splits: Places
+    text: Iterable[Rows], origins: ArrayFile, ordinals: Indices, splits: Places
 ) -> _Candidates:
     """The rows that an ancestor held out, and those at `ordinals` among the new ones."""
     order = np.argsort(ordinals)
@@ -211,8 +206,8 @@ def _candidates(
     return _Candidates(Rows.joined(parts), *map(np.concatenate, (numbers, sides, ranks)))
 
 
-def _grouped(text: Spool, origins: Tape, candidates: _Candidates, matcher: Matcher) -> _Groups:
-    count, owners, passed = len(candidates.rows), text.tape("owners"), 0
+def _grouped(text: Spool, origins: ArrayFile, candidates: _Candidates, matcher: Matcher) -> _Groups:
+    count, owners, passed = len(candidates.rows), ArrayFile(text.path.with_suffix(".owners")), 0
     labels, sizes = np.arange(count), np.zeros(count, np.intp)
     trained, is_repeat = np.zeros(count, bool), np.zeros(count, bool)
     for rows, places in zip(text.batches(), origins, strict=True):
@@ -250,7 +245,7 @@ def _owners(theirs: Indices, ours: Indices, rows: int) -> Indices:
 
 def _is_large(sizes: Indices, rows: int) -> Mask:
     """Too large for any held-out split."""
-    return sizes > max(_LARGEST_SHARE * rows, 1)
+    return sizes > max(MAX_SHARE * rows, 1)
 
 
 def _are_mostly_large(sizes: Indices, rows: int) -> bool:
@@ -266,7 +261,7 @@ def _sides(candidates: _Candidates, groups: _Groups, share: float, new: int, row
     may_go = ~groups.is_trained[labels] & ~_is_large(sizes, rows)
     goes = may_go & is_inherited
     if (may_go := may_go & ~is_inherited).any():
-        may_go &= sizes <= np.quantile(sizes[may_go], _USUAL_GROUPS, method="higher")
+        may_go &= sizes <= np.quantile(sizes[may_go], _GROUP_SIZE_QUANTILE, method="higher")
     room = max(round(share * (new - sizes[~may_go & ~is_inherited].sum())), 1)
     for split in (VALID, TEST):
         taken = np.where(may_go & (splits == split), sizes, 0)
@@ -277,7 +272,7 @@ def _sides(candidates: _Candidates, groups: _Groups, share: float, new: int, row
 
 
 def _places(
-    origins: Tape, groups: _Groups, candidates: _Candidates, sides: Places, own: Places
+    origins: ArrayFile, groups: _Groups, candidates: _Candidates, sides: Places, own: Places
 ) -> Iterator[Places]:
     """A candidate has its `own` place. Other rows of a held-out group are dropped."""
     by_owner, passed = np.append(np.where(sides == TRAIN, TRAIN, DROPPED), TRAIN), 0

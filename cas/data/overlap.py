@@ -1,9 +1,9 @@
 """Finding the near-copies of some held-out rows, in one pass over any amount of other text.
 
-docs/splits.md gives the rules, and what their thresholds do to ordinary corpora.
+docs/splits.md gives the rules. benchmarks/splits.py measures what they do to real corpora.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
 
 import numpy as np
@@ -15,16 +15,16 @@ _RUN_WORDS = 3
 _MARGIN_WORDS = 2
 """Near-copies share this many more words than they differ in."""
 _SENTENCE_WORDS = range(9, 40)
-"""Where so many shared words are needed, half may be outside runs, as between a template's slots.
-Fewer words, or the common words of longer texts, are often shared by chance."""
-_TELLING_RUNS = 2
-"""Of their shared runs, so many must be rare in other rows for a user's own row to be dropped."""
+"""If the shared words needed are in this range, half may be outside runs, as between the slots of
+a template. Shorter and longer rows often share that many single words by chance."""
+_RARE_RUNS = 2
+"""A user's own held-out row is dropped only if this many of its shared runs are otherwise rare."""
 _PASSAGE_WORDS = 8
 """Unrelated texts seldom share so long a run."""
 LONG_ROW_WORDS = 1000
 """Longer rows share many short runs by chance, so they are compared by passages alone."""
-_MOST_ROWS = 8
-"""A shingle leads to at most this many rows, which keeps the time linear."""
+_MAX_ROWS = 8
+"""The index maps a shingle to at most this many rows, which keeps the time linear."""
 _BOILERPLATE_SHARE = 0.1
 
 
@@ -71,7 +71,7 @@ class _Table:
         """Pairs of an index into `hashes` and a row. Without `common`, none for a common hash."""
         asked, at = self.find(hashes)
         counts = self.counts[at]
-        counts = np.where(counts > _MOST_ROWS, _MOST_ROWS * common, counts)
+        counts = np.where(counts > _MAX_ROWS, _MAX_ROWS * common, counts)
         return np.repeat(asked, counts), self._rows[_ranges(self._starts[at], counts)]
 
 
@@ -99,15 +99,15 @@ class Matcher:
     def pairs(self, rows: Rows) -> tuple[Indices, Indices]:
         """Each of `rows` with each held-out row that must fall on the same side of a split."""
         rows = self._compared(rows)
-        found = self._keys.join(rows.keys), self._edited(rows), self._quoting(rows)
+        found = self._keys.join(rows.keys), self._edited(rows), self._sharing_passages(rows)
         theirs, ours = zip(*found, strict=True)
         return np.concatenate(theirs), np.concatenate(ours)
 
-    def overlapping(self, training: Iterable[Rows]) -> Mask:
-        """Which held-out rows have an exact copy in `training`, or a telling near-copy."""
+    def repeated_in(self, training: Callable[[], Iterable[Rows]]) -> Mask:
+        """Which held-out rows `training` has: exactly, nearly by rare runs, or in passages."""
         held, has_key = self._held, np.zeros(len(self._keys.hashes), bool)
         copies, uses = np.zeros(len(held), np.intp), np.zeros(len(self._runs.hashes), np.intp)
-        for rows in map(self._compared, training):
+        for rows in map(self._compared, training()):
             has_key[self._keys.find(rows.keys)[1]] = True
             np.add.at(copies, self._edited(rows)[1], 1)
             np.add.at(uses, self._runs.find(rows.shingles(_RUN_WORDS)[0])[1], 1)
@@ -115,26 +115,27 @@ class Matcher:
         asked, at = self._runs.find(runs)
         places = places[asked]
         # Rows that are alike by chance share only runs that many other rows have too.
-        is_telling = (uses[at] > 0) & (uses[at] < 2 * copies[held.row_of[places]])
-        found = held.count(places[is_telling]) >= _TELLING_RUNS
-        # The table leads only to the first rows of a template, so they answer for the rest.
-        crowded = 2 * held.count(places[self._runs.counts[at] > _MOST_ROWS]) > held.count(places)
+        is_rare = (uses[at] > 0) & (uses[at] < 2 * copies[held.row_of[places]])
+        found = held.count(places[is_rare]) >= _RARE_RUNS
+        # The index holds only the first rows of a template, so their result is copied to the rest.
+        crowded = 2 * held.count(places[self._runs.counts[at] > _MAX_ROWS]) > held.count(places)
         later, first = self._edited(held.select(crowded))
         found[np.flatnonzero(crowded)[later[found[first]]]] = True
-        return found | np.isin(held.keys, self._keys.hashes[has_key])
+        found |= np.isin(held.keys, self._keys.hashes[has_key])
+        return found | self.passages_in(training())
 
-    def quoted(self, training: Iterable[Rows]) -> Mask:
+    def passages_in(self, training: Iterable[Rows]) -> Mask:
         """Which held-out rows have half their passages in `training`, in any number of rows."""
         is_met = np.zeros(len(self._passages.hashes), bool)
         for rows in map(self._compared, training):
             is_met[self._passages.find(rows.shingles(_PASSAGE_WORDS, self._is_stream)[0])[1]] = True
-        is_met &= self._passages.counts <= _MOST_ROWS
+        is_met &= self._passages.counts <= _MAX_ROWS
         asked, at = self._passages.find(self._shingles)
         met = self._held.count(self._places[asked[is_met[at]]])
         return (met > 0) & (2 * met >= self._shingle_counts)
 
     def _compared(self, rows: Rows) -> Rows:
-        """Without the words that the rule passes over."""
+        """Without the words that the rule ignores."""
         if self._rule is Rule.NEAR:
             return rows
         if self._boilerplate is None:
@@ -175,7 +176,7 @@ class Matcher:
         _, firsts = np.unique(at * len(theirs) + pair[asked], return_index=True)
         return np.bincount(pair[asked[firsts]], minlength=len(theirs))
 
-    def _quoting(self, rows: Rows) -> tuple[Indices, Indices]:
+    def _sharing_passages(self, rows: Rows) -> tuple[Indices, Indices]:
         """The pairs in which a third of one's passages are in the other, as after rewrapping."""
         shingles, places = rows.shingles(_PASSAGE_WORDS, self._is_stream)
         asked, ours = self._passages.join(shingles, common=False)

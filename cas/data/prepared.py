@@ -16,16 +16,16 @@ from cas.files import short_hash
 
 FORMAT = 3
 """Part of every text folder's name. Raise it when the same files would give other text."""
-Dealt = Iterator[tuple[Split, bytes]]
+SplitLines = Iterator[tuple[Split, bytes]]
 """Encoded segments, each with its split."""
 _MANIFEST = "manifest.json"
-_MOST_NOTES = 12
+_MAX_NOTES = 12
 _LINE_FEED, _GOES_ON = b"\xff", b"\xfe\n"  # Neither byte occurs in UTF-8.
 
 
 @dataclass(kw_only=True)
 class Draft:
-    """A corpus in the making. Whoever deals its text out keeps account here."""
+    """A corpus in the making. The code that splits its text adds the notes and the count."""
 
     name: str
     layout: Layout
@@ -52,12 +52,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def cached_corpus(
-    draft: Draft, sources: Iterable[Source], settings: object, deal: Callable[[Path], Dealt]
+    draft: Draft, sources: Iterable[Source], settings: object, lines: Callable[[Path], SplitLines]
 ) -> Corpus:
-    """The text that `deal` gives. It may use the folder that it is handed for scratch."""
+    """The text that `lines` gives. That function may use the folder it is given for scratch."""
     stamps = [(str(s.path.resolve()), s.member, s.name, stamp(s.path)) for s in sources]
     key = short_hash(FORMAT, stamps, settings, draft.unit)
-    folder = cached_folder("text", key, lambda new: _write(new, draft, deal(new)), read_manifest)
+    folder = cached_folder("text", key, lambda new: _write(new, draft, lines(new)), read_manifest)
     manifest = read_manifest(folder)
     return Corpus(
         name=draft.name,
@@ -80,7 +80,7 @@ def decode(line: bytes) -> Segment:
     return Segment(line[: -1 if ends else -2].replace(_LINE_FEED, b"\n").decode(), ends)
 
 
-def _write(folder: Path, draft: Draft, lines: Dealt) -> None:
+def _write(folder: Path, draft: Draft, lines: SplitLines) -> None:
     with ExitStack() as stack:
         files = {split: stack.enter_context((folder / split).open("wb")) for split in draft.splits}
         for split, line in lines:
@@ -91,8 +91,8 @@ def _write(folder: Path, draft: Draft, lines: Dealt) -> None:
     digests = {split: sha256(folder / split) for split in draft.splits}
     unit = draft.unit or detect_unit(_sample(folder / draft.splits[0]))
     notes = list(dict.fromkeys(draft.notes))
-    if (more := len(notes) - _MOST_NOTES) > 0:
-        notes[_MOST_NOTES:] = [f"There are {more} more notes on files."]
+    if (more := len(notes) - _MAX_NOTES) > 0:
+        notes[_MAX_NOTES:] = [f"There are {more} more notes on files."]
     fingerprint, removed = short_hash(draft.layout, unit, digests), draft.overlap_removed
     write_manifest(folder, unit=unit, fingerprint=fingerprint, overlap_removed=removed, notes=notes)
 

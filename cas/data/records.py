@@ -7,18 +7,18 @@ import logging
 import sys
 import tempfile
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
+from queue import Queue
 from typing import IO
 
 from cas.data.reading.decoding import pipe_lines
-from cas.data.reading.finding import find
-from cas.data.reading.formats import check_has_fields, read_rows
+from cas.data.reading.finding import find, find_sources
+from cas.data.reading.formats import read_rows
 from cas.data.reading.json_rows import line_values
 from cas.data.reading.rows import Row, value_rows
 from cas.data.reading.source import RowOptions, Source
@@ -28,8 +28,7 @@ from cas.errors import InputError
 
 _log = logging.getLogger("cas")
 _SUFFIXES = {b"{": ".jsonl", b"[": ".json"}
-_AHEAD_CHARACTERS = 1 << 20
-_LINE_OVERHEAD = 64
+_AHEAD_ROWS = 4096
 
 
 def noted(options: RowOptions) -> RowOptions:
@@ -64,12 +63,8 @@ def rereadable(path: Path | None, has_fields: bool) -> Iterator[Path]:
 
 
 def _stored(path: Path | None, options: RowOptions) -> Iterator[Row]:
-    notes: list[str] = []
-    sources = [each.source for each in find([str(path)], notes)]
-    check_has_fields(sources, options)
-    for note in notes:
-        options.note(note)
-    yield from (row for source in sources for row in read_rows(source, options))
+    for source in find_sources([str(path)], options):
+        yield from read_rows(source, options)
 
 
 def _piped(path: Path | None, options: RowOptions) -> Iterator[Row]:
@@ -133,52 +128,30 @@ def bursts(path: Path | None, options: RowOptions) -> Iterable[Iterator[Row]]:
     """
     rows = read_records(path, options)
     if path is None or is_pipe(path):
-        return ReadAhead(rows).bursts()
+        return read_ahead(rows)
     return [chain(list(islice(rows, 1)), rows)]
 
 
-class ReadAhead:
-    """Takes `lines` on a thread of its own, and holds a bounded amount of them."""
+def read_ahead(rows: Iterable[Row]) -> Iterator[Iterator[Row]]:
+    """Read `rows` on a thread. Each burst ends where the next row has not arrived yet."""
+    waiting = Queue[Row | Exception | None](_AHEAD_ROWS)
 
-    def __init__(self, lines: Iterable[Row]) -> None:
-        self._waiting: deque[Row] = deque()
-        self._characters, self._ended = 0, False
-        self._error: Exception | None = None
-        self._changed = threading.Condition()
-        # Python aborts if it closes standard input on exit while the thread is waiting on it.
-        self._keep_open = sys.stdin
-        threading.Thread(target=self._read, args=(lines,), daemon=True).start()
-
-    def bursts(self) -> Iterator[Iterator[Row]]:
-        """Each burst ends where the next line has not come yet. An error follows the last one."""
-        while self._wait():
-            yield self._burst()
-        if self._error:
-            raise self._error
-
-    def _wait(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._ended)
-            return bool(self._waiting)
-
-    def _burst(self) -> Iterator[Row]:
-        while self._waiting:
-            with self._changed:
-                line = self._waiting.popleft()
-                self._characters -= len(line.raw or line.text or "") + _LINE_OVERHEAD
-                self._changed.notify()
-            yield line
-
-    def _read(self, lines: Iterable[Row]) -> None:
+    def read(_stdin: object) -> None:
         try:
-            for line in lines:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._characters < _AHEAD_CHARACTERS)
-                    self._waiting.append(line)
-                    self._characters += len(line.raw or line.text or "") + _LINE_OVERHEAD
-                    self._changed.notify()
+            for row in rows:
+                waiting.put(row)
+            waiting.put(None)
         except Exception as error:
-            self._error = error
-        with self._changed:
-            self._ended = True
-            self._changed.notify()
+            waiting.put(error)
+
+    def burst(row: object) -> Iterator[Row]:
+        while isinstance(row, Row):
+            yield row
+            row = waiting.get() if waiting.queue and isinstance(waiting.queue[0], Row) else None
+
+    # The thread holds on to standard input: Python aborts if it closes it on exit during a read.
+    threading.Thread(target=read, args=(sys.stdin,), daemon=True).start()
+    while isinstance(first := waiting.get(), Row):
+        yield burst(first)
+    if first:
+        raise first

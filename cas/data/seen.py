@@ -1,6 +1,6 @@
 """A record of the text that a model was trained on, which holds none of that text.
 
-It is a Bloom filter for each generation of the model. Every word is cut to a few bits before
+It is a Bloom filter for each generation of the model. Every word is hashed to a few bits before
 anything else is computed, so no more than those bits can be learned from the record, by any means
 and however often the word occurs. docs/splits.md says what that does and does not reveal.
 """
@@ -10,15 +10,15 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import get_args
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save
 
 from cas.data.shingles import Hashes, Indices, Mask, Rows, SpanHasher, hash_rows, in_batches, mixed
-from cas.data.text import Corpus, Split
+from cas.data.spool import ArrayFile
+from cas.data.text import SPLITS, Corpus, Split
 from cas.errors import DamagedFileError
 from cas.files import UNSEALED, atomic_file, read_note, seal, short_hash
 from cas.values import check_format
@@ -35,8 +35,8 @@ _SHINGLE_WORDS = 6
 """Their 30 bits tell the shingles of 100 MB apart: about 2% match by chance."""
 _BITS_PER_ENTRY, _PROBES = 10, 4
 """One lookup in 80 is then a false positive. A row has two entries, so one row in 7,000 is."""
-_WHOLE_ENTRIES, _MOST_THINNING = 1 << 17, 4
-"""Past that many, one shingle in 2, 3 or 4 is kept. A line of 12 words then still has some."""
+_WHOLE_ENTRIES, _MAX_THINNING = 1 << 17, 4
+"""Past this many shingles, one in 2, 3 or 4 is kept. A line of 12 words then still has some."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -104,25 +104,23 @@ class SeenText:
 
     def has_held_out(self, corpus: Corpus) -> bool:
         """Whether all of its validation and test rows were held out before."""
-        held_out = replace(corpus, splits={s: corpus.splits[s] for s in get_args(Split)[1:]})
+        held_out = replace(corpus, splits={s: corpus.splits[s] for s in SPLITS[1:]})
         return not any(keys.size for keys, _ in self._entries(held_out))
 
     def adding(self, corpus: Corpus) -> "SeenText":
         """With a generation for a model that is trained on `corpus`."""
-        with TemporaryFile() as scratch:
-            batches = key_count = shingle_count = 0
+        with TemporaryDirectory() as scratch:
+            # The filter's size depends on the counts, so the entries wait on disk.
+            entries, key_count, shingle_count = ArrayFile(Path(scratch, "entries")), 0, 0
             for keys, shingles in self._entries(corpus):
-                np.save(scratch, keys)
-                np.save(scratch, shingles)
-                batches += 1
+                entries.append(keys, shingles)
                 key_count, shingle_count = key_count + keys.size, shingle_count + len(shingles)
-            thinning = min(shingle_count // _WHOLE_ENTRIES + 1, _MOST_THINNING)
+            thinning = min(shingle_count // _WHOLE_ENTRIES + 1, _MAX_THINNING)
             size_bytes = (key_count + shingle_count // thinning) * _BITS_PER_ENTRY // 8 + 8
             own = _Generation(np.zeros(size_bytes, np.uint8), thinning)
-            scratch.seek(0)
-            for _ in range(batches):
-                own.add(np.load(scratch).ravel())
-                shingles = np.load(scratch)
+            arrays = iter(entries)
+            for keys, shingles in zip(arrays, arrays, strict=True):
+                own.add(keys.ravel())
                 own.add(shingles[shingles % np.uint64(thinning) == 0])
         return replace(self, generations=(*self.generations, own))
 
@@ -177,5 +175,5 @@ def _coarse(rows: Rows) -> Rows:
 def _keys(rows: Rows, split: Split) -> Hashes:
     """Two for each row, of its words alone: shape (2, rows)."""
     keys = SpanHasher(rows.words)(rows.starts, rows.starts + rows.lengths)
-    keys = mixed(keys + np.uint64(get_args(Split).index(split)))
+    keys = mixed(keys + np.uint64(SPLITS.index(split)))
     return np.stack([keys, ~keys])

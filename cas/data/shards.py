@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from cas.data.reading.finding import absolute_pattern, find
-from cas.data.reading.formats import check_has_fields, format_of
+from cas.data.reading.finding import absolute_pattern, find_sources
+from cas.data.reading.formats import format_of
 from cas.data.reading.rows import Column, Copying
 from cas.data.reading.source import PACKERS, RowOptions, Source, stamp
 from cas.errors import InputError
@@ -32,11 +32,12 @@ class Shard(NamedTuple):
 
 
 def find_shards(patterns: Sequence[str], options: RowOptions) -> list[Shard]:
-    notes: list[str] = []
-    sources = [each.source for each in find(patterns, notes)]
-    check_has_fields(sources, options)
-    for note in notes:
-        options.note(note)
+    sources = find_sources(patterns, options)
+    if any(s.suffix == ".arrow" and s.path.with_name("state.json").exists() for s in sources):
+        options.note(
+            "Only the Arrow files of a saved dataset are written, so `load_from_disk` will not "
+            "open them. Use `load_dataset('arrow', data_files=...)`."
+        )
     folders = [Path(each).absolute() for each in patterns if Path(each).is_dir()]
     paths = [Path(os.path.abspath(each.path)) for each in sources]  # noqa: PTH100  Links stay.
     root = os.path.commonpath([*map(os.path.abspath, folders), *(path.parent for path in paths)])

@@ -29,8 +29,8 @@ _UNSPACED_SCRIPTS = (
     (0x3400, 0xA000, 2),  # Han
     (0x20000, 0x40000, 2),
 )
-"""Ranges of code points, and about how many letters make a word. In these scripts every so
-manyth letter of the alphabet opens a word, which cuts equal passages alike wherever they stand."""
+"""Ranges of code points, each with the usual length n of a word. Every nth letter of the alphabet
+is taken to open a word, so that equal passages are segmented alike wherever they stand."""
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,8 @@ def mixed(hashes: Hashes) -> Hashes:
     """With every bit depending on every other: the finaliser of SplitMix64."""
     hashes = (hashes ^ (hashes >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     hashes = (hashes ^ (hashes >> 27)) * np.uint64(0x94D049BB133111EB)
-    return hashes ^ (hashes >> 31)
+    hashes ^= hashes >> 31
+    return hashes
 
 
 @lru_cache(maxsize=4)

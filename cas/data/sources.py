@@ -7,19 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from cas.data import first_edition
-from cas.data.catalogue import NAMED, SPLITS, NamedCorpus, Progress, corpus_files, is_published
+from cas.data.catalogue import NAMED, NamedCorpus, Progress, corpus_files, is_published
 from cas.data.options import ReadOptions
-from cas.data.prepared import Dealt, Draft, cached_corpus, encode
+from cas.data.prepared import Draft, SplitLines, cached_corpus, encode
 from cas.data.reading import finding
 from cas.data.reading.decoding import as_text
 from cas.data.reading.formats import TEXT, check_has_fields, format_of, has_fields, read_rows
 from cas.data.reading.parquet import parquet_rows
 from cas.data.reading.source import RowOptions, Source, zip_members
-from cas.data.reading.transcripts import find_peel
+from cas.data.reading.transcripts import line_parser
 from cas.data.seen import SeenText
 from cas.data.splitting import split_up
-from cas.data.text import Corpus, Segment, Split, Unit, cleaned
+from cas.data.text import SPLITS, Corpus, Segment, Split, Unit, cleaned
 from cas.errors import InputError
 
 
@@ -34,7 +33,7 @@ class DataSpec(ReadOptions):
     unit: Unit | None = None
     """None means bytes for enwik8 and text8, characters for text without spaces, else words."""
     edition: int = 2
-    """Of the rules that read and split the files. A stored study keeps its own."""
+    """The version of the rules that read and split the files. A stored study keeps its own."""
 
     def __post_init__(self) -> None:
         if not self.paths:
@@ -139,25 +138,15 @@ def _open_files(spec: DataSpec, seen: SeenText, *, whole: bool) -> Corpus:
         splits=["test"] if whole else SPLITS,
     )
 
-    def deal(folder: Path) -> Dealt:
+    def split_lines(folder: Path) -> SplitLines:
         texts = {split: _read(spec, draft, each) for split, each in given.items()}
         if whole or (len(given) == len(SPLITS) and all(map(is_published, sources))):
             return ((split, encode(each)) for split in texts for each in texts[split])
-        if spec.edition == 1:
-            return first_edition.split_up(draft, texts, folder)
-        return split_up(draft, texts, folder, seen)
+        return split_up(draft, texts, folder, seen, spec.edition)
 
-    settings = (
-        spec.field,
-        spec.encoding,
-        spec.header,
-        spec.read_as,
-        spec.keep_whitespace,
-        spec.edition,
-        {split: len(each) for split, each in given.items()},
-        seen.digest,
-    )
-    corpus = cached_corpus(draft, sources, settings, deal)
+    counts = {split: len(each) for split, each in given.items()}
+    settings = spec.as_keywords(), spec.edition, counts, seen.digest
+    corpus = cached_corpus(draft, sources, settings, split_lines)
     return replace(corpus, notes=(*notes, *corpus.notes))
 
 
@@ -181,7 +170,7 @@ def _lines(source: Source, options: RowOptions, *, exact: bool) -> Iterator[Segm
         file = as_text(source, options)
         if exact or is_published(source):
             return file.segments(exact=exact)
-        if not find_peel(file, options):
+        if not line_parser(file, options):
             return cleaned(file.segments())
     return cleaned(Segment(row.text or "") for row in read_rows(source, options))
 
@@ -205,16 +194,16 @@ def _open_named(corpus: NamedCorpus, unit: Unit | None, *, whole: bool) -> Corpu
     splits: Sequence[Split] = ["test"] if whole else SPLITS
     draft = Draft(name=corpus.name, layout="stream", unit=unit or corpus.unit, splits=splits)
 
-    def deal(_: Path) -> Dealt:
+    def split_lines(_: Path) -> SplitLines:
         draft.notes += (
-            f"{source.label} is not the published file, so figures may not compare with others'."
+            f"{source.label} is not the published file, so perplexities may not be comparable."
             for source in sources
             if source.name in corpus.published and not source.member and not is_published(source)
         )
-        dealt = _by_position(sources[0]) if len(corpus.files) == 1 else _by_file(sources)
-        return (("test" if whole else split, encode(segment)) for split, segment in dealt)
+        segments = _by_position(sources[0]) if len(corpus.files) == 1 else _by_file(sources)
+        return (("test" if whole else split, encode(segment)) for split, segment in segments)
 
-    opened = cached_corpus(draft, sources, (corpus.name, whole), deal)
+    opened = cached_corpus(draft, sources, (corpus.name, whole), split_lines)
     if empty := [split for split, read in opened.splits.items() if not next(read(), None)]:
         raise InputError(f"{corpus.name} in {sources[0].path.parent} has no {empty[0]} text.")
     return opened

@@ -1,143 +1,117 @@
-"""Dealing a user's text into train, valid and test, so that no held-out text is trained on."""
+"""Splitting a user's text into train, valid and test, so that no held-out text is trained on."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import get_args
 
 import numpy as np
 
-from cas.data.holding_out import (
-    BLANK,
-    DROPPED,
-    FEWEST_ROWS,
-    Places,
-    different_rows,
-    hold_out,
-    trained_on,
-    usable_rules,
-)
+from cas.data.first_edition import split_exactly
+from cas.data.holding_out import hold_out, lowest_keys, trained_on, usable_rules
 from cas.data.overlap import Matcher, Rule
-from cas.data.prepared import Dealt, Draft
+from cas.data.prepared import Draft, SplitLines
 from cas.data.seen import SeenText
-from cas.data.shingles import Mask, Rows
-from cas.data.spool import Spool
-from cas.data.text import Segment, Split
+from cas.data.shingles import Rows
+from cas.data.spool import BLANK, DROPPED, MIN_ROWS, TEST, TRAIN, VALID, Places, Spool
+from cas.data.text import SPLITS, Segment, Split
 from cas.errors import InputError
 
-_SPLITS: tuple[Split, ...] = get_args(Split)
 _INDEXED_WORDS = 2_000_000
-"""Of a user's held-out split at a time. A larger one takes further passes over train."""
+"""How much of a user's held-out split is indexed at once. More takes further passes over train."""
 
 
 def split_up(
-    draft: Draft, given: Mapping[Split, Iterable[Segment]], folder: Path, seen: SeenText
-) -> Dealt:
+    draft: Draft,
+    texts: Mapping[Split, Iterable[Segment]],
+    folder: Path,
+    seen: SeenText,
+    edition: int,
+) -> SplitLines:
     """Every line with its split. A held-out split that is not given comes out of train."""
     with TemporaryDirectory(dir=folder) as scratch:
-        spools = {split: Spool(text, Path(scratch, split)) for split, text in given.items()}
+        given = {split: Spool(text, Path(scratch, split)) for split, text in texts.items()}
+        if draft.layout == "stream" and len(given) < len(SPLITS):
+            given["train"] = given["train"].in_short_lines()
         # Only the first notes are shown, and those on the splits matter more than those on files.
         on_files, draft.notes = draft.notes, []
-        yield from _Dealer(draft, spools, seen, draft.layout == "stream").deal()
+        yield from split_exactly(draft, given) if edition == 1 else _split(draft, given, seen)
         draft.notes += on_files
 
 
-@dataclass(frozen=True, slots=True)
-class _Dealer:
-    draft: Draft
-    given: Mapping[Split, Spool]
-    seen: SeenText
-    is_stream: bool
+def _split(draft: Draft, given: Mapping[Split, Spool], seen: SeenText) -> SplitLines:
+    train, missing = given["train"], []
+    rules = usable_rules(train, draft.layout == "stream")
+    if len(given) > 1 and rules[0].value:
+        draft.notes.append(rules[0].value)
+    for split in (VALID, TEST):
+        name = SPLITS[split]
+        if name in given and (places := _without_overlap(draft, given, split, rules[0], seen)):
+            yield from given[name].placed(places, split, draft)
+            continue
+        missing.append(split)
+        if len(given) > 1:
+            draft.notes.append(f"The {name} split was taken from the training text.")
+    if missing:
+        yield from train.placed(_held_out(draft, train, missing, rules, seen), TRAIN, draft)
+    else:
+        yield from (("train", line) for line in train.lines())
 
-    def deal(self) -> Dealt:
-        train, missing = self.given["train"], list[Split]()
-        if self.is_stream and len(self.given) < len(_SPLITS):
-            train = train.in_short_lines()
-        rules = usable_rules(train, self.is_stream)
-        self.draft.notes += filter(None, [rules[0].value] * (len(self.given) > 1))
-        for split in _SPLITS[1:]:
-            if split in self.given and (places := self._checked(split, rules[0])):
-                yield from self._placed(self.given[split], places, split)
-                continue
-            missing.append(split)
-            if len(self.given) > 1:
-                self.draft.notes.append(f"The {split} split was taken from the training text.")
-        if missing:
-            yield from self._placed(train, self._carved(train, missing, rules), "train")
-        else:
-            yield from (("train", line) for line in train.lines())
 
-    def _checked(self, split: Split, rule: Rule) -> list[Places] | None:
-        """The places of a user's own held-out rows. None if the test rows are all in valid."""
-        places, words, trained_words, trained_rows = [], 0, 0, 0
-        for rows in _in_parts(self.given[split]):
-            matcher = Matcher(rows, rule, self.is_stream)
-            is_trained = _repeated(matcher, self.given["train"])
-            is_dropped = is_trained = is_trained | trained_on(rows, rule, self.seen, self.is_stream)
-            if split == "test" and "valid" in self.given:
-                is_dropped = is_trained | _repeated(matcher, self.given["valid"])
-            is_written = rows.keys > 0
-            own = np.where(is_dropped, DROPPED, _SPLITS.index(split))
-            places.append(np.where(is_written, own, BLANK).astype(np.int8))
-            words += (rows.lengths + 1)[is_written].sum()
-            trained_words += (rows.lengths + 1)[is_written & is_trained].sum()
-            trained_rows += int(np.sum(is_written & is_trained))
-        trained_text = "text that is trained on" + " now or was before" * bool(
-            self.seen.generations
-        )
-        if 2 * trained_words > words:
-            raise InputError(
-                f"{trained_words / words:.0%} of the {split} split of {self.draft.name} repeats "
-                f"{trained_text}, exactly or nearly, so its perplexity would be far too good. Give "
-                f"other {split} text, or leave its files out to have some held out of train."
-            )
-        if not any(_SPLITS.index(split) in each for each in places):
-            self.draft.overlap_removed += sum(each.tolist().count(DROPPED) for each in places)
-            self.draft.notes.append(f"The {split} files hold no text that is not in another split.")
-            return None
-        if trained_rows:
-            self.draft.notes.append(
-                f"Lines or rows of {split} that repeat {trained_text} were dropped "
-                f"({trained_rows:,}, or {trained_words / words:.1%} of its words)."
-            )
-        return places
-
-    def _carved(
-        self, text: Spool, wanted: Sequence[Split], rules: Sequence[Rule]
-    ) -> Iterator[Places]:
-        if (count := different_rows(text, FEWEST_ROWS)) == FEWEST_ROWS:
-            places = [_SPLITS.index(split) for split in wanted]
-            if found := hold_out(text, places, rules, self.seen, self.is_stream):
-                self.draft.notes += filter(None, [found[0].value])
-                return found[1]
-        if count == FEWEST_ROWS and self.seen.generations:
-            raise InputError(
-                f"The base was trained on nearly all of {self.draft.name}, or on text that differs "
-                f"only in its numbers, so none can be held out. Add {FEWEST_ROWS} or more new "
-                "lines or rows, or the base's own valid and test files."
-            )
+def _without_overlap(
+    draft: Draft, given: Mapping[Split, Spool], split: int, rule: Rule, seen: SeenText
+) -> list[Places] | None:
+    """The places of a user's own held-out rows. None if the test rows are all in valid."""
+    name, is_stream = SPLITS[split], draft.layout == "stream"
+    places, words, trained_words, trained_rows = [], 0, 0, 0
+    for rows in _in_parts(given[name]):
+        matcher, is_written = Matcher(rows, rule, is_stream), rows.keys > 0
+        is_trained = matcher.repeated_in(given["train"].batches)
+        is_trained = is_written & (is_trained | trained_on(rows, rule, seen, is_stream))
+        is_dropped = is_trained
+        if split == TEST and "valid" in given:
+            is_dropped = is_trained | matcher.repeated_in(given["valid"].batches)
+        places.append(np.select([~is_written, is_dropped], [BLANK, DROPPED], split).astype(np.int8))
+        words += (rows.lengths + 1)[is_written].sum()
+        trained_words += (rows.lengths + 1)[is_trained].sum()
+        trained_rows += is_trained.sum()
+    trained_text = "text that is trained on" + (" now or was before" if seen.generations else "")
+    if 2 * trained_words > words:
         raise InputError(
-            f"{self.draft.name} has too little text to set some aside for validation and test: "
-            f"{FEWEST_ROWS} different lines or rows are needed, and it has {count}. "
-            "Give more text, or a folder with train, valid and test files."
+            f"{trained_words / words:.0%} of the {name} split of {draft.name} repeats "
+            f"{trained_text}, exactly or nearly, so its perplexity would be far too good. Give "
+            f"other {name} text, or leave its files out to have some held out of train."
         )
+    if not any(split in each for each in places):
+        draft.overlap_removed += sum(int(np.sum(each == DROPPED)) for each in places)
+        draft.notes.append(f"The {name} files hold no text that is not in another split.")
+        return None
+    if trained_rows:
+        draft.notes.append(
+            f"Lines or rows of {name} that repeat {trained_text} were dropped "
+            f"({trained_rows:,}, or {trained_words / words:.1%} of its words)."
+        )
+    return places
 
-    def _placed(self, text: Spool, places: Iterable[Places], top: Split) -> Dealt:
-        """A blank line goes where the line above it went; with none above, to `top`."""
-        place = _SPLITS.index(top)
-        each = chain.from_iterable(batch.tolist() for batch in places)
-        for own, line in zip(each, text.lines(), strict=True):
-            place = place if own == BLANK else own
-            if place != DROPPED:
-                yield _SPLITS[place], line
-            elif own == DROPPED:
-                self.draft.overlap_removed += 1
 
-
-def _repeated(held: Matcher, text: Spool) -> Mask:
-    return held.overlapping(text.batches()) | held.quoted(text.batches())
+def _held_out(
+    draft: Draft, text: Spool, wanted: Sequence[int], rules: Sequence[Rule], seen: SeenText
+) -> Iterator[Places]:
+    count = len(lowest_keys((rows.keys[rows.keys > 0] for rows in text.batches()), MIN_ROWS))
+    if count == MIN_ROWS and (found := hold_out(text, wanted, rules, seen, draft.layout)):
+        rule, places = found
+        draft.notes += [rule.value] if rule.value else []
+        return places
+    if count == MIN_ROWS and seen.generations:
+        raise InputError(
+            f"The base was trained on nearly all of {draft.name}, or on text that differs "
+            f"only in its numbers, so none can be held out. Add {MIN_ROWS} or more new "
+            "lines or rows, or the base's own valid and test files."
+        )
+    raise InputError(
+        f"{draft.name} has too little text to set some aside for validation and test: "
+        f"{MIN_ROWS} different lines or rows are needed, and it has {count}. "
+        "Give more text, or a folder with train, valid and test files."
+    )
 
 
 def _in_parts(text: Spool) -> Iterator[Rows]:

@@ -9,6 +9,7 @@ from itertools import repeat
 from typing import IO, Literal, NamedTuple
 
 Split = Literal["train", "valid", "test"]
+SPLITS: tuple[Split, ...] = ("train", "valid", "test")
 Layout = Literal["stream", "documents"]
 Unit = Literal["word", "character", "byte"]
 SEGMENT_CHARACTERS = 1 << 16

@@ -164,7 +164,7 @@ def test_rows_without_text_are_records_but_not_training_text(tmp_path):
         ("a.txt", "a\n", "text", "plain text, which has no field"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', None, "line 3: this is not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', None, "line 3: this is not valid JSON"),
-        ("a.json", '[\n"a",\n"b"', None, "line 3.*Unterminated list"),
+        ("a.json", '[\n"a",\n"b"', None, "line 3.*array is not closed"),
         ("a.json", '[{"text": "a"},\n"b"]', None, "line 2: the rows mix"),
         ("a.json", '[\n{"text": ["a",]}]', None, "line 2: this is not valid JSON"),
         pytest.param("a.json", f'["a",\n{"1" * 5000}]', None, "line 2.*digits", id="long number"),

@@ -9,8 +9,9 @@ from importlib.util import find_spec
 
 import pytest
 
-from cas.data.catalogue import NAMED, SPLITS, Download
+from cas.data.catalogue import NAMED, Download
 from cas.data.sources import fetch, open_whole
+from cas.data.text import SPLITS
 from cas.errors import InputError
 from cas.files import cache_folder
 from tests.data.reading import corpus_of, joined, parquet, saved, spec, zipped

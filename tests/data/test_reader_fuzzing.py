@@ -115,13 +115,15 @@ def test_any_json_gives_a_result_or_a_refusal(tmp_path, value):
 @sharing_a_folder
 @given(
     values=st.lists(json_data, max_size=5),
-    chunk=st.integers(1, 30),
+    spare=st.integers(0, 30),
     indent=st.sampled_from([None, 1]),
     escaped=st.booleans(),
 )
-def test_streaming_json_equals_loading_it(tmp_path, values, chunk, indent, escaped):
+def test_streaming_json_equals_loading_it(tmp_path, values, spare, indent, escaped):
     path = saved(tmp_path / "a.json", json.dumps(values, indent=indent, ensure_ascii=escaped))
-    with patch.object(json_rows, "_PIECE_CHARACTERS", chunk):
+    # So low a limit has the buffer refilled between items.
+    longest = max((len(json.dumps(each, indent=4)) for each in values), default=0)
+    with patch.object(json_rows, "RECORD_CHARACTERS", longest + 8 + spare):
         assert json.loads(copied(path, lambda _: True)) == values
 
 

@@ -90,7 +90,7 @@ def test_too_little_text(tmp_path, content):
 
 
 def test_held_out_text_is_capped(tmp_path, monkeypatch):
-    monkeypatch.setattr("cas.data.holding_out._MOST_BYTES", 5000)
+    monkeypatch.setattr("cas.data.spool._MAX_BYTES", 5000)
     corpus = corpus_of(saved(tmp_path / "a.txt", as_lines(prose(10_000))))
     assert len(joined(corpus, "valid")) == pytest.approx(5000, rel=0.15)
 
@@ -167,6 +167,16 @@ def test_a_missing_or_copied_split_comes_out_of_train(tmp_path, valid_copies_tes
     splits = split_texts(corpus_of(tmp_path))
     assert splits[kept] == given and splits[carved]
     assert sorted(splits["train"] + splits[carved]) == sorted(train)
+
+
+def test_split_folders_may_be_named_one_by_one(tmp_path):
+    texts = {"train": prose(50), "valid": prose(9, 1), "test": prose(9, 2)}
+    files = [saved(tmp_path / name / "a.txt", as_lines(lines)) for name, lines in texts.items()]
+    folders = [file.parent for file in files]
+    assert split_texts(corpus_of(*folders)) == split_texts(corpus_of(*files)) == texts
+    assert not spec(*folders, edition=1).has_own_splits()
+    assert not spec(*folders, saved(tmp_path / "more/a.txt", "a")).has_own_splits()
+    assert not spec(folders[0]).has_own_splits()
 
 
 def test_folders_globs_and_several_paths(tmp_path):

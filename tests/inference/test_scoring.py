@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import cas as library
 from cas.data.reading.rows import Row
-from cas.data.records import ReadAhead
+from cas.data.records import read_ahead
 from cas.errors import InputError
 from cas.inference.model import Model
 from cas.model.evaluation import evaluate
@@ -116,7 +116,7 @@ def test_a_pipe_is_read_only_a_bounded_way_ahead():
 
     seen = 0
     with pytest.raises(InputError, match="broken"):
-        for burst in ReadAhead(lines()).bursts():
+        for burst in read_ahead(lines()):
             for line in burst:
                 assert int(line.text) == seen > taken - 10_000
                 seen += 1

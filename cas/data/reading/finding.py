@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
-from cas.data.reading.formats import FORMATS, has_fields
+from cas.data.reading.formats import FORMATS, check_has_fields, has_fields
 from cas.data.reading.parquet import ARROW_SUFFIXES
 from cas.data.reading.rows import listed
-from cas.data.reading.source import COMPRESSED, Source, format_suffix, zip_members
+from cas.data.reading.source import PACKERS, RowOptions, Source, format_suffix, zip_members
 from cas.data.text import Split
 from cas.errors import InputError
 
@@ -74,6 +74,16 @@ def find(given: Iterable[str], notes: list[str], edition: int = 2) -> list[Found
     return _without_metadata(list(found.values()), notes, edition)
 
 
+def find_sources(given: Iterable[str], options: RowOptions) -> list[Source]:
+    """As `find`, for a command that takes no splits."""
+    notes: list[str] = []
+    sources = [each.source for each in find(given, notes)]
+    check_has_fields(sources, options)
+    for note in notes:
+        options.note(note)
+    return sources
+
+
 def own_splits(
     found: Sequence[Found], notes: list[str], edition: int = 2
 ) -> dict[Split, list[Source]]:
@@ -86,11 +96,27 @@ def own_splits(
     if edition > 1 and any(each.source.suffix in placed_kinds for each in _unplaced(found, splits)):
         # Beside `billing` and `shipping`, so are `training` and `testing`.
         splits = _by_split(found, _WHOLE_NAME, _SPLIT_WORDS.keys() - _TOPIC_WORDS)
-    if "train" not in splits or len(splits) < 2:
+    if not _are_splits(splits) and edition > 1:
+        splits = _by_folder(found)
+    if not _are_splits(splits):
         return {}
     if others := [str(each.within) for each in _unplaced(found, splits)]:
         notes.append(f"Files that name no split were left out: {listed(others)}.")
     return splits
+
+
+def _are_splits(splits: Collection[Split]) -> bool:
+    return "train" in splits and len(splits) > 1
+
+
+def _by_folder(found: Sequence[Found]) -> dict[Split, list[Source]]:
+    """For `--data a/train a/test`: all files must lie in sibling folders named after splits."""
+    labels = [os.path.abspath(each.source.label) for each in found]  # noqa: PTH100  Links stay.
+    depth = len(PurePath(os.path.commonpath(labels)).parts) if labels[1:] else 0
+    tops = [PurePath(PurePath(label).parts[depth]) for label in labels]
+    folders = [Found(each.source, top) for each, top in zip(found, tops, strict=True)]
+    splits = _by_split(folders, _WHOLE_NAME, _SPLIT_WORDS)
+    return {} if _unplaced(found, splits) else splits
 
 
 def _by_split(
@@ -172,7 +198,7 @@ def _unzipped(file: Path, folder: PurePath, skipped: list[str]) -> Iterator[Foun
         inner = PurePosixPath(source.member or "")
         if any(map(_is_hidden, inner.parts)):
             continue
-        if source.suffix in _READABLE and inner.suffix.lower() not in COMPRESSED:
+        if source.suffix in _READABLE and inner.suffix.lower() not in PACKERS:
             yield Found(source, folder / inner)
         else:
             skipped.append(source.name)

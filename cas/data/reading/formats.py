@@ -9,7 +9,7 @@ from cas.data.reading.decoding import TextFile, as_text
 from cas.data.reading.excel import copy_excel, excel_rows
 from cas.data.reading.json_rows import copy_document, extended_line, is_json_lines, json_rows
 from cas.data.reading.parquet import ARROW_SUFFIXES, copy_parquet, parquet_rows
-from cas.data.reading.rows import EACH, Copying, Row, take_sample
+from cas.data.reading.rows import EACH, Column, Copying, Row, take_sample
 from cas.data.reading.source import RowOptions, Source
 from cas.data.reading.subtitles import copy_subtitles, subtitle_rows
 from cas.data.reading.tables import extended_row, table_rows
@@ -26,27 +26,21 @@ class Format(NamedTuple):
     """If not, its rows follow on from each other, as the lines of a text do."""
 
 
-def _with_cell(row: Row, index: int, copying: Copying) -> str:
-    assert copying.column
-    if row.text is None and row.others:
-        copying.column.refuse_if_among(row.others)
-        return extended_row(row, copying.column.name)
-    if row.text is None or row.is_bad:
-        return row.raw
-    return extended_row(row, "" if (value := copying.column.value(index)) is None else str(value))
-
-
-def _with_comment(row: Row, index: int, copying: Copying) -> str:
-    assert copying.column
-    if row.text is None or (value := copying.column.value(index)) is None:
+def _with_comment(row: Row, column: Column, index: int) -> str:
+    """A CoNLL-U sentence, with the column as a comment above it."""
+    if row.text is None or (value := column.value(index)) is None:
         return row.raw
     ending = "\r\n" if row.raw.endswith("\r\n") else "\n"
-    return f"# {' '.join(copying.column.name.split())} = {value}{ending}{row.raw}"
+    return f"# {' '.join(column.name.split())} = {value}{ending}{row.raw}"
+
+
+def _csv_rows(file: TextFile, options: RowOptions) -> Iterator[Row]:
+    return table_rows(file.lines, file.source.label, options)
 
 
 def _of_lines(
     parse: Callable[[TextFile, RowOptions], Iterator[Row]],
-    extended: Callable[[Row, int, Copying], str] = _with_cell,
+    extended: Callable[[Row, Column, int], str] = extended_row,
     has_fields: bool = True,
 ) -> Format:
     """A format whose rows are runs of lines, which are copied as they were read."""
@@ -57,7 +51,7 @@ def _of_lines(
         for row in parse(file, options):
             # All that stands above the first record stays.
             if seen == 0 if row.text is None else copying.keep(seen):
-                raw = extended(row, seen, copying) if copying.column else row.raw
+                raw = extended(row, copying.column, seen) if copying.column else row.raw
                 out.write(raw.encode(file.codec, "backslashreplace"))
             seen += row.text is not None
 
@@ -79,7 +73,7 @@ TEXT = _of_lines(line_rows, has_fields=False)
 _JSON_LINES = _of_lines(json_rows, extended_line)
 FORMATS = {
     **dict.fromkeys(("", ".txt", ".text", ".md", ".markdown", ".rst", ".tokens", ".raw"), TEXT),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), _of_lines(table_rows)),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), _of_lines(_csv_rows)),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), _JSON_LINES._replace(copy=_copy_json)),
     **dict.fromkeys((".parquet", ".pq", *ARROW_SUFFIXES), Format(parquet_rows, copy_parquet)),
     **dict.fromkeys((".xlsx", ".xlsm"), Format(excel_rows, copy_excel)),
@@ -111,15 +105,11 @@ def read_rows(source: Source, options: RowOptions) -> Iterator[Row]:
     kind = format_of(source, options)
     clean = partial(clean_row, indented=options.keep_whitespace) if kind.has_fields else clean_line
     rows: Iterator[Row] = (row for row in kind.rows(source, options) if row.text is not None)
+    is_wrapped = False
     if kind.has_fields and options.edition > 1:
-        rows = _unwrapped(rows, source, options)
-    for row in rows:
-        yield row._replace(text=clean(row.text or ""))
-
-
-def _unwrapped(rows: Iterator[Row], source: Source, options: RowOptions) -> Iterator[Row]:
-    sample = take_sample(rows, lambda row: len(row.text or ""))
-    if is_wrapped := are_wrapped([row.text for row in sample if row.text]):
+        sample = take_sample(rows, lambda row: len(row.text or ""))
+        rows, is_wrapped = chain(sample, rows), are_wrapped([r.text for r in sample if r.text])
+    if is_wrapped:
         options.note(f"{source.name} was read without the start and end tokens around each row.")
-    for row in chain(sample, rows):
-        yield row._replace(text=unwrap(row.text or "")) if is_wrapped else row
+    for row in rows:
+        yield row._replace(text=clean(unwrap(row.text or "") if is_wrapped else row.text or ""))

@@ -12,8 +12,6 @@ from cas.data.text import UNSPACED
 from cas.errors import FieldError, InputError
 
 T = TypeVar("T")
-Keep = Callable[[int], bool]
-"""Whether to keep the record with this index, counted from 0."""
 Fields = dict[str, str]
 """A row's texts by their dotted paths."""
 Values = Iterator[tuple[int, object, str]]
@@ -66,17 +64,9 @@ class Column(NamedTuple):
 
 
 class Copying(NamedTuple):
-    keep: Keep
+    keep: Callable[[int], bool]
+    """Whether to keep the record with this index, counted from 0."""
     column: Column | None = None
-
-    def extended(self, index: int, row: Any) -> Any:
-        """A JSON row, with the column if there is one."""
-        if not self.column:
-            return row
-        if not isinstance(row, dict):
-            raise InputError("The rows are not objects, so --score-field has no place in them.")
-        self.column.refuse_if_among(row)
-        return row | {self.column.name: self.column.value(index)}
 
 
 BROKEN = object()
@@ -141,27 +131,25 @@ def _mean_words(values: Sequence[str]) -> float:
 def value_rows(
     values: Values, options: RowOptions, label: str, ahead: bool = True
 ) -> Iterator[Row]:
-    """The first rows choose the field, or the very first if there is no reading `ahead`."""
+    """The field is chosen from a sample, or from the first row if it may not read `ahead`."""
     if options.field and EACH in options.field:
         *lists, _ = (part.strip(".") for part in options.field.split(EACH))
         values = ((line, row, "") for line, value, _ in values for row in _each(value, lists))
         options = replace(options, field=options.field.replace(EACH, ""))
-    flat = (
-        (line, value, {} if value is BROKEN else flatten(value), raw) for line, value, raw in values
-    )
+    flat = ((n, value, {} if value is BROKEN else flatten(value), raw) for n, value, raw in values)
     first = flat if ahead else islice(flat, 1)
     sample = take_sample(first, lambda row: sum(map(len, row[2].values())))
     whole = [(value, fields) for _, value, fields, _ in sample if value is not BROKEN]
     if options.skip_bad and any(isinstance(value, dict) for value, _ in whole):
         whole = [(value, fields) for value, fields in whole if isinstance(value, dict)]
-    paths = choose_paths((fields for _, fields in whole), options, label) if whole else [""]
+    paths = _choose_paths((fields for _, fields in whole), options, label) if whole else [""]
     names = {name: () for _, fields in whole for name in fields}
     others = [choose_field(names, name, label) for name in options.others] if whole else []
     if whole and paths[0] not in _TURNS and (split := _joined_at(whole[0][0], paths[0])):
         options.note(f"Each list's texts were joined. For a row each, give --field '{split}'.")
     for line, value, fields, raw in chain(sample, flat):
         try:
-            text = None if value is BROKEN else text_at(fields, paths, label, line)
+            text = None if value is BROKEN else _text_at(fields, paths, label, line)
         except InputError:
             if not options.skip_bad:
                 raise
@@ -223,7 +211,7 @@ def _collect(value: object, path: str, found: dict[str, list[str]]) -> None:
         found.setdefault(path, []).append("" if value is None else str(value))
 
 
-def choose_paths(sample: Iterable[Fields], options: RowOptions, label: str) -> list[str]:
+def _choose_paths(sample: Iterable[Fields], options: RowOptions, label: str) -> list[str]:
     """The text's path in flattened rows, then that of a chat's answer if it is stored apart.
 
     The path of a bare string is empty.
@@ -241,8 +229,8 @@ def choose_paths(sample: Iterable[Fields], options: RowOptions, label: str) -> l
     return paths
 
 
-def text_at(fields: Fields, paths: Sequence[str], label: str, line: int) -> str:
-    """The text at the `paths` that `choose_paths` gave. Empty if the row lacks them."""
+def _text_at(fields: Fields, paths: Sequence[str], label: str, line: int) -> str:
+    """The text at the `paths` that `_choose_paths` gave. Empty if the row lacks them."""
     path, *answers = paths
     text = fields.get(path)
     if text is None:

@@ -20,11 +20,10 @@ from cas.data.options import ReadOptions
 from cas.errors import InputError
 
 RECORD_CHARACTERS = 32_000_000
-"""The most in a line, row or JSON value that has to be held whole."""
+"""The limit for a line, row or JSON value that has to be held whole."""
 UNPACKED_FLOOR_BYTES = 256_000_000
 UNPACKED_RATIO = 100
 UNPACKED_CEILING_BYTES = 100_000_000_000
-COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 
 
 def _zstandard(file: IO[bytes], mode: str = "rb") -> Any:
@@ -46,14 +45,7 @@ _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstandard,
 }
 # zipfile raises RuntimeError for a password or an unknown method, and ValueError for an offset.
-_CORRUPTION_ERRORS = (
-    EOFError,
-    RuntimeError,
-    ValueError,
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-)
+_DAMAGE = (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,10 +101,10 @@ class Source:
 
     def _checked(self, unpacking: IO[bytes]) -> Iterator[bytes]:
         with _as_input_errors(self.label):
-            packed_bytes, unpacked_bytes = self.path.stat().st_size, 0
+            unpacked_bytes = 0
             while chunk := unpacking.read(1 << 20):
                 unpacked_bytes += len(chunk)
-                check_unpacked(unpacked_bytes, packed_bytes, self.label)
+                check_unpacked(unpacked_bytes, self)
                 yield chunk
 
 
@@ -129,7 +121,7 @@ def library(name: str, source: Source) -> Any:
 def format_suffix(name: str) -> str:
     """`.csv` for both `a.CSV` and `a.csv.gz`."""
     path = PurePosixPath(name.lower())
-    return PurePosixPath(path.stem).suffix if path.suffix in COMPRESSED else path.suffix
+    return PurePosixPath(path.stem).suffix if path.suffix in PACKERS else path.suffix
 
 
 def stamp(path: Path) -> tuple[int, ...]:
@@ -148,7 +140,7 @@ def zip_members(path: Path) -> list[Source]:
     """The files in an archive, by name. Nothing is ever extracted."""
     with _as_input_errors(str(path)):
         entries = _archive(path, stamp(path)).infolist()
-    check_unpacked(sum(entry.file_size for entry in entries), path.stat().st_size, str(path))
+    check_unpacked(sum(entry.file_size for entry in entries), Source(path))
     names = {entry.filename for entry in entries}
     return [Source(path, name) for name in sorted(names) if name and not name.endswith("/")]
 
@@ -161,13 +153,14 @@ def check_record(characters: int, label: str, line: int, remedy: str) -> None:
         )
 
 
-def check_unpacked(unpacked_bytes: int, packed_bytes: int, label: str) -> None:
+def check_unpacked(unpacked_bytes: int, source: Source) -> None:
     """Refuse a decompression bomb."""
+    packed_bytes = source.path.stat().st_size
     most = min(max(UNPACKED_FLOOR_BYTES, UNPACKED_RATIO * packed_bytes), UNPACKED_CEILING_BYTES)
     if unpacked_bytes > most:
         raise InputError(
-            f"{label} unpacks to more than {most:,} bytes, the limit for a file of its size. "
-            "If you trust it, unpack it yourself and give the result."
+            f"{source.label} unpacks to more than {most:,} bytes, the limit for a file of its "
+            "size. If you trust it, unpack it yourself and give the result."
         )
 
 
@@ -183,7 +176,7 @@ def _as_input_errors(label: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, *_CORRUPTION_ERRORS) as error:
+    except (OSError, *_DAMAGE) as error:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"Cannot read {label}: {error.strerror}.") from error
         raise InputError(

@@ -4,24 +4,25 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice, pairwise
+from pathlib import PurePath
 from typing import NamedTuple
 
-from cas.data.reading.decoding import TextFile
-from cas.data.reading.rows import USUAL_FIELD, Row, choose_field, plain_name, take_sample
-from cas.data.reading.source import RECORD_CHARACTERS, RowOptions, check_record
+from cas.data.reading.decoding import Lines
+from cas.data.reading.rows import USUAL_FIELD, Column, Row, choose_field, plain_name, take_sample
+from cas.data.reading.source import RECORD_CHARACTERS, RowOptions, check_record, format_suffix
 from cas.errors import InputError
 
 ROW_LINES = 500_000
 """A quoted cell that spans more is taken for a quote that was never closed."""
 _ONE_COLUMN = "\x1f"
 """A separator that text does not hold, so that a lone column may have bare commas."""
-QUOTE_FIRST = '"'
+_QUOTE_FIRST = '"'
 """Starts `Row.joint` if the row's only cell holds separators, and needs quotes before another."""
 _SEPARATORS = "\t,;|"
-_MOST_TITLE_ROWS = 30
+_MAX_TITLE_ROWS = 30
 _QUOTING = 'Put text that holds a separator, quote or line break in quotes, and write " as "".'
 
 
@@ -39,19 +40,21 @@ class _Cells(NamedTuple):
     raw: str = ""
 
 
-def table_rows(file: TextFile, options: RowOptions, separator: str = "") -> Iterator[Row]:
+def table_rows(
+    lines: Callable[[], Lines], label: str, options: RowOptions, separator: str = ""
+) -> Iterator[Row]:
     """Every row of a table, with the text of its chosen column. The `separator` may be known."""
-    label, name = file.source.label, file.source.name
+    name = PurePath(label).name
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
-    start = take_sample((line for _, line in file.lines()), len)
+    start = take_sample((line for _, line in lines()), len)
     layout = _find_layout(start, options, separator)
     yield Row(None, 1, "".join(start[: layout.title_lines]))
-    joint = layout.separator.replace(_ONE_COLUMN, "\t" if file.source.suffix != ".csv" else ",")
+    joint = layout.separator.replace(_ONE_COLUMN, "\t" if format_suffix(name) != ".csv" else ",")
     may_be_bare = layout.separator in ("\t|" if options.edition > 1 else "\t")
-    quoted = not may_be_bare or _is_quoted(file, layout)
+    quoted = not may_be_bare or _is_quoted(lines, label, layout)
     if not quoted:
         options.note(f"{name}: quotes were read as ordinary characters.")
-    rows = _parse(file, layout, quoted=quoted)
+    rows = _parse(lines, label, layout, quoted=quoted)
     header = list(islice(rows, 1 if layout.header else 0))
     for row in header:
         yield Row(None, row.line, row.raw, tuple(layout.header or ()), joint=joint)
@@ -74,15 +77,17 @@ def table_rows(file: TextFile, options: RowOptions, separator: str = "") -> Iter
     body = layout._replace(header=None) if is_one_column else layout
     for row in chain(sample, rows):
         try:
-            _check_width(row, layout, len(names), label)
+            # Some programs leave out empty last cells. That is harmless after the text's column.
+            least = min(len(names), column + 2) if _holds_data(row, body) else 0
+            _check_width(row, layout, len(names), label, least)
             if options.edition > 1:
-                _check_swallowed_ids(row, layout.separator, label)
-            text = _cell(row, column, len(names), label) if _holds_data(row, body) else None
+                _check_merged_ids(row, layout.separator, label)
         except InputError:
             if not options.skip_bad:
                 raise
             yield Row("", row.line, row.raw, (None,) * len(others), is_bad=True)
             continue
+        text = row.values[column] if least else None
         if text and keeps_indentation:
             text = _indentation(row, column, layout) + text
         found = tuple(row.values[c] if c < len(row.values) else None for c in others)
@@ -90,7 +95,7 @@ def table_rows(file: TextFile, options: RowOptions, separator: str = "") -> Iter
         is_bare = (
             layout.separator == _ONE_COLUMN and joint in row.raw and not row.raw.startswith('"')
         )
-        yield Row(text, row.line, row.raw, found, joint=QUOTE_FIRST * is_bare + gap)
+        yield Row(text, row.line, row.raw, found, joint=_QUOTE_FIRST * is_bare + gap)
 
 
 def _note_layout(file_name: str, layout: _Layout, column: str, options: RowOptions) -> None:
@@ -123,32 +128,41 @@ def _indentation(row: _Cells, column: int, layout: _Layout) -> str:
     return cell.removesuffix(value) if cell.lstrip(" ") == value else ""
 
 
-def extended_row(row: Row, cell: str) -> str:
-    """With one more cell, and all else as it was written."""
+def extended_row(row: Row, column: Column, index: int) -> str:
+    """A header or a row with the column's cell added, and all else as it was written."""
+    if row.text is None and row.others:
+        column.refuse_if_among(row.others)
+        cell = column.name
+    elif row.text is None or row.is_bad:
+        return row.raw
+    else:
+        cell = "" if (value := column.value(index)) is None else str(value)
     cells = row.raw.rstrip("\r\n")
-    ending, joint = row.raw[len(cells) :], row.joint.removeprefix(QUOTE_FIRST)
+    ending, joint = row.raw[len(cells) :], row.joint.removeprefix(_QUOTE_FIRST)
     needs_quotes = any(mark in cell for mark in (joint[-1], '"', "\n", "\r"))
-    cells = _quoted(cells) if row.joint.startswith(QUOTE_FIRST) else cells
-    return cells + joint + (_quoted(cell) if needs_quotes else cell) + ending
+    cells = in_quotes(cells) if row.joint.startswith(_QUOTE_FIRST) else cells
+    return cells + joint + (in_quotes(cell) if needs_quotes else cell) + ending
 
 
-def _quoted(cell: str) -> str:
+def in_quotes(cell: str) -> str:
     return '"' + cell.replace('"', '""') + '"'
 
 
-def _parse(file: TextFile, layout: _Layout, *, quoted: bool) -> Iterator[_Cells]:
+def _parse(
+    lines: Callable[[], Lines], label: str, layout: _Layout, *, quoted: bool
+) -> Iterator[_Cells]:
     raw: list[str] = []
     first, characters = layout.title_lines + 1, 0
 
     def feed() -> Iterator[str]:
         nonlocal characters
-        for _, line in islice(file.lines(), layout.title_lines, None):
+        for _, line in islice(lines(), layout.title_lines, None):
             raw.append(line)
             characters += len(line)
-            check_record(characters, file.source.label, first, "Look for an unclosed quote.")
+            check_record(characters, label, first, "Look for an unclosed quote.")
             if len(raw) > ROW_LINES:
                 raise InputError(
-                    f"{file.source.label}, line {first}: this row spans more than the limit of "
+                    f"{label}, line {first}: this row spans more than the limit of "
                     f"{ROW_LINES:,} lines. Break it up, or look for a quote that is not closed."
                 )
             yield line
@@ -167,20 +181,22 @@ def _parse(file: TextFile, layout: _Layout, *, quoted: bool) -> Iterator[_Cells]
             raw.clear()
     except csv.Error as error:
         raise InputError(
-            f"{file.source.label}, line {first}: a quote in this row is not closed where its cell "
+            f"{label}, line {first}: a quote in this row is not closed where its cell "
             f"ends. {_QUOTING}"
         ) from error
 
 
-def _is_quoted(file: TextFile, layout: _Layout) -> bool:
+def _is_quoted(lines: Callable[[], Lines], label: str, layout: _Layout) -> bool:
     """Whether quotes delimit cells. Between tabs or bars, they are often ordinary characters."""
     try:
-        return not any(_swallows_rows(row, layout) for row in _parse(file, layout, quoted=True))
+        return not any(
+            _merges_rows(row, layout) for row in _parse(lines, label, layout, quoted=True)
+        )
     except InputError:
         return False
 
 
-def _swallows_rows(row: _Cells, layout: _Layout) -> bool:
+def _merges_rows(row: _Cells, layout: _Layout) -> bool:
     """Whether each of the several lines that a row spans is a whole row by itself."""
     if re.match(r'"[^"\n]*"\|', row.raw):  # Its writer quotes every cell.
         return False
@@ -190,7 +206,7 @@ def _swallows_rows(row: _Cells, layout: _Layout) -> bool:
     )
 
 
-def _check_swallowed_ids(row: _Cells, separator: str, label: str) -> None:
+def _check_merged_ids(row: _Cells, separator: str, label: str) -> None:
     """Refuse a quoted cell whose lines start or end with ids that count up, as rows' do."""
     lines = list(filter(str.strip, row.raw.splitlines()))
     if len(lines) < 2 or not all(separator in line for line in lines):
@@ -249,25 +265,14 @@ def _choose_column(names: list[str], sample: list[_Cells], field: str | None, la
     return names.index(chosen)
 
 
-def _check_width(row: _Cells, layout: _Layout, width: int, label: str) -> None:
-    is_wider = len(row.values) > (len(layout.header) if layout.header else width)
-    if is_wider and any(value.strip() for value in row.values[width:]):
-        raise _ragged(row, width, label)
-
-
-def _cell(row: _Cells, column: int, width: int, label: str) -> str:
-    # Some programs leave out empty last cells. That is harmless once the text has ended.
-    if len(row.values) < min(width, column + 2):
-        raise _ragged(row, width, label)
-    return row.values[column]
-
-
-def _ragged(row: _Cells, width: int, label: str) -> InputError:
+def _check_width(row: _Cells, layout: _Layout, width: int, label: str, least: int = 0) -> None:
     cells = len(row.values)
-    return InputError(
-        f"{label}, line {row.line}: this row has {cells} cell{'s' * (cells != 1)}, "
-        f"and the table has {width} columns. {_QUOTING}"
-    )
+    is_wider = cells > (len(layout.header) if layout.header else width)
+    if cells < least or (is_wider and any(value.strip() for value in row.values[width:])):
+        raise InputError(
+            f"{label}, line {row.line}: this row has {cells} cell{'s' * (cells != 1)}, "
+            f"and the table has {width} columns. {_QUOTING}"
+        )
 
 
 def _find_layout(lines: Sequence[str], options: RowOptions, separator: str) -> _Layout:
@@ -329,7 +334,7 @@ def _named_header(rows: Sequence[_Cells], field: str | None) -> _Cells | None:
     wanted = plain_name(field or USUAL_FIELD)
     if wanted.isdigit():
         return None
-    for row in rows[:_MOST_TITLE_ROWS]:
+    for row in rows[:_MAX_TITLE_ROWS]:
         names = [plain_name(value[:200]) for value in row.values]
         if wanted in names and not _recurs(row, names.index(wanted), rows):
             return row if field or row is rows[0] or _is_header(row, rows) else None
@@ -343,7 +348,7 @@ def _first_full_row(rows: Sequence[_Cells]) -> _Cells:
         gaps = [below.line - above.line > 1 for above, below in pairwise(rows[:3])]
         return rows[1] if gaps == [True, False] and _is_header(rows[1], rows) else rows[0]
     usual = Counter(sum(map(bool, row.values)) for row in rows).most_common(1)[0][0]
-    for above, row in pairwise([_Cells([], 0), *rows[:_MOST_TITLE_ROWS]]):
+    for above, row in pairwise([_Cells([], 0), *rows[:_MAX_TITLE_ROWS]]):
         unnamed_index = not row.values[0] and all(row.values[1:]) and len(row.values) == width
         if sum(map(bool, row.values)) >= usual or unnamed_index:
             # A header is narrower than its rows if those hold separators without quotes.

@@ -68,8 +68,8 @@ def _unwrap_edition_1(text: str) -> str:
     return found[1] if (found := _EDITION_1_WRAPPED.fullmatch(text)) else text
 
 
-def find_peel(file: TextFile, options: RowOptions) -> LineParser | None:
-    """What takes the ids and the start and end tokens off this file's lines, if it has any."""
+def line_parser(file: TextFile, options: RowOptions) -> LineParser | None:
+    """A function that strips this file's ids and start and end tokens. None if it has none."""
     if options.read_as == "text":
         return None
     sample = [each.text for each in islice(file.segments(), _SAMPLE_LINES) if each.text.strip()]
@@ -103,7 +103,7 @@ def id_fields(options: RowOptions, label: str, has_id: bool) -> int:
 
 
 def line_rows(file: TextFile, options: RowOptions) -> Iterator[Row]:
-    parse = find_peel(file, options)
+    parse = line_parser(file, options)
     wanted = id_fields(options, file.source.label, has_id=parse is not None)
     for number, line in file.lines():
         key, text = parse(line) if parse else (None, line)
@@ -130,12 +130,8 @@ def conllu_rows(file: TextFile, options: RowOptions) -> Iterator[Row]:
             yield Row("", numbers[0], raw, (None,) * wanted, is_bad=True)
             continue
         text = sentence.metadata.get("text") or _joined_tokens(sentence)
-        yield Row(
-            text if sentence else None,
-            numbers[0],
-            raw,
-            (sentence.metadata.get("sent_id"),) * wanted,
-        )
+        ids = (sentence.metadata.get("sent_id"),) * wanted
+        yield Row(text if sentence else None, numbers[0], raw, ids)
 
 
 def _joined_tokens(sentence: Any) -> str:
@@ -147,7 +143,6 @@ def _joined_tokens(sentence: Any) -> str:
             covered = place[2]
         elif not isinstance(place, int) or place <= covered:
             continue
-        parts.append(
-            token.get("form", "") + " " * ((token.get("misc") or {}).get("SpaceAfter") != "No")
-        )
+        is_spaced = (token.get("misc") or {}).get("SpaceAfter") != "No"
+        parts.append(token.get("form", "") + " " * is_spaced)
     return "".join(parts)
