@@ -30,6 +30,8 @@ print(json.dumps(rows | {"dropped": corpus.overlap_removed}))
 """
 _PREPARE = """
 import json, resource, sys, time
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from huggingface_hub import hf_hub_download
 from cas.data.lexicon import Conventions, Lexicon
@@ -40,6 +42,8 @@ tokenizer = Path(hf_hub_download("distilbert/distilgpt2", "tokenizer.json"))
 lexicon = Lexicon(tokenizer, Conventions(end_id=50256, unknown_id=50257))
 began = time.process_time()
 corpus = open_corpus(DataSpec(paths=(sys.argv[1],)))
+if find_spec("cas.data.seen"):  # The record of training text, which 0df016a lacks.
+    import_module("cas.data.seen").SeenText().adding(corpus)
 split = time.process_time() - began
 tokenise(corpus, lexicon)
 whole, peak = time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -135,10 +139,10 @@ def measure(name, files, options, home):
         test, base = run(options.checkout, home, *train)["test"], out
     scored = run(options.checkout, home, "-m", "cas", "eval", base, "--data", fresh, "--json")
     perplexities = {"test": test["word_perplexity"], "fresh": scored["word_perplexity"]}
-    figures = {key: round(value, 1) for key, value in perplexities.items()}
-    figures["ratio"] = round(perplexities["test"] / perplexities["fresh"], 3)
+    result = {key: round(value, 1) for key, value in perplexities.items()}
+    result["ratio"] = round(perplexities["test"] / perplexities["fresh"], 3)
     rows = {} if given[1:] else {"rows": run(options.checkout, home, "-c", _COUNT, *given)}
-    return {"case": name, **figures, "test_words": test["words"], **rows}
+    return {"case": name, **result, "test_words": test["words"], **rows}
 
 
 def quality(options, home):
@@ -148,7 +152,7 @@ def quality(options, home):
 
 
 def time(options, home):
-    """CPU seconds to read, split and tokenise a text of made-up words."""
+    """CPU seconds to read, split, record and tokenise a text of made-up words."""
     write_bytes(home / "text.txt", options.megabytes * 10**6)
     found = {}
     for name, checkout in (("released", options.released), ("now", HERE)):
@@ -156,16 +160,16 @@ def time(options, home):
         found[name] = run(checkout, own, "-c", _PREPARE, home / "text.txt")
     for key, before in found["released"].items():
         now = found["now"][key]
-        figures = {"released": round(before, 1), "now": round(now, 1)}
-        print(json.dumps({"measure": key, **figures, "ratio": round(now / before, 2)}))
+        result = {"released": round(before, 1), "now": round(now, 1)}
+        print(json.dumps({"measure": key, **result, "ratio": round(now / before, 2)}))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--base", default="bert-tiny")
     tasks = parser.add_subparsers(required=True)
     (task := tasks.add_parser("quality")).set_defaults(task=quality)
     task.add_argument("corpora", type=Path)
+    task.add_argument("--base", default="bert-tiny")
     task.add_argument("--checkout", type=Path, default=HERE)
     task.add_argument("--only", nargs="+")
     task.add_argument("--steps", type=int, default=100)
