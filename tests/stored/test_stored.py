@@ -136,7 +136,7 @@ def test_a_checkpoint_of_any_format_that_is_overwritten_is_refused(stored):
 
 
 def test_a_rounded_export_scores_nearly_as_its_study_did():
-    folder = Path(__file__).parent / "format-3"
+    folder = Path(__file__).parent / "format-4"
     expected = json.loads((folder / "expected.json").read_text())["scores"]["limited"]
     found = [each["logprob"] for each in cas.load(folder / "rounded").score(TEXTS)]
     assert found == pytest.approx([each["logprob"] for each in expected], rel=0.01)
