@@ -1,7 +1,7 @@
 """Whether the reported test perplexity is that of fresh text, and what splitting costs.
 
-    python -m benchmarks.splits quality CORPORA [--checkout FOLDER] [--only CASE ...]
-    python -m benchmarks.splits time RELEASED [--megabytes 100]
+    python -m benchmarks splits quality CORPORA [--checkout FOLDER] [--only CASE ...]
+    python -m benchmarks splits time RELEASED [--megabytes 100]
 
 CORPORA holds banking77, clinical-notes, libritts-text and german-law. FOLDER and RELEASED are
 checkouts of CAS, such as `git worktree add ../released 0df016a` makes.
@@ -16,11 +16,14 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
-from benchmarks.scaling import write_bytes
+import numpy as np
 
 HERE = Path(__file__).parents[1]
+SYLLABLES = [consonant + vowel for consonant in "bdfghklmnprstw" for vowel in "aeiou"]
 _COUNT = """
 import json, sys
 from cas.data.sources import DataSpec, open_corpus
@@ -151,9 +154,25 @@ def quality(options, home):
             print(json.dumps(measure(name, files, options, home)), flush=True)
 
 
+@lru_cache(10_000)
+def word(rank):
+    rest, last = divmod(rank, len(SYLLABLES))
+    return (word(rest) if rest else "") + SYLLABLES[last]
+
+
+def write_made_up(path, size_bytes):
+    """Lines of 4 to 19 words, whose frequencies follow Zipf's law."""
+    rng = np.random.default_rng(0)
+    with path.open("w") as file:
+        while size_bytes > 0:
+            words = map(word, rng.zipf(1.3, 20_000).clip(max=10**9).tolist())
+            for length in rng.integers(4, 20, 1000):
+                size_bytes -= file.write(" ".join(islice(words, length)) + "\n")
+
+
 def time(options, home):
     """CPU seconds to read, split, record and tokenise a text of made-up words."""
-    write_bytes(home / "text.txt", options.megabytes * 10**6)
+    write_made_up(home / "text.txt", options.megabytes * 10**6)
     found = {}
     for name, checkout in (("released", options.released), ("now", HERE)):
         (own := home / name).mkdir()

@@ -29,7 +29,7 @@ _USUAL_LIMIT = "20GB"
 class Entry(NamedTuple):
     path: Path
     size_bytes: int
-    """That removing it would free. A file that is linked elsewhere too does not count."""
+    """What removing it would free. A file that is linked elsewhere too does not count."""
     used_at: float
     in_use: bool
 
@@ -46,7 +46,7 @@ def limit_bytes() -> int:
 
 
 def entry(kind: str, key: str) -> Path:
-    """Its place. Whatever is put there stays for as long as this process lives."""
+    """An entry's path. It is not evicted for as long as this process lives."""
     return reserve(kind, [key])[0]
 
 
@@ -99,7 +99,7 @@ def trim(most_bytes: int, kinds: tuple[str, ...] = tuple(KINDS)) -> list[Entry]:
 
 
 def paths(*kinds: str) -> list[Path]:
-    """Of their entries, those that are being written included."""
+    """The entries of these kinds, including those that are being written."""
     return [p for kind in kinds for p in cache_folder(kind).iterdir() if p.suffix != ".lock"]
 
 
@@ -121,7 +121,7 @@ def _delete(path: Path) -> None:
 
 
 def _name(path: Path) -> str:
-    """As processes list it. A scratch folder goes by the entry that it will become."""
+    """Its name in the lists of entries in use. A scratch folder has that of its future entry."""
     key = path.name[1:].rsplit(".", 2)[0] if path.suffix == PARTIAL else path.name
     return f"{path.parent.name}/{key}"
 

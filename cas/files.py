@@ -17,7 +17,7 @@ from cas.errors import DamagedFileError
 
 PARTIAL = ".partial"
 UNSEALED = "00000000"
-_MOST_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
+_MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 _SEAL = re.compile(rb'"cas_crc32":"(.{8})"')
 
 
@@ -139,7 +139,7 @@ def read_note(path: Path) -> tuple[Any, bool]:
 
 def _header(file: BinaryIO) -> bytes:
     length = file.read(8)
-    return length + file.read(min(int.from_bytes(length, "little"), _MOST_HEADER_BYTES))
+    return length + file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
 
 
 def _crc(file: BinaryIO, already_read: bytes = b"") -> str:

@@ -24,7 +24,7 @@ _MODEL_MARKERS = (
     "pytorch_model.bin", "pytorch_model.bin.index.json", "base.json",
 )  # fmt: skip
 _CONFIG = "config.json"
-_LITTER = ("lost+found", ".DS_Store", "Thumbs.db", "desktop.ini")
+_IGNORED = ("lost+found", ".DS_Store", "Thumbs.db", "desktop.ini")
 """What a new volume or a file manager leaves in a folder that its user thinks of as empty."""
 
 
@@ -227,7 +227,7 @@ def _is_writable_folder(path: Path) -> bool:
 
 
 def _contents(folder: Path) -> Iterator[Path]:
-    return (e for e in folder.iterdir() if e.name not in _LITTER and e.suffix != PARTIAL)
+    return (e for e in folder.iterdir() if e.name not in _IGNORED and e.suffix != PARTIAL)
 
 
 def _identity(path: Path) -> tuple[int, int]:

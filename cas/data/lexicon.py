@@ -1,13 +1,12 @@
-"""A tokenizer made fit for measuring: every word is spelled in pieces, or pays for its bytes."""
+"""A tokenizer wrapped for word perplexity: each word is spelled in tokens, or costs its bytes."""
 
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -39,7 +38,7 @@ class Conventions:
     """How text becomes tokens, beyond what the tokenizer's own file says."""
 
     end_id: int
-    """The end mark, which is also what a fresh start follows."""
+    """The end-of-text token, which is also the context of a text's first token."""
     unknown_id: int
     """One past the tokenizer's last id if it has no such token."""
     unit: Unit = "word"
@@ -62,7 +61,7 @@ class Conventions:
 
     @property
     def first_id(self) -> int:
-        """What the network reads at a fresh start."""
+        """The first token that the network reads in a text."""
         return self.end_id if self.begin_id is None else self.begin_id
 
 
@@ -78,10 +77,7 @@ class Spelled:
 
     words: Sequence[str]
     spellings: Sequence[Spelling]
-    ids: list[int] = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "ids", list(chain.from_iterable(s[0] for s in self.spellings)))
+    ids: list[int]
 
     @property
     def unspelled_bytes(self) -> int:
@@ -121,22 +117,19 @@ class Lexicon:
 
     @cached_property
     def losses(self) -> tuple[Loss, ...]:
-        """What different texts lose on the way to becoming the same tokens."""
+        """The distinctions that it drops, so that different texts get the same tokens."""
         return tuple(
             loss
             for loss, (one, other) in _PROBES.items()
             if loss in self.conventions.drop or self._confuses(one, other)
         )
 
-    @property
-    def spells_whitespace(self) -> bool:
-        spelled = {self._spell_run(f"a{gap}a") for gap in (" ", "  ", "\t", "\n")}
-        return len(spelled) == 4 and not any(each.unspelled_bytes for each in spelled)
-
     def keeping_whitespace(self, base: str) -> "Lexicon":
-        """Or a refusal, if the tokenizer has no way to spell it."""
+        """A copy that tokenises white space too. Refuses a tokenizer that cannot."""
         kept = Lexicon(self.file, replace(self.conventions, verbatim=True))
-        if not kept.spells_whitespace or "spacing" in kept.losses:
+        spelled = {kept._spell_run(f"a{gap}a") for gap in (" ", "  ", "\t", "\n")}
+        is_lossy = len(spelled) < 4 or any(each.unspelled_bytes for each in spelled)
+        if is_lossy or "spacing" in kept.losses:
             raise InputError(
                 f"{base} cannot spell line breaks and indentation. Leave out --keep-whitespace, "
                 "or choose a base that can, such as distilgpt2 or modernbert-base."
@@ -159,7 +152,7 @@ class Lexicon:
         spellings = [known.get(word) or self._learn(word) for word in words]
         if words and opens_line and not self.conventions.leading_space:
             spellings[0] = self._spell_word(words[0], space="")
-        return Spelled(words, spellings)
+        return Spelled(words, spellings, [token for each in spellings for token in each.ids])
 
     def count(self, words: Sequence[str]) -> int:
         """The length of `words` in the unit that perplexity is given in."""
@@ -200,8 +193,8 @@ class Lexicon:
         if spelling.unspelled_bytes and self.conventions.own_unit == "character" and len(word) > 1:
             # Without spaces a "word" is a whole clause: one rare character must not lose it all.
             parts = [self._spell_word(character, space="") for character in word]
-            whole = Spelled(word, parts)
-            return Spelling(tuple(whole.ids), whole.unspelled_bytes)
+            ids = tuple(token for part in parts for token in part.ids)
+            return Spelling(ids, sum(part.unspelled_bytes for part in parts))
         return spelling
 
     def _spell_run(self, text: str) -> Spelling:

@@ -44,67 +44,81 @@ def prepare(
     choose: Callable[[Settings, Corpus], Settings] | None = None,
     shape: Callable[[Settings, list[JobInputs]], tuple[Settings, list[Base]]] | None = None,
 ) -> tuple[Settings, list[JobInputs]]:
-    """The settings with what they lacked, and the inputs for each base. A dry run has no folder.
+    """The completed settings, and the inputs for each base. A dry run has no folder.
 
-    The data comes first: a mistake in it should not wait for a model's download. `machine` is
-    asked before a large one, `choose` settles `--base auto`, and `shape` cuts the bases.
+    The data is read first, so that a mistake in it does not wait for a download. `machine` is
+    asked before a large download, `choose` settles `--base auto`, and `shape` prunes the bases.
     """
-    is_new = not settings.fingerprint
-    if folder and not is_new and not folder.path.is_dir():
+    if folder and settings.fingerprint:
+        return _resumed(settings, folder, meter, observer)
+    with about("base"):
+        named = (name for name in settings.bases if name != AUTO)
+        parents = {name: base for name in named if (base := pin_model(name, database))}
+    settings = _going_on(settings, list(parents.values()))
+    data = _fetched(settings, folder, meter, observer)
+    with about("data"):
+        corpus, seen = _first_read(data, list(parents), settings.old_data, database)
+        old = _old_corpus(settings, seen)
+    if choose and settings.bases == (AUTO,):
+        settings = choose(settings, corpus)
+    observer.doing("Fetching the base")
+    with about("base"):
+        bases = [
+            parents.get(n) or _pin(n, settings, corpus, machine, meter) for n in settings.bases
+        ]
+    conventions = tuple(shared_conventions(bases, corpus, data.keep_whitespace, _log.warning))
+    settings = replace(
+        settings, conventions=conventions, corpus=corpus.name, fingerprint=corpus.fingerprint
+    )
+    if folder:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        write_seen(folder.path, seen)
+    if folder and not shape:
+        bases = [Base(b.name, folder.adopt_base(i, b.folder)) for i, b in enumerate(bases)]
+    observer.doing("Tokenising")
+    inputs = _tokenised(settings, bases, corpus, old)
+    losses = {loss for each in inputs for loss in _report(each, corpus, observer).losses}
+    settings = replace(settings, losses=tuple(sorted(losses)))
+    if shape:
+        settings, bases = shape(settings, inputs)
+        inputs = _tokenised(settings, bases, corpus, old)
+    return settings, inputs
+
+
+def _resumed(
+    settings: Settings, folder: StudyFolder, meter: Meter, observer: Observer
+) -> tuple[Settings, list[JobInputs]]:
+    if not folder.path.is_dir():
         raise InputError(
             f"The study's files are not in {folder.path}. Set CAS_HOME to the folder that it "
             "was run with."
         )
-    parents = {}
-    if is_new:
-        with about("base"):
-            named = (name for name in settings.bases if name != AUTO)
-            parents = {name: base for name in named if (base := pin_model(name, database))}
-        settings = _going_on(settings, list(parents.values()))
-    data = _own_texts(settings.data, folder) if folder else settings.data
+    data = _fetched(settings, folder, meter, observer)
+    with about("data"):
+        seen = read_seen(folder.path)
+        settings, corpus = _as_first_read(settings, data, seen and seen.ancestors)
+        old = _old_corpus(settings, seen)
+    observer.doing("Tokenising")
+    bases = [Base(name, folder.base(index)) for index, name in enumerate(settings.bases)]
+    return settings, _tokenised(settings, bases, corpus, old)
+
+
+def _fetched(
+    settings: Settings, folder: StudyFolder | None, meter: Meter, observer: Observer
+) -> DataSpec:
+    """The data, downloaded. Text from `cas.texts` is copied out of the cache, which may go."""
+    data, path = settings.data, Path(settings.data.paths[0])
     with meter.paused():
         for spec in filter(None, (data, settings.old_data)):
             fetch(spec, observer.downloading)
     observer.doing("Reading the text")
-    with about("data"):
-        if folder and not is_new:
-            seen = read_seen(folder.path)
-            settings, corpus = _as_first_read(settings, data, seen and seen.ancestors)
-        else:
-            corpus, seen = _first_read(data, list(parents), settings.old_data, database)
-        old = _old_corpus(settings.old_data, seen) if settings.old_data else None
-    if folder and not is_new:
-        bases = [Base(name, folder.base(index)) for index, name in enumerate(settings.bases)]
-    else:
-        if choose and settings.bases == (AUTO,):
-            settings = choose(settings, corpus)
-        observer.doing("Fetching the base")
-        with about("base"):
-            bases = [
-                parents.get(n) or _pin(n, settings, corpus, machine, meter) for n in settings.bases
-            ]
-        conventions = tuple(shared_conventions(bases, corpus, data.keep_whitespace, _log.warning))
-        if folder and seen:
-            folder.path.mkdir(parents=True, exist_ok=True)
-            write_seen(folder.path, seen)
-        if folder and not shape:
-            bases = [Base(b.name, folder.adopt_base(i, b.folder)) for i, b in enumerate(bases)]
-        settings = replace(
-            settings, conventions=conventions, corpus=corpus.name, fingerprint=corpus.fingerprint
-        )
-    observer.doing("Tokenising")
-    inputs = _tokenised(settings, bases, corpus, old)
-    for each in inputs if is_new else ():
-        lexicon = Lexicon(each.base.tokenizer_file, each.conventions)
-        observer.corpus(each.base.name, summary := summarise(corpus, lexicon, each.tokens_folder))
-        _warn(each.base.name, summary)
-        settings = replace(
-            settings, losses=tuple(sorted({*(settings.losses or ()), *summary.losses}))
-        )
-    if shape and is_new:
-        settings, bases = shape(settings, inputs)
-        inputs = _tokenised(settings, bases, corpus, old)
-    return settings, inputs
+    is_given = not data.paths[1:] and path.parent.parent.name == "given"
+    if not (folder and is_given and path.name == folder.texts.name):
+        return data
+    if not folder.texts.exists():
+        folder.path.mkdir(parents=True, exist_ok=True)
+        link_or_copy(path, folder.texts)
+    return data if path.exists() else replace(data, paths=(str(folder.texts),))
 
 
 def _tokenised(
@@ -149,25 +163,14 @@ def _first_read(
     return corpus, inherited.adding(corpus)
 
 
-def _own_texts(data: DataSpec, folder: StudyFolder) -> DataSpec:
-    """`cas.texts` writes to the cache, which may be deleted while the study is stopped."""
-    path = Path(data.paths[0])
-    if data.paths[1:] or (path.name, path.parent.parent.name) != (folder.texts.name, "given"):
-        return data
-    if not folder.texts.exists():
-        folder.path.mkdir(parents=True, exist_ok=True)
-        link_or_copy(path, folder.texts)
-    return data if path.exists() else replace(data, paths=(str(folder.texts),))
-
-
 def _as_first_read(
     settings: Settings, data: DataSpec, inherited: SeenText | None
 ) -> tuple[Settings, Corpus]:
     """A study of format 1 took ids and times for text, and may have taken a row for a header."""
     if (corpus := open_corpus(data, seen=inherited)).fingerprint == settings.fingerprint:
         return settings, corpus
-    olden: list[dict[str, Any]] = [{"read_as": "text"}, {"header": True}]
-    for how in olden if data.edition == 1 else ():
+    earlier_defaults: list[dict[str, Any]] = [{"read_as": "text"}, {"header": True}]
+    for how in earlier_defaults if data.edition == 1 else ():
         with suppress(InputError):
             if (corpus := open_corpus(replace(data, **how))).fingerprint == settings.fingerprint:
                 return replace(settings, data=replace(settings.data, **how)), corpus
@@ -185,7 +188,7 @@ def _pin(
     meter: Meter,
 ) -> Base:
     def check(config: dict[str, Any]) -> None:
-        from cas.pretrained.weights import traits_of
+        from cas.pretrained.weights import traits_of  # It imports torch.
 
         traits = traits_of(name, config, config["vocab_size"])
         if machine and traits.parameters > _LARGE_PARAMETERS:
@@ -198,9 +201,11 @@ def _pin(
     return pin_published(name, source, check)
 
 
-def _old_corpus(data: DataSpec, seen: SeenText | None) -> Corpus:
-    """Its validation split alone."""
-    corpus = open_as_trained(data, seen)
+def _old_corpus(settings: Settings, seen: SeenText | None) -> Corpus | None:
+    """The validation split of `--old-data`."""
+    if not settings.old_data:
+        return None
+    corpus = open_as_trained(settings.old_data, seen)
     return replace(corpus, splits={"valid": corpus.splits["valid"]})
 
 
@@ -210,7 +215,7 @@ def shared_conventions(
     keep_whitespace: bool,
     tell: Callable[..., None] = _log.debug,
 ) -> list[Conventions]:
-    """Bases that race must be charged for the same text, so all lose what any one loses."""
+    """Bases are compared on the same text, so all drop any distinction that one of them drops."""
     losses = [Lexicon(b.tokenizer_file, b.manifest.conventions).losses for b in bases]
     drop: tuple[Loss, ...] = ()
     if len(set(losses)) > 1:
@@ -239,14 +244,15 @@ def shared_conventions(
     return found
 
 
-def _warn(base: str, summary: Summary) -> None:
+def _report(inputs: JobInputs, corpus: Corpus, observer: Observer) -> Summary:
+    """Describe the text as this base tokenises it, and warn of what is lost."""
+    base, lexicon = inputs.base.name, Lexicon(inputs.base.tokenizer_file, inputs.conventions)
+    observer.corpus(base, summary := summarise(corpus, lexicon, inputs.tokens_folder))
     if "whitespace" in summary.losses:
         _log.warning("Line breaks and indentation are lost. --keep-whitespace would model them.")
     if lost := [loss for loss in summary.losses if loss != "whitespace"]:
         _log.warning(
-            "%s is lossy on this text: %s will be lost, and not charged for.",
-            base,
-            _listed(lost),
+            "%s is lossy on this text: %s will be lost, and not charged for.", base, _listed(lost)
         )
     if summary.unknown_rate > _UNKNOWN_RATE_TO_WARN:
         _log.warning(
@@ -255,6 +261,7 @@ def _warn(base: str, summary: Summary) -> None:
             base,
             100 * summary.unknown_rate,
         )
+    return summary
 
 
 def _listed(losses: Sequence[Loss]) -> str:

@@ -38,7 +38,7 @@ def clean_up_after(deleted: Study, remaining: Sequence[Study]) -> None:
             (unneeded if base.get("pretrained") else own).append(entry)
     unneeded += [entry for entry in caches.paths("given") if entry.name not in named]
     caches.remove(unneeded)
-    # A server holds for good whatever it has made a plan from.
+    # A server has used, and would keep for ever, the entries of every dry run that it made.
     if caches.remove(own, despite_own_use=True):
         _log.warning(
             "Another process is using cached text or weights that may be this study's. "

@@ -75,7 +75,7 @@ class StudyFolder:
         return _saved(self.checkpoint(trial), stamp(self.checkpoint(trial)))
 
     def lost_best(self, study: Study) -> str | None:
-        """What is gone and what is left, if the best trial's checkpoint is not whole."""
+        """A message on what is gone and what is left, if the best checkpoint is lost."""
         best, training = study.best, study.settings.training
         if best is None or self.saved(best.trial):
             return None
@@ -99,11 +99,11 @@ class StudyFolder:
                     file.unlink(missing_ok=True)
 
     def new_blend(self) -> Path:
-        """Never an earlier one's name, so that stored figures are those of the file they name."""
+        """Never an earlier one's name, so that stored metrics are those of the file they name."""
         return self.path / f"blend-{uuid.uuid4().hex[:8]}.safetensors"
 
     def is_scored(self, best: Best | None, words: int | None) -> bool:
-        """On so many words of each split, or on all, and with any blend that it had still whole."""
+        """Whether it was evaluated on `words` of each split, or all, and its blend is undamaged."""
         if not (best and best.test):
             return False
         if not all(m.complete or m.words >= (words or math.inf) for m in (best.valid, best.test)):

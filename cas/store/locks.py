@@ -45,7 +45,7 @@ class Locks(ABC):
 
 
 class FileLocks(Locks):
-    """Looking at a lock means taking it briefly, so a gate keeps lookers from being seen."""
+    """Looking at a lock means taking it briefly, so all attempts queue behind a second lock."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -41,8 +41,6 @@ class OptunaRecord:
             _check_version_table(database)
             self._storage = optuna.storages.RDBStorage(url, engine_kwargs=database.engine_options)
         self._name = name
-        self._states: dict[int, tuple[int, TrialState]] = {}
-        """Optuna's id and state for each trial number."""
 
     def exists(self) -> bool:
         return self._name in optuna.get_all_study_names(self._storage)
@@ -59,50 +57,37 @@ class OptunaRecord:
         )
         self._study.set_user_attr("objectives", names)
         self._id = self._storage.get_study_id_from_name(self._name)
-        for trial in self._study.get_trials(deepcopy=False):
-            found = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
-            self._states[trial.number] = (found, trial.state)
+        stored = self._study.get_trials(deepcopy=False)
+        self._finished = {trial.number for trial in stored if trial.state.is_finished()}
 
     def record(self, trial: Trial, serving: ServingCost = ServingCost()) -> None:
         """Trials must first be recorded in order of number."""
-        # A write that raises may still have been committed, so it must leave nothing remembered.
-        remembered = self._states.pop(trial.number, None)
-        trial_id, state = remembered or self._find_or_create(trial)
-        if state != _STATES[trial.state] and not state.is_finished():
-            state = self._advance(trial_id, state, trial, serving)
-        self._states[trial.number] = (trial_id, state)
-
-    def _find_or_create(self, trial: Trial) -> tuple[int, TrialState]:
+        if trial.number in self._finished:
+            return
+        storage = self._storage
         try:
-            found = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
+            trial_id = storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
         except KeyError:
-            created = self._storage.create_new_trial(self._id, self._template(trial))
-            return created, TrialState.WAITING
-        return found, self._storage.get_trial(found).state
-
-    def _advance(
-        self, trial_id: int, old: TrialState, trial: Trial, serving: ServingCost
-    ) -> TrialState:
-        new = _STATES[trial.state]
+            trial_id = storage.create_new_trial(self._id, self._template(trial))
+        old, new, values = storage.get_trial(trial_id).state, _STATES[trial.state], None
+        if old == new or old.is_finished():
+            return
         if old == TrialState.WAITING:
-            self._storage.set_trial_state_values(trial_id, TrialState.RUNNING)
+            storage.set_trial_state_values(trial_id, TrialState.RUNNING)
         if new.is_finished():
             for point in trial.progress.curve:
-                # Optuna's steps are 32-bit, which thousands of tokens fit and single ones may not.
+                # Optuna's steps are 32-bit, so they count thousands of tokens.
                 step = point.tokens // 1000
-                self._storage.set_trial_intermediate_value(trial_id, step, point.word_perplexity)
+                storage.set_trial_intermediate_value(trial_id, step, point.word_perplexity)
             if trial.error:
-                self._storage.set_trial_user_attr(trial_id, "error", trial.error)
-        value = trial.word_perplexity if new.is_finished() else None
-        costs = self._limited(serving).values()
-        self._storage.set_trial_state_values(
-            trial_id, new, None if value is None else [value, *costs]
-        )
-        return new
+                storage.set_trial_user_attr(trial_id, "error", trial.error)
+            if trial.word_perplexity is not None:
+                values = [trial.word_perplexity, *self._limited(serving).values()]
+        storage.set_trial_state_values(trial_id, new, values)
 
     def _limited(self, serving: ServingCost) -> dict[str, float]:
-        figures = asdict(limited(serving, self._limits))
-        return {name: value for name, value in figures.items() if value is not None}
+        costs = asdict(limited(serving, self._limits))
+        return {name: value for name, value in costs.items() if value is not None}
 
     def record_best(self, best: Best) -> None:
         self._study.set_user_attr("best", BestView.of(best).plain())

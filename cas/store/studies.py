@@ -25,7 +25,7 @@ from cas.upgrades import Json, upgrade_study, upgrade_trial
 from cas.values import check_format, from_json, to_json
 from cas_spaces.architecture import parameters
 
-_MOST_COMPARED = 100
+_MAX_COMPARED = 100
 FORMAT = 5
 """Of the JSON in a study's rows. `cas.upgrades` reads the earlier ones."""
 
@@ -78,8 +78,8 @@ class Studies:
             seeds = [n for n in known if re.fullmatch(rf"{re.escape(name)}-seed\d+", n)]
             own = [name] if name in known or not seeds else sorted(seeds, key=lambda n: (len(n), n))
             found |= {each: self.get(each) for each in own}
-        if not 1 <= len(found) <= _MOST_COMPARED:
-            raise InputError(f"Name from 1 to {_MOST_COMPARED} studies to compare.")
+        if not 1 <= len(found) <= _MAX_COMPARED:
+            raise InputError(f"Name from 1 to {_MAX_COMPARED} studies to compare.")
         trials = {name: self.trials(study) for name, study in found.items()}
         return Comparison.of(list(found.values()), trials)
 
