@@ -225,7 +225,7 @@ def download_trials(
 def get_front(name: StudyName, service: ServingCost) -> list[int]:
     """The study's `front` alone."""
     study = service.studies.get(name)
-    return front(service.studies.trials(study), study.settings)
+    return front(service.studies.trials(study), study.settings, study.best)
 
 
 @trials.get("/gains")

@@ -107,7 +107,7 @@ class Driver:
         self._put(
             *(Trial(number=n, state="waiting", proposal=p, seed=settings.seed) for n, p in numbered)
         )
-        on_front = front(log.trials, settings) if settings.limits else []
+        on_front = front(log.trials, settings, log.best) if settings.limits else []
         log.folder.keep_only(state.worth_keeping.union(on_front, *(p.needs for p in proposals)))
         return bool(proposals)
 

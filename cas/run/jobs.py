@@ -92,7 +92,7 @@ class JobMaker:
             blend=self.folder.new_blend() if self.settings.blend else None,
             public_text=self.settings.public_text,
             limits=self.settings.limits,
-            seen_bytes=self.folder.seen_bytes,
+            seen_bytes=self.folder.seen_bytes if self.settings.target == "cas" else 0,
         )
 
     @property

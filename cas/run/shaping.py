@@ -68,7 +68,7 @@ def shape_bases(
             space=settings.space,
             limits=limits,
             blend=settings.blend,
-            seen_bytes=folder.seen_bytes,
+            seen_bytes=folder.seen_bytes if settings.target == "cas" else 0,
             ranking_seconds=math.inf
             if settings.steps
             else _RANKING_SHARE * meter.wall_seconds_left(1),

@@ -198,7 +198,10 @@ class Study(StudySummary):
         views = [Trial.of(study, trial) for trial in trials]
         waiting = [trial for trial in views if trial.state == "waiting"]
         others = [trial for trial in views if trial.state != "waiting"]
-        more = {"front": front(trials, study.settings), "gains": Step.all_of(study, trials)}
+        more = {
+            "front": front(trials, study.settings, study.best),
+            "gains": Step.all_of(study, trials),
+        }
         return cls.of(study, trials=others, waiting=waiting, **more)
 
 

@@ -100,7 +100,7 @@ class Scene(ExitStack):
 
     def worker(self):
         children = psutil.Process(self.driver.pid).children(recursive=True)
-        titles = ("ray::Worker", "ray::RayTrainWorker")
+        titles = ("ray::ResourceTrainable", "ray::RayTrainWorker")
         return self.rng.choice([c for c in children if " ".join(c.cmdline()).startswith(titles)])
 
     def signal(self, number, group=False):

@@ -28,7 +28,7 @@ def command(monkeypatch, capsys, fresh_home, without_ray):
     [
         ("--encoding", "klingon", "klingon"),
         ("--budget", "soon", "45s, 10min"),
-        ("--budget", "3s", "Give at least"),
+        ("--budget", "0.1s", "Give at least"),
         ("--base", "bert-tinny", "Did you mean bert-tiny"),
         ("--base", "./nowhere", "not a folder"),
         ("--strategy", "magic", "coordinate, paper"),

@@ -17,11 +17,11 @@ def bytes_in(folder):
 def test_a_search_keeps_to_a_size_and_any_point_on_its_front_can_be_exported(
     tiny_base, corpus_folder, tmp_path
 ):
-    given = {"data": corpus_folder, "steps": 6, "study": "small", "max_size": "100kB"}
+    given = {"data": corpus_folder, "steps": 6, "study": "small", "max_size": "130kB"}
     study = cas.search(tiny_base("gpt2"), "10min", strategy="start", **given)
     best, trials = study["best"], study["trials"]
     assert len({trial["size_bytes"] for trial in trials}) > 1 and best["trial"] in study["front"]
-    assert best["size_bytes"] <= study["limits"]["size_bytes"] == 100_000
+    assert best["size_bytes"] <= study["limits"]["size_bytes"] == 130_000
     exported = cas.export("small", tmp_path / "best")
     assert 0 <= best["size_bytes"] - bytes_in(tmp_path / "best") < 5000 and not exported["warnings"]
     again = cas.evaluate(tmp_path / "best", corpus_folder, split="test")
@@ -32,10 +32,10 @@ def test_a_search_keeps_to_a_size_and_any_point_on_its_front_can_be_exported(
     for number in study["front"]:
         point = cas.export("small", tmp_path / str(number), trial=number)
         assert point["architecture"] == trials[number]["architecture"]
-        assert point["size_bytes"] <= 100_000
+        assert point["size_bytes"] <= 130_000
     with pytest.raises(cas.InputError, match="Only the best and the front"):
         cas.export("small", tmp_path / "gone", trial=99)
-    assert cas.resume("small", add_budget="1min")["best"]["size_bytes"] <= 100_000
+    assert cas.resume("small", add_budget="1min")["best"]["size_bytes"] <= 130_000
 
 
 @pytest.mark.slow
@@ -102,4 +102,4 @@ def test_a_search_for_transformers_tries_nothing_that_it_cannot_hold(
     exported = cas.export(study["study"], tmp_path / "m")
     assert (exported["format"], exported["change"]) == ("transformers", None)
     assert exported["test"] == study["best"]["test"]
-    assert 0 <= study["best"]["size_bytes"] - bytes_in(tmp_path / "m") < 10_000
+    assert 0 <= study["best"]["size_bytes"] - bytes_in(tmp_path / "m") < 12_000

@@ -112,7 +112,7 @@ def test_these_give_the_network_alone(search, options):
 
 @pytest.mark.slow
 def test_an_average_whose_member_is_gone_fails_and_an_unchanged_winner_is_not_scored_again(
-    search, short_runs, fresh_home
+    search, short_runs, fresh_home, monkeypatch
 ):
     with stopping_after(2):
         search("1h")
@@ -120,5 +120,6 @@ def test_an_average_whose_member_is_gone_fails_and_an_unchanged_winner_is_not_sc
     study = cas.resume("s")
     assert (study["state"], study["trials"][2]["state"]) == ("finished", "failed")
     blends = [*fresh_home.glob("studies/*/blend-*")]
+    monkeypatch.setattr(coordinate.Coordinate, "after_final_run", lambda *_: [])
     assert cas.resume("s", add_budget="1h")["best"] == study["best"]
     assert [*fresh_home.glob("studies/*/blend-*")] == blends

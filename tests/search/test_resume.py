@@ -216,7 +216,8 @@ def test_a_resumed_trial_that_runs_out_of_memory_at_once_keeps_its_weights(searc
     assert "Out of memory" in again["error"]
     assert folder().snapshot(0).exists()
     last = cas.resume("s")
-    assert (last["state"], last["trials"][0]["state"]) == ("finished", "complete")
+    assert (last["state"], last["trials"][0]["state"]) == ("failed", "complete")
+    assert "Out of memory" in last["error"] and "still that of trial 0" in last["error"]
     assert cas.load("s").score(["the cat"]) == scores
 
 

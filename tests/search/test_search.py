@@ -71,7 +71,7 @@ def test_optuna_holds_the_same_trials(study):
 def test_only_the_winners_checkpoint_and_blend_are_left(study):
     with open_studies() as studies:
         folder = folder_of(studies.get(NAME)).path
-    kept = {"base-0", f"trial-{study['best']['trial']}.safetensors"}
+    kept = {"base-0", "seen.safetensors", f"trial-{study['best']['trial']}.safetensors"}
     blends = {file.name for file in folder.glob("blend-*")}
     assert len(blends) == bool(study["best"]["blend"])  # So plain a text may need none.
     assert folder.parent == home() / "studies"

@@ -11,7 +11,7 @@ from itertools import product
 from cas.controller.search.state import best_trial
 from cas.errors import InputError
 from cas.records.metrics import ServingCost
-from cas.records.studies import Settings
+from cas.records.studies import Best, Settings
 from cas.records.trials import Trial
 from cas_spaces.architecture import Architecture, Traits
 from cas_spaces.coordinates.precision import Precision
@@ -162,11 +162,13 @@ class ShapeFinder:
                 yield deepest
 
 
-def front(trials: Sequence[Trial], settings: Settings) -> list[int]:
+def front(trials: Sequence[Trial], settings: Settings, winner: Best | None) -> list[int]:
     """The trials that no other beats on both perplexity and what is limited, cheapest first."""
     every, groups = frozenset(trial.number for trial in trials), dict[object, list[Trial]]()
     for trial in trials:
         groups.setdefault(trial.architecture.source, []).append(trial)
+    if winner:
+        groups[winner.architecture.source] = [trials[winner.trial]]
     points = {
         best.number: (
             *settings.serving_of(best.architecture).against(settings.limits),
