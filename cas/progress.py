@@ -1,14 +1,12 @@
 """How a command tells of its progress. Notices go to the `cas` logger."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from cas.data.summary import Summary
 from cas.records.studies import Study
 from cas.records.trials import Trial
-
-if TYPE_CHECKING:
-    from cas.schemas.plans import Plan
+from cas.schemas.plans import Plan
 
 T = TypeVar("T")
 _PROGRESS_EVERY = 500
@@ -29,7 +27,7 @@ class Observer:
     def corpus(self, base: str, summary: Summary) -> None:
         """The text has been tokenised for one base."""
 
-    def planned(self, plan: "Plan") -> None:
+    def planned(self, plan: Plan) -> None:
         """A new plan has been made."""
 
     def studying(self, study: Study) -> None:

@@ -16,12 +16,12 @@ from cas.data.summary import Summary
 from cas.data.text import Split
 from cas.errors import FieldError, about
 from cas.progress import Observer
-from cas.schemas.base import Body, Line, View
+from cas.schemas.base import Line, View
 from cas.schemas.plans import Plan
-from cas.schemas.requests import NewStudy
+from cas.schemas.requests import NewStudy, ReadRequest
 from cas_api import uploads
 from cas_api.problems import documented
-from cas_api.service import ServingCost
+from cas_api.service import TheService
 
 _MOST_FILES = 1000
 _TEXTS, _CHARACTERS, _ROWS_READ = 5, 300, 1000
@@ -38,17 +38,8 @@ class Files(View):
     upload_limit_bytes: int
 
 
-class Upload(View):
-    data: str
-    """What to give as `data`."""
-
-
-class ToPreview(Body):
+class ToPreview(ReadRequest):  # type: ignore[misc]
     data: Line
-    field: Line | None = None
-    encoding: Line | None = None
-    header: bool | None = None
-    read_as: Literal["text", "kaldi"] | None = None
 
 
 class Preview(View):
@@ -64,7 +55,7 @@ class Planned(Plan):
 
 
 @router.get("/files")
-def list_files(service: ServingCost) -> Files:
+def list_files(service: TheService) -> Files:
     """What `data` can name, beside the named corpora."""
     files = uploads.listed() + service.root.listed(_MOST_FILES)
     return Files(files=files, upload_limit_bytes=service.upload_bytes)
@@ -73,19 +64,22 @@ def list_files(service: ServingCost) -> Files:
 @router.post("/uploads", status_code=201, openapi_extra={"requestBody": _FILE})
 async def upload(
     name: Annotated[str, Query(max_length=1000, description="Its suffix tells its format.")],
-    service: ServingCost,
+    service: TheService,
     request: Request,
-) -> Upload:
-    """The body is the file. One that no study uses is removed after a day."""
+) -> dict[Literal["data"], str]:
+    """The body is the file, and the answer what to give as `data`.
+
+    One that no study uses is removed after a day.
+    """
     await run_in_threadpool(lambda: uploads.remove_unused(service.studies.all()))
     with about("data"):
-        return Upload(data=await uploads.receive(name, request.stream()))
+        return {"data": await uploads.receive(name, request.stream())}
 
 
 @router.post("/preview")
-def preview(body: ToPreview, service: ServingCost) -> Preview:
+def preview(body: ToPreview, service: TheService) -> Preview:
     """Of the first file that `data` names."""
-    spec = DataSpec(paths=(body.data,), **body.model_dump(exclude={"data"}))
+    spec = DataSpec(paths=(body.data,), **body.as_keywords())
     found = Preview(texts=[], fields=[], notes=[])
     if body.data in NAMED:
         return found
@@ -120,7 +114,7 @@ class _Noting(Observer):
 
 
 @router.post("/plan", responses=documented(429))
-def plan_study(body: NewStudy, service: ServingCost) -> Planned:
+def plan_study(body: NewStudy, service: TheService) -> Planned:
     """As `cas search --dry-run`. It fetches the base and times it, and stores no study."""
     from cas.run.study import dry_run
 

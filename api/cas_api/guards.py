@@ -3,7 +3,6 @@
 import ipaddress
 import re
 import secrets
-from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -17,7 +16,11 @@ from cas_api.service import OPENAI_PREFIX, PREFIX, Service
 
 MAX_BODY_BYTES = 1 << 20
 
-_TOO_LARGE = f"A request's body can have at most {MAX_BODY_BYTES} bytes. Send less at a time."
+_TOO_LARGE = "This request's body can have at most {} bytes. Send less, or compress an upload."
+_FOREIGN = (
+    "This server takes no requests from other sites' pages. Behind a proxy, set CAS_TOKEN. "
+    "For a page of your own to call a model, use --allow-origin."
+)
 _SHARED = {
     *(f"{PREFIX}/{name}" for name in ("score", "predict", "complete", "generate")),
     *(f"{OPENAI_PREFIX}/{name}" for name in ("completions", "models")),
@@ -30,11 +33,6 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
-
-
-class _Limit(NamedTuple):
-    most_bytes: int
-    refusal: str
 
 
 def read_origin(given: str, token: str | None) -> str:
@@ -71,36 +69,26 @@ class Guard:
         origin, allowed = headers.get("origin", ""), self._service.origins
         if origin and path in _SHARED and (origin.lower() in allowed or "*" in allowed):
             shared = {"Access-Control-Allow-Origin": origin, "Vary": "Origin"}
-        limit = _Limit(MAX_BODY_BYTES, _TOO_LARGE)
-        if path == f"{PREFIX}/uploads":
-            most = self._service.upload_bytes
-            limit = _Limit(
-                most,
-                f"An upload can have {most / 1e6:g} MB at most. Try compressing it.",
-            )
-        answer: ASGIApp = self._refusal(headers, path, bool(shared), limit) or self._app
+        is_upload = path == f"{PREFIX}/uploads"
+        most_bytes = self._service.upload_bytes if is_upload else MAX_BODY_BYTES
+        answer: ASGIApp = self._refusal(scope, bool(shared), most_bytes) or self._app
         if shared and scope["method"] == "OPTIONS":  # A browser asks first, without the token.
             wanted = headers.get("access-control-request-headers", "")
             answer = Response(None, 204, _PREFLIGHT | {"Access-Control-Allow-Headers": wanted})
-        return await answer(scope, _limited(receive, limit), _with_headers(send, shared))
+        return await answer(scope, _limited(receive, most_bytes), _with_headers(send, shared))
 
-    def _refusal(self, headers: Headers, path: str, shared: bool, limit: _Limit) -> Response | None:
-        is_api = path.startswith((PREFIX, f"{OPENAI_PREFIX}/"))
+    def _refusal(self, scope: Scope, is_shared: bool, most_bytes: int) -> Response | None:
+        headers = Headers(scope=scope)
+        is_api = scope["path"].startswith((PREFIX, f"{OPENAI_PREFIX}/"))
         if self._token is None and not is_loopback(_host_name(headers)):
-            return problem(403, "Without CAS_TOKEN, this server answers only as localhost.")
-        if self._token is None and not shared and _is_foreign(headers, is_api):
-            return problem(
-                403,
-                "This server takes no requests from other sites' pages. Behind a proxy, set "
-                "CAS_TOKEN. For a page of your own to call a model, use --allow-origin.",
-            )
+            return problem(scope, 403, "Without CAS_TOKEN, this server answers only as localhost.")
+        if self._token is None and not is_shared and _is_foreign(headers, is_api):
+            return problem(scope, 403, _FOREIGN)
         if is_api and not self._is_authorised(headers):
             message = "Send the server's CAS_TOKEN in the header `Authorization: Bearer TOKEN`."
-            return problem(
-                401, message, {"WWW-Authenticate": "Bearer"}, None, path.startswith(OPENAI_PREFIX)
-            )
-        if int(headers.get("content-length", 0)) > limit.most_bytes:
-            return problem(413, limit.refusal)
+            return problem(scope, 401, message, {"WWW-Authenticate": "Bearer"})
+        if int(headers.get("content-length", 0)) > most_bytes:
+            return problem(scope, 413, _TOO_LARGE.format(most_bytes))
         return None
 
     def _is_authorised(self, headers: Headers) -> bool:
@@ -126,7 +114,7 @@ def _is_foreign(headers: Headers, is_api: bool) -> bool:
     return is_api and headers.get("sec-fetch-site") in ("cross-site", "same-site")
 
 
-def _limited(receive: Receive, limit: _Limit) -> Receive:
+def _limited(receive: Receive, most_bytes: int) -> Receive:
     """A chunked body declares no length, so it is counted as it arrives."""
     received_bytes = 0
 
@@ -134,8 +122,8 @@ def _limited(receive: Receive, limit: _Limit) -> Receive:
         nonlocal received_bytes
         message = await receive()
         received_bytes += len(message.get("body", b""))
-        if received_bytes > limit.most_bytes:
-            raise HTTPException(413, limit.refusal)
+        if received_bytes > most_bytes:
+            raise HTTPException(413, _TOO_LARGE.format(most_bytes))
         return message
 
     return counting

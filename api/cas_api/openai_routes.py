@@ -8,18 +8,18 @@ from functools import partial
 from itertools import accumulate, product
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
-from pydantic import ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from fastapi import APIRouter, Response
+from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from cas.errors import InputError
-from cas.schemas.base import Body, Line, Number, View
-from cas_api.model_routes import MAX_TEXTS, MAX_TOKENS, WRITING_SIZE, Text, with_model
+from cas.errors import InputError, about
+from cas.schemas.base import Body, Line, Number, View, shared_fields
+from cas.schemas.requests import Sampling
+from cas_api.model_routes import MAX_TEXTS, MAX_TOKENS, WRITING_SIZE, Caller, Text
 from cas_api.problems import documented
-from cas_api.service import OWN, Service, ServingCost, StudyName
+from cas_api.service import OWN, StudyName, TheService
 
 if TYPE_CHECKING:
-    from cas.inference.model import Model
-    from cas.inference.token_by_token import Token
+    from cas.inference.token_by_token import TokenByToken
 
 MAX_ALL_TOKENS = 50_000
 """That one request may have written, or echoed with their log-probabilities."""
@@ -30,12 +30,6 @@ Stop = Annotated[str, Field(max_length=100)]
 router = APIRouter(tags=["OpenAI"], responses=documented(400, 404, 409, 413, 429))
 
 
-class StreamOptions(Body):
-    include_usage: bool | None = False
-    include_obfuscation: bool | None = None
-    continuous_usage_stats: bool | None = None
-
-
 class CompletionRequest(Body):
     """What CAS cannot do is refused, unless it has its neutral value."""
 
@@ -43,58 +37,53 @@ class CompletionRequest(Body):
         json_schema_extra={"examples": [{"model": OWN, "prompt": "the company", "logprobs": 2}]}
     )
 
-    model: Line | None = OWN
+    model: Line = OWN
     """A study, or the server's own model: by its name, or as `default`."""
     prompt: Text | Ids | list[Text] | list[Ids] = ""
-    max_tokens: int | None = Field(16, ge=0, le=MAX_TOKENS)
-    temperature: float | None = Field(1.0, ge=0)
-    top_p: float | None = Field(1.0, ge=0, le=1)
-    n: int | None = Field(1, ge=1, le=128)
+    max_tokens: int = Field(16, ge=0, le=MAX_TOKENS)
+    temperature: float = Field(1.0, ge=0, allow_inf_nan=False)
+    top_p: float = Field(1.0, ge=0, le=1)
+    n: int = Field(1, ge=1, le=128)
     logprobs: int | None = Field(None, ge=0, le=20)
-    echo: bool | None = False
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    echo: bool = False
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = ""
     seed: int | None = None
-    stream: bool | None = False
+    stream: bool = False
     """The whole answer comes as one event."""
-    stream_options: StreamOptions | None = None
-    user: str | None = None
-    best_of: int | None = None
+    stream_options: dict[str, bool | None] = Field(default_factory=dict)
+    user: str = ""
+    best_of: int = 1
     """Only if it equals `n`."""
-    repetition_penalty: float | None = Field(1, ge=1, le=1)
-    top_k: Literal[-1, 0] | None = None
-    frequency_penalty: float | None = Field(0, ge=0, le=0)
-    presence_penalty: float | None = Field(0, ge=0, le=0)
-    logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
-    suffix: Literal[""] | None = None
+    repetition_penalty: float = Field(1, ge=1, le=1)
+    top_k: Literal[-1, 0] = 0
+    frequency_penalty: float = Field(0, ge=0, le=0)
+    presence_penalty: float = Field(0, ge=0, le=0)
+    logit_bias: dict[str, float] = Field(default_factory=dict, max_length=0)
+    suffix: Literal[""] = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, given: object) -> object:
+        return (
+            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+        )
 
     @field_validator("prompt", mode="wrap")
     @classmethod
     def _one_of_four_forms(cls, given: object, validate: Callable[[object], Any]) -> Any:
         try:
-            return validate("" if given is None else given)
+            return validate(given)
         except ValidationError:
             raise ValueError(
                 "give a text of up to 100,000 characters, up to 25,000 token ids, or a list of "
                 "either"
             ) from None
 
-    @field_validator("best_of")
-    @classmethod
-    def _all_are_returned(cls, given: int | None, others: ValidationInfo) -> int | None:
-        if given not in (None, 1, others.data.get("n")):
-            raise ValueError("CAS returns every sample, so it must equal n")
-        return given
-
     @property
     def prompts(self) -> list[Any]:
         given: Any = self.prompt
-        return (
-            [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-        )
-
-    @property
-    def new_tokens(self) -> int:
-        return 16 if self.max_tokens is None else self.max_tokens
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        return [given] if is_one else given
 
 
 class Logprobs(View):
@@ -102,15 +91,6 @@ class Logprobs(View):
     token_logprobs: list[Number | None]
     top_logprobs: list[dict[str, Number] | None]
     text_offset: list[int]
-
-    @classmethod
-    def of(cls, tokens: "list[Token]", offset: int) -> "Logprobs":
-        return cls(
-            tokens=[each.text for each in tokens],
-            token_logprobs=[each.logprob for each in tokens],
-            top_logprobs=[each.likeliest for each in tokens],
-            text_offset=[*accumulate((len(each.text) for each in tokens), initial=offset)][:-1],
-        )
 
 
 class Choice(View):
@@ -135,162 +115,111 @@ class TextCompletion(View):
     usage: Usage | None
 
 
-class ListedModel(View):
-    id: str
-    object: Literal["model"] = "model"
-    created: int = 0
-    owned_by: str = "cas"
-
-
-class ModelList(View):
-    object: Literal["list"] = "list"
-    data: list[ListedModel]
-
-
 class ToTokenize(Body):
     prompt: str
     add_special_tokens: Literal[False] = False
-
-
-class Tokenized(View):
-    tokens: list[int]
 
 
 class ToDetokenize(Body):
     tokens: Ids
 
 
-class Detokenized(View):
-    prompt: str
-
-
-class TokenizerInfo(View):
-    eos_token: str
-    """The end mark's name. Tokenizing that alone gives its id."""
-
-
 @router.get("/models")
-def list_models(service: ServingCost) -> ModelList:
+def list_models(service: TheService) -> dict[str, Any]:
     """The server's own, and each study that has one."""
-    own = [ListedModel(id=OWN)] * service.models.has_own
-    studies = (each for each in service.studies.all() if each.best)
-    return ModelList(
-        data=own + [ListedModel(id=s.name, created=int(s.created_at)) for s in studies]
-    )
+    found = [(OWN, 0.0)] * service.models.has_own
+    found += [(each.name, each.created_at) for each in service.studies.all() if each.best]
+    data = [{"id": n, "object": "model", "created": int(t), "owned_by": "cas"} for n, t in found]
+    return {"object": "list", "data": data}
 
 
 @router.post("/completions", response_model=TextCompletion)
-async def create_completion(
-    body: CompletionRequest, service: ServingCost, request: Request
-) -> Response:
+async def create_completion(body: CompletionRequest, call: Caller) -> Response:
     """Each prompt, as text or as token ids, is read from a fresh start."""
-    copies, prompts = body.n or 1, body.prompts
-    read = copies * sum(len(each) // 4 if isinstance(each, str) else len(each) for each in prompts)
-    written = copies * len(prompts) * body.new_tokens
-    if copies * len(prompts) > MAX_TEXTS or max(read, written) > MAX_ALL_TOKENS:
+    if body.best_of not in (1, body.n):
+        with about("best_of"):
+            raise InputError("best_of must equal n, since CAS returns every sample.")
+    choices = body.n * len(body.prompts)
+    read = body.n * sum(len(p) // 4 if isinstance(p, str) else len(p) for p in body.prompts)
+    if choices > MAX_TEXTS or max(read, choices * body.max_tokens) > MAX_ALL_TOKENS:
         raise InputError(
             f"A request can have {MAX_TEXTS:,} choices, and read or write {MAX_ALL_TOKENS:,} "
             "tokens in all. Send fewer prompts at a time."
         )
-    size = 4 * read + WRITING_SIZE * written
-    events = await _with_named(service, request, body.model, size, partial(_events, body))
-    if not body.stream:
-        return Response(events[0], media_type="application/json")
-    stream = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
-    return Response(stream, media_type="text/event-stream")
+    size = 4 * read + WRITING_SIZE * choices * body.max_tokens
+    return await _with_tokens(call, body.model, size, partial(_respond, body))
 
 
 @router.post("/models/{name}", response_model=TextCompletion)
 async def create_completion_by_name(
-    name: StudyName, body: CompletionRequest, service: ServingCost, request: Request
+    name: StudyName, body: CompletionRequest, call: Caller
 ) -> Response:
     """As `/completions`, at an address under which a client also finds the model's tokenizer."""
-    return await create_completion(body.model_copy(update={"model": name}), service, request)
+    return await create_completion(body.model_copy(update={"model": name}), call)
 
 
 @router.get("/models/{name}/tokenizer_info")
-async def tokenizer_info(name: StudyName, service: ServingCost, request: Request) -> TokenizerInfo:
-    def end_mark(model: "Model") -> str:
-        return model._pieces.name(model._loaded.lexicon.conventions.end_id)
-
-    return TokenizerInfo(eos_token=await _with_named(service, request, name, 0, end_mark))
+async def tokenizer_info(name: StudyName, call: Caller) -> dict[Literal["eos_token"], str]:
+    """The end mark's name. Tokenizing that alone gives its id."""
+    return {"eos_token": await _with_tokens(call, name, 0, lambda model: model.end_mark)}
 
 
 @router.post("/models/{name}/tokenize")
-async def tokenize(
-    name: StudyName, body: ToTokenize, service: ServingCost, request: Request
-) -> Tokenized:
-    """The ids that scoring gives a text, without end marks."""
-
-    def ids(model: "Model") -> list[int]:
-        from cas.inference.token_by_token import encode
-
-        return encode(model._loaded, model._pieces, body.prompt)
-
-    return Tokenized(tokens=await _with_named(service, request, name, len(body.prompt), ids))
+async def tokenize(name: StudyName, body: ToTokenize, call: Caller) -> dict[str, list[int]]:
+    """The `tokens` that scoring gives a text, without end marks."""
+    text = body.prompt
+    return {"tokens": await _with_tokens(call, name, len(text), lambda model: model.encode(text))}
 
 
 @router.post("/models/{name}/detokenize")
-async def detokenize(
-    name: StudyName, body: ToDetokenize, service: ServingCost, request: Request
-) -> Detokenized:
-    def text(model: "Model") -> str:
-        from cas.inference.token_by_token import decode
-
-        return decode(model._loaded, model._pieces, body.tokens)
-
-    return Detokenized(prompt=await _with_named(service, request, name, len(body.tokens), text))
+async def detokenize(name: StudyName, body: ToDetokenize, call: Caller) -> dict[str, str]:
+    """The `prompt` that the tokens spell."""
+    ids = body.tokens
+    return {"prompt": await _with_tokens(call, name, len(ids), lambda model: model.decode(ids))}
 
 
-async def _with_named(
-    service: Service, request: Request, name: str | None, size: int, use: Callable[["Model"], Any]
+async def _with_tokens(
+    call: Caller, name: str, size: int, use: Callable[["TokenByToken"], Any]
 ) -> Any:
-    is_own = service.models.has_own and name in (OWN, service.models.own_name)
-    return await with_model(service, request, None if is_own else name, size, use)
+    models = call.service.models
+    is_own = models.has_own and name in (OWN, models.own_name)
+    return await call(None if is_own else name, size, lambda model: use(model._tokens))
 
 
-def _events(body: CompletionRequest, model: "Model") -> list[str]:
-    """The answer as JSON. Where a stream is to include its usage, that follows on its own."""
-    answer = _answer(body, model)
-    if not (body.stream and body.stream_options and body.stream_options.include_usage):
-        return [answer.model_dump_json()]
-    changes: list[dict[str, Any]] = [{"usage": None}, {"choices": []}]
-    return [answer.model_copy(update=each).model_dump_json() for each in changes]
+def _respond(body: CompletionRequest, model: "TokenByToken") -> Response:
+    """Where a stream is to include its usage, that follows as an event of its own."""
+    with about("prompt"):
+        answer = _answer(body, model)
+    if not body.stream:
+        return Response(answer.model_dump_json(), media_type="application/json")
+    has_usage = body.stream_options.get("include_usage")
+    changes: list[dict[str, Any]] = [{"usage": None}, {"choices": []}] if has_usage else [{}]
+    events = [*(answer.model_copy(update=each).model_dump_json() for each in changes), "[DONE]"]
+    return Response("".join(f"data: {each}\n\n" for each in events), media_type="text/event-stream")
 
 
-def _answer(body: CompletionRequest, model: "Model") -> TextCompletion:
-    from cas.inference.token_by_token import continue_prompt
-    from cas.inference.writing import Sampling
-
-    stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
-    choices, usage = list[Choice](), Usage()
-    for prompt, copy in product(body.prompts, range(body.n or 1)):
-        sampling = Sampling(
-            max_tokens=max(1, body.new_tokens),
-            temperature=1 if body.temperature is None else body.temperature,
-            top_p=1 if body.top_p is None else body.top_p,
-            seed=secrets.randbits(63) if body.seed is None else (body.seed + copy) % 2**63,
-        )
-        done = continue_prompt(
-            model._loaded,
-            model._pieces,
-            prompt,
-            sampling if body.new_tokens else None,
-            stops=stops,
-            likeliest=body.logprobs or 0,
-            echo=bool(body.echo) and body.logprobs is not None,
-        )
+def _answer(body: CompletionRequest, model: "TokenByToken") -> TextCompletion:
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    choices, usage, sampling = list[Choice](), Usage(), None
+    for prompt, copy in product(body.prompts, range(body.n)):
+        if body.max_tokens:
+            seed = secrets.randbits(63) if body.seed is None else (body.seed + copy) % 2**63
+            sampling = Sampling(**shared_fields(Sampling, body) | {"seed": seed})
+        scores_prompt = body.echo and body.logprobs is not None
+        done = model.continue_prompt(prompt, sampling, stops, body.logprobs or 0, scores_prompt)
         text, tokens, offset = done.text, done.tokens, len(done.prompt)
         if body.echo:
             text, tokens, offset = done.prompt + text, done.echoed + tokens, 0
-        logprobs = None if body.logprobs is None else Logprobs.of(tokens, offset)
-        choices.append(
-            Choice(index=len(choices), text=text, logprobs=logprobs, finish_reason=done.finish)
+        logprobs = Logprobs(
+            tokens=[each.text for each in tokens],
+            token_logprobs=[each.logprob for each in tokens],
+            top_logprobs=[each.likeliest for each in tokens],
+            text_offset=[*accumulate((len(each.text) for each in tokens), initial=offset)][:-1],
         )
+        asked, reason = None if body.logprobs is None else logprobs, done.finish_reason
+        choices.append(Choice(index=len(choices), text=text, logprobs=asked, finish_reason=reason))
         usage.prompt_tokens += done.prompt_length * (not copy)
         usage.completion_tokens += len(done.tokens)
     usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
     name, now = f"cmpl-{uuid.uuid4().hex}", int(time.time())
-    return TextCompletion(
-        id=name, created=now, model=body.model or OWN, choices=choices, usage=usage
-    )
+    return TextCompletion(id=name, created=now, model=body.model, choices=choices, usage=usage)

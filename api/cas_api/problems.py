@@ -12,7 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
 
 from cas.errors import BusyError, CasError, ConflictError, InputError, NotFoundError
 from cas.schemas.base import key_at_fault
@@ -40,35 +40,22 @@ class Problem(BaseModel):
     """The part of the request that is at fault, where that is known."""
 
 
-class _ProblemResponse(JSONResponse):
-    """Takes OpenAI's shape if it turns out to answer a request under `/v1`."""
-
-    def __init__(
-        self, status: int, body: dict[str, str], headers: Mapping[str, str] | None
-    ) -> None:
-        super().__init__(body, status, headers)
-        kind = _OPENAI_TYPES.get(
-            status, "invalid_request_error" if status < 500 else "server_error"
-        )
-        error = {"message": body["detail"], "type": kind, "param": body.get("key"), "code": None}
-        status = 400 if status == 422 else status
-        self._for_openai = JSONResponse(body | {"error": error}, status, headers)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if f"{scope['path']}/".startswith(f"{OPENAI_PREFIX}/"):
-            return await self._for_openai(scope, receive, send)
-        return await super().__call__(scope, receive, send)
-
-
 def problem(
+    scope: Scope,
     status: int,
     detail: str,
     headers: Mapping[str, str] | None = None,
     key: str | None = None,
-    for_openai: bool = False,
 ) -> Response:
-    body = {"detail": _writable(detail)} | ({"key": _writable(key[:100])} if key else {})
-    return _ProblemResponse(status, body, headers)
+    body: dict[str, Any] = {"detail": _writable(detail)}
+    body |= {"key": _writable(key[:100])} if key else {}
+    if f"{scope['path']}/".startswith(f"{OPENAI_PREFIX}/"):
+        kind = _OPENAI_TYPES.get(
+            status, "invalid_request_error" if status < 500 else "server_error"
+        )
+        error = {"message": body["detail"], "type": kind, "param": body.get("key"), "code": None}
+        body["error"], status = error, 400 if status == 422 else status
+    return JSONResponse(body, status, headers)
 
 
 def _writable(text: str) -> str:
@@ -94,7 +81,7 @@ def _known(request: Request, error: Exception) -> Response:
     detail = service.root.shown(service.studies.database.hide_password(str(error)))
     headers = {"Retry-After": "1"} if status == 429 else None
     key = error.key if isinstance(error, InputError) else None
-    return problem(status, detail, headers, key)
+    return problem(request.scope, status, detail, headers, key)
 
 
 def _invalid(request: Request, error: Exception) -> Response:
@@ -105,14 +92,14 @@ def _invalid(request: Request, error: Exception) -> Response:
     whole = [] if first["type"] == "value_error" else [where]
     keys = [] if first["type"] == "json_invalid" else keys
     detail = explain(first, keys or whole)
-    return problem(422, detail, None, key_at_fault(first, keys))
+    return problem(request.scope, 422, detail, None, key_at_fault(first, keys))
 
 
-def _refused(_: Request, error: Exception) -> Response:
+def _refused(request: Request, error: Exception) -> Response:
     """By the framework: an unknown path, a wrong method, or a body that cannot be read."""
     assert isinstance(error, HTTPException)
-    return problem(error.status_code, error.detail, error.headers)
+    return problem(request.scope, error.status_code, error.detail, error.headers)
 
 
-def _no_database(*_: object) -> Response:
-    return problem(503, "The database does not answer. Try again when it is back.")
+def _no_database(request: Request, _: Exception) -> Response:
+    return problem(request.scope, 503, "The database does not answer. Try again when it is back.")

@@ -1,11 +1,11 @@
 """The routes for studies and their trials, and the pages."""
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import sqlalchemy as sa
@@ -22,7 +22,7 @@ from cas.records.studies import Study
 from cas.run import manage
 from cas.schemas.base import Line, View
 from cas.schemas.comparisons import Comparison
-from cas.schemas.requests import ExportRequest, NewStudy, ResumeRequest, Resumption
+from cas.schemas.requests import BlendChoice, ExportRequest, NewStudy, ResumeRequest, Resumption
 from cas.schemas.studies import Step, StudySummary, Trial
 from cas.schemas.studies import Study as StudyView
 from cas.store import queries
@@ -30,7 +30,7 @@ from cas_api import uploads
 from cas_api.dashboard import page, plotly_file
 from cas_api.downloads import export_archive
 from cas_api.problems import documented
-from cas_api.service import PREFIX, Service, ServingCost, StudyName
+from cas_api.service import PREFIX, Service, StudyName, TheService
 from cas_api.trial_csv import csv_chunks
 from cas_spaces.coordinates.precision import Precision
 from cas_spaces.coordinates.target import Format
@@ -66,20 +66,8 @@ class TrialPage(View):
     """The `cursor` of the following page, or null on the last."""
 
 
-class CsvResponse(StreamingResponse):
-    media_type = "text/csv"
-
-
-class ZipResponse(StreamingResponse):
-    media_type = "application/zip"
-
-
-class Health(View):
-    status: Literal["ok"] = "ok"
-
-
 @studies.get("")
-def list_studies(service: ServingCost) -> list[StudySummary]:
+def list_studies(service: TheService) -> list[StudySummary]:
     """Newest first."""
     return [_summary(study, service) for study in service.studies.all()]
 
@@ -87,7 +75,7 @@ def list_studies(service: ServingCost) -> list[StudySummary]:
 @studies.post("", status_code=201, responses=documented(400, 409, 413) | _STILL_STARTING)
 def start_study(
     body: NewStudy,
-    service: ServingCost,
+    service: TheService,
     asked: Request,
     response: Response,
     wait: Wait = _USUAL_WAIT_SECONDS,
@@ -101,20 +89,20 @@ def start_study(
 
 
 @studies.get("/{name}", responses=documented(404))
-def get_study(name: StudyName, service: ServingCost) -> StudyView:
+def get_study(name: StudyName, service: TheService) -> StudyView:
     """With all its trials, as `cas status STUDY --json` gives it."""
     return service.studies.view(name)
 
 
 @studies.delete("/{name}", status_code=204, responses=documented(404, 409))
-def delete_study(name: StudyName, service: ServingCost) -> None:
+def delete_study(name: StudyName, service: TheService) -> None:
     """Its trials and checkpoints go for good. One that is running must be stopped first."""
     manage.delete(service.studies, name)
     uploads.remove_unused(service.studies.all())
 
 
 @studies.get("/{name}/request", responses=documented(404))
-def get_request(name: StudyName, service: ServingCost) -> dict[str, Any]:
+def get_request(name: StudyName, service: TheService) -> dict[str, Any]:
     """The body that would start this study again. A space from a file is left out."""
     asked, shown = manage.request_of(service.studies.get(name)), service.root.shown
     for key in asked.keys() & {"data", "old_data"}:
@@ -122,50 +110,42 @@ def get_request(name: StudyName, service: ServingCost) -> dict[str, Any]:
     return asked | {"base": shown(asked["base"])}
 
 
-@studies.get("/{name}/export", response_class=ZipResponse, responses=documented(404, 429))
+@studies.get("/{name}/export", response_class=FileResponse, responses=documented(404, 429))
 def download_model(
     name: StudyName,
-    service: ServingCost,
+    service: TheService,
     format: Format = "cas",
     precision: Precision | None = None,
-    blend: Literal["auto", "none"] = "auto",
-) -> ZipResponse:
-    """Its best model so far, as `cas export` writes it."""
-    study = service.studies.get(name)
-    with service.alone(), ExitStack() as until_sent:
-        folder = until_sent.enter_context(TemporaryDirectory(dir=cache_folder("exports")))
-        request = ExportRequest(
-            model=study.name,
-            out=Path(folder) / "model",
-            format=format,
-            precision=precision,
-            blend=blend,
-        )
-        archive = export_archive(request, service.studies)
-        file = until_sent.enter_context(archive.open("rb"))
-        cleanup = until_sent.pop_all()
+    blend: BlendChoice = "auto",
+) -> StreamingResponse:
+    """Its best model so far, as `cas export` writes it, in a zip archive."""
+    asked = {"model": name, "format": format, "precision": precision, "blend": blend}
+    service.studies.get(name)
+    with service.alone(), TemporaryDirectory(dir=cache_folder("exports")) as folder:
+        request = ExportRequest.of(**asked, out=Path(folder, "model"))
+        file = export_archive(request, service.studies).open("rb")  # It outlives its folder.
 
     def chunks() -> Iterator[bytes]:
-        with cleanup:
+        with file:
             yield from iter(lambda: file.read(1 << 20), b"")
 
-    disposition = f'attachment; filename="model-{format}.zip"'
-    size = str(archive.stat().st_size)
-    return ZipResponse(
-        chunks(), headers={"Content-Disposition": disposition, "Content-Length": size}
-    )
+    headers = {
+        "Content-Disposition": f'attachment; filename="model-{format}.zip"',
+        "Content-Length": str(os.fstat(file.fileno()).st_size),
+    }
+    return StreamingResponse(chunks(), headers=headers, media_type="application/zip")
 
 
 @comparisons.get("/comparison")
 def compare_studies(
-    study: Annotated[list[Line], Query(max_length=100)], service: ServingCost
+    study: Annotated[list[Line], Query(max_length=100)], service: TheService
 ) -> Comparison:
     """As `cas compare`. Repeat `study` for each."""
     return service.studies.compare(study)
 
 
 @studies.post("/{name}/stop", responses=documented(404))
-def stop_study(name: StudyName, service: ServingCost) -> StudySummary:
+def stop_study(name: StudyName, service: TheService) -> StudySummary:
     """Answers once the search has stopped. A study that is not running is left as it is."""
     return StudySummary.of(manage.stop(service.studies, name))
 
@@ -173,7 +153,7 @@ def stop_study(name: StudyName, service: ServingCost) -> StudySummary:
 @studies.post("/{name}/resume", responses=documented(400, 404, 409, 413) | _STILL_STARTING)
 def resume_study(
     name: StudyName,
-    service: ServingCost,
+    service: TheService,
     asked: Request,
     response: Response,
     body: Resumption | None = None,
@@ -202,7 +182,7 @@ def _launched(study: Study, asked: Request, response: Response) -> StudySummary:
 
 @trials.get("/trials")
 def list_trials(
-    name: StudyName, service: ServingCost, query: Annotated[PageQuery, Query()]
+    name: StudyName, service: TheService, query: Annotated[PageQuery, Query()]
 ) -> TrialPage:
     """A trial has to meet every filter that is given."""
     study = service.studies.get(name)
@@ -210,53 +190,49 @@ def list_trials(
     return TrialPage(items=[Trial.of(study, trial) for trial in found.trials], next=found.next)
 
 
-@trials.get("/trials.csv", response_class=CsvResponse)
+@trials.get("/trials.csv", response_class=FileResponse)
 def download_trials(
-    name: StudyName, service: ServingCost, query: Annotated[queries.TrialQuery, Query()]
-) -> CsvResponse:
+    name: StudyName, service: TheService, query: Annotated[queries.TrialQuery, Query()]
+) -> StreamingResponse:
     """Every trial that meets the filters."""
     study = service.studies.get(name)
     found = (Trial.of(study, trial) for trial in queries.matching(service.studies, study, query))
     disposition = {"Content-Disposition": 'attachment; filename="trials.csv"'}
-    return CsvResponse(csv_chunks(found), headers=disposition)
+    return StreamingResponse(csv_chunks(found), headers=disposition, media_type="text/csv")
 
 
 @trials.get("/front")
-def get_front(name: StudyName, service: ServingCost) -> list[int]:
+def get_front(name: StudyName, service: TheService) -> list[int]:
     """The study's `front` alone."""
     study = service.studies.get(name)
     return front(service.studies.trials(study), study.settings, study.best)
 
 
 @trials.get("/gains")
-def get_gains(name: StudyName, service: ServingCost) -> list[Step]:
+def get_gains(name: StudyName, service: TheService) -> list[Step]:
     """The study's `gains` alone."""
     study = service.studies.get(name)
     return Step.all_of(study, service.studies.trials(study))
 
 
 @trials.get("/trials/{number}")
-def get_trial(name: StudyName, number: int, service: ServingCost) -> Trial:
+def get_trial(name: StudyName, number: int, service: TheService) -> Trial:
     study = service.studies.get(name)
     return Trial.of(study, queries.numbered(service.studies, study, number))
 
 
 @site.get("/health", tags=["server"], responses=documented(403, 503))
-def health(service: ServingCost) -> Health:
+def health(service: TheService) -> dict[str, str]:
     """Whether the server and its database answer."""
     with service.studies.database.engine.connect() as connection:
         connection.execute(sa.select(1))
-    return Health()
+    return {"status": "ok"}
 
 
 @site.get("/", include_in_schema=False)
-def dashboard(service: ServingCost) -> HTMLResponse:
-    offers: dict[str, object] = {
-        "strategies": [*STRATEGIES],
-        "corpora": [*NAMED],
-        "spaces": [*PRESETS],
-    }
-    offers |= {"model": service.models.has_own}
+def dashboard(service: TheService) -> HTMLResponse:
+    names = {"strategies": [*STRATEGIES], "corpora": [*NAMED], "spaces": [*PRESETS]}
+    offers = {**names, "model": service.models.has_own}
     return HTMLResponse(page(_HEAD, offers, sources="'self'", scripts="'self'"))
 
 

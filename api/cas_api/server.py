@@ -2,6 +2,7 @@
 
 import gc
 import mimetypes
+import os
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -13,14 +14,21 @@ from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
+from pydantic import ByteSize
 
+import cas
 from cas.errors import InputError
 from cas.machine import set_up_for_scoring
+from cas.schemas.requests import ServeRequest
+from cas.store.studies import open_studies
+from cas.values import from_json
 from cas_api import form_routes, model_routes, openai_routes, routes
 from cas_api.dashboard import STATIC
-from cas_api.guards import Guard, is_loopback
+from cas_api.data_root import DataRoot
+from cas_api.guards import Guard, is_loopback, read_origin
+from cas_api.launcher import Launcher
 from cas_api.problems import documented, explain_errors
-from cas_api.service import OPENAI_PREFIX, PREFIX, Service
+from cas_api.service import OPENAI_PREFIX, PREFIX, ModelCache, Service
 
 _SHUTDOWN_SECONDS = 5
 
@@ -96,14 +104,31 @@ def address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def run(service: Service, listener: socket.socket) -> None:
-    config = uvicorn.Config(
-        create_app(service),
-        log_level="warning",
-        server_header=False,
-        ws="none",
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-    )
-    set_up_for_scoring()
-    gc.freeze()  # A collection would stall every request while it went through torch's objects.
-    uvicorn.Server(config).run([listener])
+def serve(request: ServeRequest, say: Callable[[str], None]) -> None:
+    token, root = os.environ.get("CAS_TOKEN", "").strip() or None, DataRoot.at(request.data_root)
+    origins = tuple(read_origin(each, token) for each in request.allow_origin or ())
+    upload_bytes = from_json(ByteSize, request.max_upload, "--max-upload")
+    name, device, storage = request.model, request.device, request.storage
+    with listen(request.host, request.port, token) as listener, open_studies(storage) as studies:
+        own = cas.load(name, device=device, storage=storage) if name else None
+        service = Service(
+            studies=studies,
+            launcher=Launcher(studies, request.max_searches),
+            models=ModelCache(studies, own, name or "", device),
+            upload_bytes=upload_bytes,
+            origins=origins,
+            root=root,
+            ray_address=request.ray_address,
+            token=token,
+        )
+        config = uvicorn.Config(
+            create_app(service),
+            log_level="warning",
+            server_header=False,
+            ws="none",
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        )
+        set_up_for_scoring()
+        gc.freeze()  # A collection would stall every request while it went through torch's objects.
+        say(f"Serving {studies.database} at {address(listener)}")
+        uvicorn.Server(config).run([listener])

@@ -111,5 +111,5 @@ async def _name(
     return unquote(name)
 
 
-ServingCost = Annotated[Service, Depends(_service)]
+TheService = Annotated[Service, Depends(_service)]
 StudyName = Annotated[str, Depends(_name)]

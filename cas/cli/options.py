@@ -1,80 +1,27 @@
-"""Flags that several commands share."""
+"""Arguments that several commands share, and the flags that follow from a request's fields."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
+from pydantic.fields import FieldInfo
 from typer import Argument, Context, Option
 
 from cas import clock
+from cas.data.options import ReadOptions
 from cas.errors import InputError
+from cas.schemas.base import flattened, requests_of
+from cas.schemas.requests import Loading, TrainRequest
 
 _STARTED = clock.now()
+_TYPED_AS = {"data": list[str], "old_data": list[str], "seeds": str}
+_PLACES = {"budget": -4, "base": -3, "data": -2, "out": -1, "device": 1, "storage": 2, "as_json": 3}
+"""In the help, where the other flags come at 0."""
 
-TAKES_PATHS: dict[str, Any] = {"context_settings": {"allow_extra_args": True}}
-"""For a command on which `--data a.txt b.txt` works, as a shell's glob gives it."""
-
-Budget = Annotated[
-    str, Option(help="Wall time (45s, 10min, 2h, 1d) or device time (3gpu-hours, 0.5gpu-days).")
-]
-Data = Annotated[
-    list[str] | None,
-    Option(
-        metavar="NAME|PATH...",
-        help="ptb (the default), wikitext-2, wikitext-103, enwik8, text8, or files and folders.",
-    ),
-]
-Field = Annotated[str | None, Option(help="The column or key that holds the text.")]
-Encoding = Annotated[
-    str | None,
-    Option(metavar="NAME", help="The files' encoding, such as cp1252. By default it is detected."),
-]
-Header = Annotated[
-    bool | None,
-    Option("--header/--no-header", help="Whether a table has one.", show_default="detected"),
-]
-ReadAs = Annotated[
-    Literal["text", "kaldi"] | None,
-    Option(
-        help="text takes every line as it is; kaldi drops its first word. By default, detected."
-    ),
-]
-KeepWhitespace = Annotated[
-    bool,
-    Option("--keep-whitespace", help="Model line breaks and indentation, and charge for them."),
-]
-OldData = Annotated[
-    list[str] | None,
-    Option(metavar="NAME|PATH", help="What a --base MODEL was trained on, to see what it forgets."),
-]
-Unit = Annotated[
-    Literal["word", "character", "byte"] | None,
-    Option(help="What perplexity is counted in, if not what suits the text."),
-]
-Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto takes a GPU if there is one.")]
-Blend = Annotated[
-    Literal["auto", "none"],
-    Option(help="auto mixes in an n-gram model of the training text and a cache, where they help."),
-]
-PublicText = Annotated[
-    bool,
-    Option("--public-text", help="The text holds no secrets, so the blend may keep rare phrases."),
-]
-Precision = Annotated[
-    Literal["float32", "bfloat16", "int8"] | None,
-    Option(help="Of the matrices, if not the model's own. The change in perplexity is shown."),
-]
-Seed = Annotated[int, Option(help="Seeds the moves, the order of the text and dropout.")]
-Storage = Annotated[
-    str | None,
-    Option(metavar="URL", help="The database, if not CAS_STORAGE or SQLite in CAS_HOME."),
-]
-RayAddress = Annotated[str | None, Option(help="A Ray cluster to use: HOST:PORT, or auto.")]
-NewName = Annotated[str | None, Option(metavar="NAME", help="A name for the study.")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON value.")]
-StudyName = Annotated[str, Argument(metavar="STUDY", show_default=False)]
-Model = Annotated[
-    str,
-    Argument(metavar="MODEL", help="A study, an exported folder or a base.", show_default=False),
-]
+Storage = Annotated[str | None, Option(help=Loading.model_fields["storage"].description)]
+AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON value.")]
+StudyName = Annotated[str, Argument(metavar="STUDY", help="A study's name.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="An exported folder, a study or a base.")]
 
 
 def seconds_since_start() -> float:
@@ -82,7 +29,38 @@ def seconds_since_start() -> float:
     return clock.now() - _STARTED
 
 
-def data_paths(context: Context, data: list[str] | None) -> list[str]:
-    if context.args and not data:
-        raise InputError(f"Unexpected argument {context.args[0]!r}: files go after --data.")
-    return [*(data or ["ptb"]), *context.args]
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` for typer, with a flag for each field of each request that it takes."""
+    flat = flattened()(command)
+    parameters = dict(signature(flat).parameters)
+    for kind in requests_of(command).values():
+        for name, field in kind.options().items():
+            is_coordinate = kind is TrainRequest and name not in kind.model_fields
+            parameters[name] = _flag(parameters[name], field, is_coordinate)
+
+    def run(context: Context, **given: Any) -> None:
+        if context.args:  # A shell's glob gives `--data a.txt b.txt`.
+            if not given.get("data"):
+                hint = " Files go after --data." * ("data" in given)
+                raise InputError(f"Unexpected argument {context.args[0]!r}.{hint}")
+            given["data"] += context.args
+        flat(**{name: value for name, value in given.items() if value is not None})
+
+    listed = sorted(parameters.values(), key=lambda each: _PLACES.get(each.name, 0))
+    listed.insert(0, Parameter("context", Parameter.KEYWORD_ONLY, annotation=Context))
+    run.__signature__ = Signature(listed)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in listed}
+    run.__doc__ = command.__doc__
+    return run
+
+
+def _flag(parameter: Parameter, field: FieldInfo, is_coordinate: bool) -> Parameter:
+    name, kind = parameter.name, parameter.annotation
+    if name in _TYPED_AS:
+        parameter, kind = parameter.replace(default=None), _TYPED_AS[name] | None
+    panel = (
+        "Coordinates" if is_coordinate else "Reading files" if hasattr(ReadOptions, name) else None
+    )
+    switch = [f"--{name}".replace("_", "-")] if kind is bool else []  # With no --no- form.
+    option = Option(*switch, help=field.description, rich_help_panel=panel)
+    return parameter.replace(annotation=Annotated[kind, option])

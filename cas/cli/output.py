@@ -4,13 +4,11 @@ import json
 import logging
 import os
 import warnings
-from typing import TYPE_CHECKING, Any
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from cas.schemas.base import View
+from cas.schemas.base import View
 
 # Users' text, such as a study's name, must never be read as markup.
 results = Console(markup=False, highlight=False, emoji=False)
@@ -18,16 +16,16 @@ errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, allow_nan=False), flush=True)
+    print(json.dumps(value, allow_nan=False, default=View.plain), flush=True)
 
 
-def show(view: "View | dict[str, Any]", as_json: bool, *lines: RenderableType) -> None:
+def show(value: object, as_json: bool, *lines: RenderableType, on: Console = results) -> None:
     """Lines are left unwrapped, so that flags and paths can be copied."""
     if as_json:
-        print_json(view if isinstance(view, dict) else view.plain())
+        print_json(value)
     else:
         for line in lines:
-            results.print(line, soft_wrap=isinstance(line, str | Text))
+            on.print(line, soft_wrap=isinstance(line, str | Text))
 
 
 class _Notices(logging.Handler):

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Self
 
 from rich.console import Group, RenderableType
@@ -14,6 +13,7 @@ from rich.text import Text
 from cas.cli import drawing
 from cas.cli.output import errors
 from cas.controller.budget import format_seconds
+from cas.controller.reporting.gains import reason
 from cas.data.summary import Summary
 from cas.progress import Observer
 from cas.records.studies import Study
@@ -21,26 +21,21 @@ from cas.records.trials import Trial
 from cas.schemas.plans import Plan
 from cas.schemas.studies import Trial as TrialView
 
-_REDRAW_SECONDS = 0.5
-_LOG_SECONDS = 30
-
 
 class Display(Observer):
     def __init__(self, prints_plan: bool = True) -> None:
         self._prints_plan = prints_plan
         self._live = Live(console=errors, transient=True, auto_refresh=False, redirect_stdout=False)
-        self._printed: set[int] = set()
-        self._kept: set[int] = set()
-        self._drawn = self._logged = time.monotonic()
+        self._printed, self._judged = set[int](), set[int]()
+        self._drawn = time.monotonic()
+        self._redraw_seconds = 0.5 if errors.is_terminal else 30
 
     def __enter__(self) -> Self:
         if errors.is_terminal:
             self._live.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._live.stop()
 
     def doing(self, what: str) -> None:
@@ -53,7 +48,7 @@ class Display(Observer):
         self._bar(f"Scored {done_tokens:,} of {total_tokens:,} tokens", done_tokens, total_tokens)
 
     def chose(self, reason: str) -> None:
-        errors.print(drawing.choice_table(reason))
+        errors.print(drawing.pairs([("Base", reason)]))
 
     def corpus(self, base: str, summary: Summary) -> None:
         errors.print(drawing.corpus_table(base, summary))
@@ -64,47 +59,32 @@ class Display(Observer):
 
     def studying(self, study: Study) -> None:
         self._study = study
-        errors.print(
-            Text.assemble(("Study     ", "bold"), study.name, ("  (Ctrl-C stops it)", "dim"))
-        )
+        errors.print(drawing.pairs([("Study", f"{study.name}  (Ctrl-C stops it)")]))
 
     def trials(self, trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> None:
-        self._print_finished(trials)
-        if time.monotonic() < self._drawn + _REDRAW_SECONDS:
-            return
-        scores = [score for trial in trials if (score := trial.word_perplexity)]
-        spent = f"{format_seconds(spent_seconds)} of {format_seconds(total_seconds)}"
-        running = [self._line(t) for t in trials if t.state == "running"]
-        label = f"Budget {spent}, best so far {drawing.number(min(scores, default=None))}"
-        self._bar(label, spent_seconds, total_seconds, running)
-
-    def _line(self, trial: Trial) -> Text:
-        return drawing.trial_line(TrialView.of(self._study, trial))
-
-    def _print_finished(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
             if trial.finished and trial.number not in self._printed:
                 self._printed.add(trial.number)
                 errors.print(self._line(trial), soft_wrap=True)
-                if trial.verdict:
-                    self._kept.add(trial.number)
-            if trial.verdict and trial.verdict.kept and trial.number not in self._kept:
-                self._kept.add(trial.number)
-                if trial.proposal.coordinate:
-                    kept = f"      {trial.proposal.coordinate}: kept trial {trial.number}"
-                    errors.print(kept, style="dim")
+            if trial.verdict and trial.verdict.measured and trial.number not in self._judged:
+                self._judged.add(trial.number)
+                errors.print(f"      Trial {trial.number}. {reason(trial)}", style="dim")
+        best = min(filter(None, (trial.word_perplexity for trial in trials)), default=None)
+        spent = f"{format_seconds(spent_seconds)} of {format_seconds(total_seconds)}"
+        running = [self._line(trial) for trial in trials if trial.state == "running"]
+        label = f"Budget {spent}, best perplexity so far {drawing.number(best)}"
+        self._bar(label, spent_seconds, total_seconds, *running)
 
-    def _bar(
-        self, label: str, done: float, total: float, above: Sequence[RenderableType] = ()
-    ) -> None:
-        now = time.monotonic()
-        if errors.is_terminal and now >= self._drawn + _REDRAW_SECONDS:
+    def _line(self, trial: Trial) -> Text:
+        return drawing.trial_line(TrialView.of(self._study, trial))
+
+    def _bar(self, label: str, done: float, total: float, *above: RenderableType) -> None:
+        if time.monotonic() < self._drawn + self._redraw_seconds:
+            return
+        self._drawn = time.monotonic()
+        if errors.is_terminal:
             bar = Table.grid(padding=(0, 2))
             bar.add_row(ProgressBar(total=total or None, completed=done, width=24), Text(label))
             self._live.update(Group(*above, bar), refresh=True)
-        elif not errors.is_terminal and now >= self._logged + _LOG_SECONDS:
-            for line in (*above, label):
-                errors.print(line, soft_wrap=True)
-            self._logged = now
-        if now >= self._drawn + _REDRAW_SECONDS:
-            self._drawn = now
+        else:
+            errors.print(*above, label, sep="\n", soft_wrap=True)

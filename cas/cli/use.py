@@ -1,202 +1,180 @@
-"""`cas eval`, `cas export`, `cas score`, `cas predict`, `cas complete` and `cas generate`."""
+"""The commands that use a model."""
 
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import IO, Annotated
 
-from typer import Argument, Context, Option, Typer
+from typer import Argument
 
 import cas
-from cas.cli import options
-from cas.cli.files import Lines, input_path
-from cas.cli.output import print_json, results, show
-from cas_spaces.coordinates.target import Format
+from cas.cli import drawing
+from cas.cli.options import AsJson, Model, Storage
+from cas.cli.output import errors, print_json, results, show
+from cas.cli.progress import Display
+from cas.data.reading.source import RowOptions
+from cas.data.records import bursts, is_pipe, rereadable
+from cas.data.shards import check_packable, packed_file
+from cas.errors import InputError
+from cas.outputs import Output, check_files
+from cas.progress import Observer
+from cas.schemas.requests import (
+    Completing,
+    EvaluationRequest,
+    ExportOptions,
+    ExportRequest,
+    FilterRequest,
+    Loading,
+    Predicting,
+    RescoreRequest,
+    Sampling,
+    ScoreRequest,
+)
 
-app = Typer()
+_STDIN = Path("/dev/stdin")
+"""As an input that must not be replaced: the shell may have opened a file for it."""
+_OR_STDIN = "By default, or as -, standard input."
+Text = Annotated[str, Argument(metavar="TEXT", help="What has been written so far.")]
 
 
-@app.command("eval", **options.TAKES_PATHS)
-def evaluate(
-    context: Context,
-    model: options.Model,
-    data: options.Data = None,
-    field: options.Field = None,
-    unit: options.Unit = None,
-    encoding: options.Encoding = None,
-    header: options.Header = None,
-    read_as: options.ReadAs = None,
-    keep_whitespace: options.KeepWhitespace = False,
-    split: Annotated[
-        Literal["valid", "test"] | None,
-        Option(help="By default: valid where the data has splits of its own, else all of it."),
-    ] = None,
-    window: Annotated[int | None, Option(help="Tokens read at a time.")] = None,
-    stride: Annotated[int | None, Option(help="Tokens from one window to the next.")] = None,
-    memory: Annotated[
-        int | None, Option(help="Tokens of memory, for Transformer-XL and XLNet.")
-    ] = None,
-    adapt: Annotated[
-        bool, Option("--adapt", help="Also score with a copy that learns from the text as it goes.")
-    ] = False,
-    precision: options.Precision = None,
-    device: options.Device = "auto",
-    storage: options.Storage = None,
-    as_json: options.AsJson = False,
-) -> None:
+def eval_(model: Model, request: EvaluationRequest, as_json: AsJson = False) -> None:
     """Measure a model's perplexity on a corpus or a file."""
-    from cas.data.sources import DataSpec
-
-    paths = tuple(options.data_paths(context, data))
-    spec = DataSpec(
-        paths=paths,
-        field=field,
-        unit=unit,
-        encoding=encoding,
-        header=header,
-        read_as=read_as,
-        keep_whitespace=keep_whitespace,
-    )
-    from cas.cli.drawing import evaluation_lines
-    from cas.cli.progress import Display
     from cas.inference.evaluation import evaluate_model
-    from cas.inference.opening import open_model
 
     with Display() as display:
-        result = evaluate_model(
-            lambda: open_model(model, device, storage),
-            spec,
-            display,
-            split=split,
-            window=window,
-            stride=stride,
-            memory=memory,
-            adapt=adapt,
-            precision=precision,
-        )
-    show(result, as_json, *evaluation_lines(result))
+        result = evaluate_model(model, request, display)
+    show(result, as_json, *drawing.evaluation_lines(result))
 
 
-@app.command()
 def export(
     study: Annotated[str, Argument(metavar="MODEL", help="An exported folder, or a study.")],
     out: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
-    format: Annotated[Format | None, Option(help="By default, its --target.")] = None,
-    precision: options.Precision = None,
-    blend: Annotated[
-        Literal["auto", "none"],
-        Option(help="none leaves out the blend, and so the phrases of the training text in it."),
-    ] = "auto",
-    trial: Annotated[int | None, Option(help="One on the front, in place of the best.")] = None,
-    data: Annotated[
-        list[str] | None,
-        Option(metavar="NAME|PATH", help="Text to measure any change on, if not the study's own."),
-    ] = None,
-    storage: options.Storage = None,
-    as_json: options.AsJson = False,
+    options: ExportOptions,
+    storage: Storage = None,
+    as_json: AsJson = False,
 ) -> None:
     """Write a model as a folder that stands alone: for CAS, transformers or ONNX Runtime."""
-    given = locals() | {"model": study, "data": data or ()}
-    from cas.cli.drawing import saved_lines
     from cas.exporting.writing import export_model
-    from cas.schemas.requests import ExportRequest
 
-    model = export_model(ExportRequest.among(given), storage)
-    show(model, as_json, *saved_lines(model))
+    model = export_model(ExportRequest(model=study, out=out, **dict(options)), storage)
+    show(model, as_json, *drawing.saved_lines(model))
 
 
-@app.command()
 def score(
-    model: options.Model,
-    file: Lines = None,
-    field: options.Field = None,
-    encoding: options.Encoding = None,
-    header: options.Header = None,
-    read_as: options.ReadAs = None,
-    keep_whitespace: options.KeepWhitespace = False,
-    context_field: Annotated[
-        str | None, Option(help="What is read first, and not charged for.")
-    ] = None,
-    id_field: Annotated[str | None, Option(help="Given back with each score, as its id.")] = None,
-    per_word: Annotated[bool, Option("--per-word", help="Add each word's share.")] = False,
-    precision: options.Precision = None,
-    device: options.Device = "auto",
-    storage: options.Storage = None,
+    model: Model,
+    request: ScoreRequest,
+    file: Annotated[Path | None, Argument(metavar="[FILE]", help=_OR_STDIN)] = None,
 ) -> None:
     """Print the log-probability of each line or row, as JSON Lines."""
-    from cas.data.reading.source import RowOptions
-    from cas.data.records import bursts
-
-    others = {kind: name for kind, name in (("id", id_field), ("context", context_field)) if name}
-    reading = RowOptions(
-        field=field,
-        encoding=encoding,
-        header=header,
-        read_as=read_as,
-        others=tuple(others.values()),
-    )
-    runs = bursts(input_path(file), reading)
+    others = tuple(filter(None, (request.context_field, request.id_field)))
+    runs = bursts(_input(file), RowOptions(**request.as_keywords(), others=others))
     from cas.inference.opening import open_model
     from cas.inference.scoring import score_rows
 
-    loaded = open_model(model, device, storage, keep_whitespace)
+    loaded = open_model(model, request.device, request.storage, request.keep_whitespace)
     for rows in runs:
-        for each in score_rows(loaded, rows, list(others), per_word, precision):
+        for each in score_rows(loaded, rows, request):
             print_json(each)
 
 
-@app.command()
+def filter_(
+    model: Model,
+    request: FilterRequest,
+    file: Annotated[
+        list[Path] | None, Argument(metavar="[FILE]...", help=f"Or folders or globs. {_OR_STDIN}")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Keep the lines or rows with the lowest perplexity, unchanged and in their order."""
+    from cas.run.filtering import Filtering
+
+    paths = [_input(each) for each in file] if file else [_input(None)]
+    if request.ray_address and None in paths:
+        raise InputError("A cluster cannot read standard input: name files that every node sees.")
+    stdout = None if as_json or request.out else sys.stdout.buffer
+    with ExitStack() as stack:
+        saved = [stack.enter_context(rereadable(p, request.field is not None)) for p in paths]
+        job = Filtering(list(map(str, saved)), request, stdout, [_STDIN] * (None in paths))
+        prints_here = stdout and stdout.isatty()  # Progress would be drawn over the rows.
+        counts = job.run(model, Observer() if prints_here else stack.enter_context(Display()))
+    sys.stdout.flush()
+    show(counts, as_json, drawing.filtered_line(counts), on=errors if stdout else results)
+
+
+def rescore(
+    model: Model,
+    file: Annotated[Path, Argument(metavar="PATH", help="A recogniser's n-best lists, or -.")],
+    request: RescoreRequest,
+    as_json: AsJson = False,
+) -> None:
+    """Choose the best of each list of a speech recogniser's hypotheses."""
+    from cas.inference.opening import open_model
+    from cas.inference.rescore.rescore import Rescoring
+    from cas.inference.scoring import change_precision
+
+    source, tune_on, out = _input(file), request.tune_on, request.out
+    inputs = source or _STDIN, tune_on, request.refs, request.tune_refs
+    with destination(out, as_json, *inputs) as sink, rereadable(source, False) as path:
+        job = Rescoring(path, tune_on, request)
+        if tune_on and path.samefile(tune_on):
+            logging.getLogger("cas").warning("Tuned on the same lists, so the gain is overstated.")
+        loaded = open_model(model, request.device, request.storage, request.keep_whitespace)
+        change_precision(loaded, request.precision, (nbest.hyps[0].text for nbest in job.lists))
+        with Display() as display:
+            chosen, summary = job.run(loaded, display)
+        for each in chosen:
+            line = each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)
+            # A backslash escape is also how JSON writes a lone surrogate.
+            sink.write(line.encode(errors="backslashreplace") + b"\n")
+    show(summary, as_json, *drawing.rescored_lines(summary), on=results if out else errors)
+
+
 def complete(
-    model: options.Model,
-    text: Annotated[str, Argument(metavar="TEXT", help="What has been typed so far.")],
-    count: Annotated[int, Option(help="How many to offer.")] = 5,
-    max_words: Annotated[int, Option(help="Offer phrases of up to this many words.")] = 1,
-    device: options.Device = "auto",
-    storage: options.Storage = None,
-    as_json: options.AsJson = False,
+    model: Model, text: Text, options: Completing, loading: Loading, as_json: AsJson = False
 ) -> None:
     """Finish the word that is being typed, or after a space, offer the next."""
-    offers = cas.load(model, device=device, storage=storage).complete(text, count, max_words)
-    _show_offers(offers, "text", as_json)
+    offers = cas.load(model, **dict(loading)).complete(text, **dict(options))
+    show(offers, as_json, *(f"{each['probability']:6.1%}  {each['text']}" for each in offers))
 
 
-def _show_offers(offers: list[dict[str, Any]], key: str, as_json: bool) -> None:
-    if as_json:
-        print_json(offers)
-        return
-    for each in offers:
-        results.print(f"{each['probability']:6.1%}  {each[key]}", soft_wrap=True)
-
-
-@app.command()
 def predict(
-    model: options.Model,
-    text: Annotated[str, Argument(metavar="TEXT", help="Its last word is taken as whole.")],
-    count: Annotated[int, Option(help="How many words to list.")] = 5,
-    device: options.Device = "auto",
-    storage: options.Storage = None,
-    as_json: options.AsJson = False,
+    model: Model, text: Text, options: Predicting, loading: Loading, as_json: AsJson = False
 ) -> None:
-    """List the likeliest next words."""
-    words = cas.load(model, device=device, storage=storage).predict(text, count)
-    _show_offers(words, "word", as_json)
+    """List the likeliest next words. The text's last word is taken as whole."""
+    words = cas.load(model, **dict(loading)).predict(text, **dict(options))
+    show(words, as_json, *(f"{each['probability']:6.1%}  {each['word']}" for each in words))
 
 
-@app.command()
 def generate(
-    model: options.Model,
-    text: Annotated[str, Argument(metavar="[TEXT]", help="The start of a line.")] = "",
-    max_tokens: Annotated[int, Option(help="Stop here, if no end mark comes first.")] = 100,
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 1.0,
-    top_p: Annotated[float, Option(help="Draw from this much of the probability.")] = 0.95,
-    seed: Annotated[int, Option(help="The same seed gives the same text.")] = 0,
-    device: options.Device = "auto",
-    storage: options.Storage = None,
-    as_json: options.AsJson = False,
+    model: Model, sampling: Sampling, loading: Loading, text: Text = "", as_json: AsJson = False
 ) -> None:
     """Continue a text by sampling."""
-    whole = cas.load(model, device=device, storage=storage).generate(
-        text, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
-    )
-    if as_json:
-        print_json({"text": whole})
+    whole = cas.load(model, **dict(loading)).generate(text, **dict(sampling))
+    show({"text": whole}, as_json, whole)
+
+
+def _input(file: Path | None) -> Path | None:
+    """None for standard input."""
+    if file is None and sys.stdin.isatty():
+        raise InputError("Name a FILE or pipe one in. To type the lines, give - as the FILE.")
+    return None if file == Path("-") else file
+
+
+@contextmanager
+def destination(out: Path | None, as_json: bool, *inputs: Path | None) -> Iterator[IO[bytes]]:
+    """`out`, which is replaced only on success; else standard output, unless `--json` has that."""
+    if out is None and not as_json:
+        yield sys.stdout.buffer
+        sys.stdout.flush()
+    elif out is None or is_pipe(out):
+        with (out or Path(os.devnull)).open("wb") as file:
+            yield file
     else:
-        results.print(whole, soft_wrap=True)
+        check_packable(out)
+        check_files([Output(out)], filter(None, inputs))
+        with packed_file(out) as file:
+            yield file

@@ -1,6 +1,5 @@
 """A model's perplexity on a corpus or a file."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import asdict, replace
 
@@ -10,14 +9,16 @@ from cas.data.summary import loses_layout
 from cas.data.text import Corpus, Split
 from cas.data.tokens import open_tokens, tokenise
 from cas.errors import InputError
-from cas.inference.scoring import round_on
+from cas.inference.opening import open_model
+from cas.inference.scoring import change_precision
 from cas.model.adapt import evaluate_adapting
 from cas.model.evaluation import evaluate
 from cas.model.model import LanguageModel, Loaded
 from cas.progress import Observer
 from cas.records.metrics import Protocol
-from cas.schemas.models import Evaluation, EvaluationProtocol, Metrics
-from cas_spaces.coordinates.precision import Precision, check_precision
+from cas.schemas.base import shared_fields
+from cas.schemas.models import Evaluation, Metrics
+from cas.schemas.requests import EvaluationRequest
 
 
 def _read_split(data: DataSpec, split: Split | None, loaded: Loaded) -> tuple[Corpus, str]:
@@ -33,15 +34,13 @@ def _read_split(data: DataSpec, split: Split | None, loaded: Loaded) -> tuple[Co
     return replace(corpus, splits={split: corpus.splits[split]}), split
 
 
-def _choose_protocol(
-    model: LanguageModel, window: int | None, stride: int | None, memory: int | None
-) -> Protocol:
+def _choose_protocol(model: LanguageModel, request: EvaluationRequest) -> Protocol:
     """The model's own protocol, with any changes that it can honour."""
     own, backbone = model.spec.protocol, model.backbone
-    if memory is not None:
-        architecture = replace(model.spec.architecture, memory=memory)
-        if memory and not backbone.memory:
-            raise InputError(f"{architecture.base} keeps no memory: leave out --memory.")
+    window, stride, memory = request.window, request.stride, request.memory
+    architecture = replace(model.spec.architecture, memory=memory or 0)  # Checks its range.
+    if memory and not backbone.memory:
+        raise InputError(f"{architecture.base} keeps no memory: leave out --memory.")
     if window is not None and not 1 <= window <= backbone.longest_window:
         raise InputError(f"--window must be from 1 to {backbone.longest_window} for this model.")
     size = window or own.window
@@ -53,35 +52,25 @@ def _choose_protocol(
 
 
 def evaluate_model(
-    open_it: Callable[[], Loaded],
-    data: DataSpec,
-    observer: Observer,
-    *,
-    split: Split | None = None,
-    window: int | None = None,
-    stride: int | None = None,
-    memory: int | None = None,
-    adapt: bool = False,
-    precision: Precision | None = None,
+    model: str | Loaded, request: EvaluationRequest, observer: Observer
 ) -> Evaluation:
     """The text is read first, so that a mistake in it does not wait for the model."""
-    check_precision(precision)
-    if split not in (None, "valid", "test"):
-        raise InputError(f"There is no split {split!r} to score: choose valid or test.")
+    data, split, adapt = request.data_spec, request.split, request.adapt
     fetch(data, observer.downloading)
     if not data.is_named:
         open_whole(data)
-    corpus, name = _read_split(data, split, loaded := open_it())
-    if precision not in (None, loaded.model.precision):
+    loaded = open_model(model, request.device, request.storage) if isinstance(model, str) else model
+    corpus, name = _read_split(data, split, loaded)
+    if request.precision not in (None, loaded.model.precision):
         loaded = replace(loaded, model=deepcopy(loaded.model))  # The caller may still hold it.
         (segments,) = corpus.splits.values()
-        round_on(loaded, precision, (segment.text for segment in segments()))
+        change_precision(loaded, request.precision, (segment.text for segment in segments()))
     if adapt and loaded.model.precision != "float32":
         raise InputError("Quantised weights cannot learn: give --adapt with --precision float32.")
     conventions = loaded.lexicon.conventions
     if conventions.verbatim and conventions.unit != "byte" and not data.keep_whitespace:
         corpus, name = _read_split(replace(data, keep_whitespace=True), split, loaded)
-    protocol = _choose_protocol(loaded.model, window, stride, memory)
+    protocol = _choose_protocol(loaded.model, request)
     lexicon = Lexicon(
         loaded.lexicon.file,
         replace(conventions, unit=corpus.unit, trained_unit=conventions.own_unit),
@@ -99,14 +88,6 @@ def evaluate_model(
     metrics = evaluate(loaded.model, tokens, None, protocol, on_window).metrics
     adapted = evaluate_adapting(loaded.model, tokens, None, protocol, on_window) if adapt else None
     lossy = [*lexicon.losses, *["whitespace"] * loses_layout(corpus, lexicon)]
-    reading = EvaluationProtocol(
-        **asdict(protocol), layout=corpus.layout, unit=corpus.unit, lossy=lossy
-    )
-    totals = dict(Metrics.model_validate(metrics))
-    return Evaluation(
-        **totals,
-        data=corpus.name,
-        split=name,
-        protocol=reading,
-        adapted=Metrics.model_validate(adapted) if adapted else None,
-    )
+    read = asdict(protocol) | {"layout": corpus.layout, "unit": corpus.unit, "lossy": lossy}
+    more = {"data": corpus.name, "split": name, "protocol": read, "adapted": adapted}
+    return Evaluation.model_validate(shared_fields(Metrics, metrics) | more)

@@ -1,22 +1,22 @@
 """The model that `cas.load` returns."""
 
-import os
-from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
+from collections.abc import Iterable
+from functools import cached_property
 from itertools import compress
-from typing import Any, get_args
+from typing import Any
 
 from cas.errors import InputError
 from cas.inference.completion import completions, next_words
-from cas.inference.filtering import By, Ranker, parse_cut, select
-from cas.inference.rescore.lists import Form, Lists, read_lists
-from cas.inference.rescore.rescore import Rescored, given_weights, rescore
+from cas.inference.filtering import Ranker, costs_of, select
+from cas.inference.rescore.lists import Lists
+from cas.inference.rescore.rescore import Rescoring
 from cas.inference.scoring import score_texts
-from cas.inference.writing import Pieces, Sampling, clean_prompt, continuation
+from cas.inference.token_by_token import TokenByToken
+from cas.inference.writing import Pieces, clean_prompt, continuation
 from cas.model.model import Loaded
 from cas.progress import Observer
-
-MAX_PREDICTIONS, MAX_WORDS = 100, 10
+from cas.schemas.base import flattened
+from cas.schemas.requests import Completing, FilterOptions, Predicting, RescoreOptions, Sampling
 
 
 class Model:
@@ -28,114 +28,62 @@ class Model:
     def score(
         self, texts: Iterable[str], per_word: bool = False, *, context: str | Iterable[str] = ""
     ) -> list[dict[str, Any]]:
-        """`logprob`, `perplexity` and counts. `context` is one for all the texts, or one each."""
-        own = list(_cleaned(texts))
-        contexts = (
-            [_clean(context)] * len(own) if isinstance(context, str) else list(_cleaned(context))
-        )
+        """A score for each text. `context` is one string for all the texts, or one for each."""
+        own, contexts = _cleaned(texts), _cleaned(context)
+        contexts *= len(own) if isinstance(context, str) else 1
         if len(contexts) != len(own):
-            raise InputError(
-                f"There are {len(contexts)} contexts for {len(own)} texts: give one each."
-            )
+            raise InputError(f"There are {len(contexts)} contexts for {len(own)} texts.")
         return [score.report() for score in score_texts(self._loaded, own, per_word, contexts)]
 
-    def predict(self, text: str, count: int = 5) -> list[dict[str, Any]]:
-        """The likeliest whole words after `text`, each as `word` and `probability`."""
-        _check_count("The count", count, MAX_PREDICTIONS)
-        words = next_words(self._loaded, self._pieces, _clean(text), count)
+    @flattened("self", "text", "count")
+    def predict(self, text: str, options: Predicting) -> list[dict[str, Any]]:
+        """The likeliest whole words after `text`."""
+        words = next_words(self._loaded, self._pieces, _prompt(text).rstrip(), options.count)
         return [{"word": each.text, "probability": each.probability} for each in words]
 
-    def complete(self, text: str, count: int = 5, max_words: int = 1) -> list[dict[str, Any]]:
-        """Each `text` starts with the whole of the word being typed, or else with the next."""
-        _check_count("The count", count, MAX_PREDICTIONS)
-        _check_count("--max-words", max_words, MAX_WORDS)
-        found = completions(self._loaded, self._pieces, _prompt(text), count, max_words)
+    @flattened("self", "text", "count", "max_words")
+    def complete(self, text: str, options: Completing) -> list[dict[str, Any]]:
+        """Phrases that start with the whole of the word being typed, or else with the next."""
+        found = completions(self._loaded, self._pieces, _prompt(text), **dict(options))
         return [offer._asdict() for offer in found]
 
-    def generate(
-        self,
-        text: str = "",
-        *,
-        max_tokens: int = 100,
-        temperature: float = 1.0,
-        top_p: float = 0.95,
-        seed: int = 0,
-    ) -> str:
-        """`text` and a continuation sampled up to an end mark. The same seed gives the same one."""
-        sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+    @flattened("self", "text")
+    def generate(self, sampling: Sampling, text: str = "") -> str:
+        """`text` and a continuation, sampled up to an end mark."""
         prompt = _prompt(text)
         return prompt + continuation(self._loaded, self._pieces, prompt, sampling)
 
+    @flattened("self", "texts", "keep")
     def filter(
-        self,
-        texts: Iterable[str],
-        keep: str | float | None = None,
-        *,
-        threshold: float | None = None,
-        against: "Model | None" = None,
-        by: By = "word",
-        keep_degenerate: bool = False,
+        self, texts: Iterable[str], options: FilterOptions, against: "Model | None" = None
     ) -> list[str]:
-        """The texts of lowest perplexity, in their order. `keep` is as "20%", 0.2 or "10%-60%"."""
+        """The texts of lowest perplexity, in their order."""
         if not isinstance(against, Model | None):
             raise InputError("`against` must be a model: open it with cas.load.")
-        cut, given = parse_cut(keep, threshold), list(_several(texts))
-        other = against._loaded if against else None
-        ranker = Ranker(model=self._loaded, against=other, by=by, keep_degenerate=keep_degenerate)
-        return list(compress(given, select(ranker.costs(_cleaned(given)), cut).kept))
+        given = [texts] if isinstance(texts, str) else list(texts)
+        ranker = Ranker([each._loaded for each in (self, against) if each], options)
+        return list(compress(given, select(costs_of(ranker.scores(_cleaned(given))), options)))
 
+    @flattened("self", "lists")
     def rescore(
-        self,
-        lists: Lists,
-        *,
-        tune_on: Lists | None = None,
-        refs: str | os.PathLike[str] | None = None,
-        tune_refs: str | os.PathLike[str] | None = None,
-        weight: float | None = None,
-        length_bonus: float | None = None,
-        write: Form = "jsonl",
-        beam_size: int | None = None,
-        acoustic_scale: float | None = None,
-        encoding: str | None = None,
+        self, lists: Lists, options: RescoreOptions, tune_on: Lists | None = None
     ) -> dict[str, Any]:
-        """The figures, and under `chosen` what `write` asks for. Lists are a path or dicts."""
-        if write not in get_args(Form):
-            raise InputError(f"Cannot write {write!r}: choose jsonl, nbest, kaldi or trn.")
-        weights = given_weights(tune_on is not None, weight, length_bonus)
-        read = partial(
-            read_lists, encoding=encoding, beam_size=beam_size, acoustic_scale=acoustic_scale
-        )
-        given = list(read(lists, refs=refs))
-        tuning = weights or list(read(tune_on or (), for_tuning=True, refs=tune_refs))
-        done: list[Rescored] = []
-        figures = rescore(self._loaded, given, tuning, done.append, Observer())
-        if write in ("jsonl", "nbest"):
-            return figures | {
-                "chosen": [each.choice() if write == "jsonl" else each.reranked() for each in done]
-            }
-        return figures | {"chosen": [each.line(write, number) for number, each in enumerate(done)]}
+        """The error rates, and under `chosen` what `write` asks for. Lists are a path or dicts."""
+        chosen, summary = Rescoring(lists, tune_on, options).run(self._loaded, Observer())
+        return summary.plain() | {"chosen": chosen}
 
     @cached_property
     def _pieces(self) -> Pieces:
         return Pieces(self._loaded.lexicon, self._loaded.model.spec.vocabulary_size)
 
+    @property
+    def _tokens(self) -> TokenByToken:
+        return TokenByToken(self._loaded, self._pieces)
 
-def _check_count(what: str, count: int, most: int) -> None:
-    if not 1 <= count <= most:
-        raise InputError(f"{what} must be from 1 to {most}, not {count}.")
 
-
-def _several(texts: Iterable[str]) -> Iterable[str]:
+def _cleaned(texts: Iterable[str]) -> list[str]:
     """A lone string is one text, not a text for each character."""
-    return [texts] if isinstance(texts, str) else texts
-
-
-def _cleaned(texts: Iterable[str]) -> Iterator[str]:
-    return map(_clean, _several(texts))
-
-
-def _clean(text: object) -> str:
-    return _prompt(text).rstrip()
+    return [_prompt(text).rstrip() for text in ([texts] if isinstance(texts, str) else texts)]
 
 
 def _prompt(text: object) -> str:

@@ -16,14 +16,16 @@ from cas.model.model import Loaded
 from cas.model.precision import set_precision
 from cas.model.windows import Nats, token_nats
 from cas.records.metrics import perplexity
+from cas.schemas.requests import ScoreRequest
 from cas_spaces.coordinates.precision import Precision
 
+_log = logging.getLogger("cas")
 _SHOWN_END = "</s>"
 """How the end mark is shown among a text's words."""
 
 _FIRST_GROUP_TOKENS = 512
 _GROUP_TOKENS = 32768
-_ROUNDING_WORDS = 600
+_SAMPLE_CHARACTERS = 3000
 _REMEMBERED_WORDS = 20_000
 _Text = tuple[list[int], Spelled]
 """The ids of its context, and the text itself."""
@@ -43,14 +45,10 @@ class Score:
     bytes: int
     per_word: Sequence[tuple[str, float]] = ()
 
-    @property
-    def is_empty(self) -> bool:
-        return self.tokens == 1
-
     def report(self) -> dict[str, Any]:
         totals = {key: getattr(self, key) for key in ("logprob", "words", "tokens", "unknown")}
-        totals["perplexity"] = None if self.is_empty else perplexity(-self.logprob / self.words)
-        totals["empty"] = self.is_empty
+        totals["perplexity"] = perplexity(-self.logprob / self.words) if self.tokens > 1 else None
+        totals["empty"] = self.tokens == 1
         parts = [{"word": word, "logprob": logprob} for word, logprob in self.per_word]
         return totals | {"per_word": parts} if parts else totals
 
@@ -77,38 +75,37 @@ def _in_context(lexicon: Lexicon, text: str, context: str) -> _Text:
     if not context:
         return [], _spelled(lexicon, text)
     needs_space = lexicon.conventions.verbatim and text[:1].strip() and not UNSPACED.match(text)
-    return _spelled(lexicon, context).ids, _spelled(
-        lexicon, f" {text}" if needs_space else text, False
-    )
+    text = f" {text}" if needs_space else text
+    return _spelled(lexicon, context).ids, _spelled(lexicon, text, opens_line=False)
 
 
-def round_on(loaded: Loaded, precision: Precision | None, texts: Iterable[str]) -> Iterator[str]:
-    """Set the precision, say what that does to the first of `texts`, and give them all back."""
-    texts, was, sample, words = iter(texts), loaded.model.precision, list[str](), 0
+def change_precision(
+    loaded: Loaded, precision: Precision | None, texts: Iterable[str]
+) -> Iterator[str]:
+    """Set the precision, log its effect on the first of `texts`, and give them all back."""
+    texts, was, sample, characters = iter(texts), loaded.model.precision, list[str](), 0
     if precision in (None, was):
         return texts
-    while words < _ROUNDING_WORDS and (text := next(texts, None)) is not None:
+    while characters < _SAMPLE_CHARACTERS and (text := next(texts, None)) is not None:
         sample.append(text)
-        words += 1 + len(text) // 5
-    cut = [text[: 10 * _ROUNDING_WORDS] for text in sample]
-    before = list(score_texts(loaded, cut))
+        characters += len(text) + 5
+
+    def measured() -> float:
+        scores = list(score_texts(loaded, (text[:_SAMPLE_CHARACTERS] for text in sample)))
+        return perplexity(-sum(s.logprob for s in scores) / max(1, sum(s.words for s in scores)))
+
+    before = measured()
     set_precision(loaded.model, precision)
-    if units := sum(each.words for each in before):
-        old, new = (
-            -sum(s.logprob for s in scores) / units for scores in (before, score_texts(loaded, cut))
-        )
-        logging.getLogger("cas").warning(
-            "In %s, perplexity on the first %s %ss is %.2f, against %.2f in %s: %+.2f%%.",
-            *(precision, f"{units:,}", loaded.lexicon.conventions.unit),
-            *(perplexity(new), perplexity(old), was, 100 * (perplexity(new - old) - 1)),
-        )
+    if sample:
+        message = "In %s, perplexity on the first %d texts is %.2f, against %.2f in %s."
+        _log.warning(message, precision, len(sample), measured(), before, was)
     return chain(sample, texts)
 
 
 def _spelled(lexicon: Lexicon, text: str, opens_line: bool = True) -> Spelled:
     if lexicon not in _noted and lexicon.loses_layout(text):
         _noted.add(lexicon)
-        logging.getLogger("cas").warning(
+        _log.warning(
             "Line breaks and indentation count as one space. --keep-whitespace charges for them."
         )
     return lexicon.spell(lexicon.split(text), opens_line, _REMEMBERED_WORDS)
@@ -148,16 +145,12 @@ def _by_word(spelled: Spelled, nats: Nats) -> list[tuple[str, float]]:
 
 
 def score_rows(
-    loaded: Loaded,
-    rows: Iterable[Row],
-    fields: Sequence[str],
-    per_word: bool,
-    precision: Precision | None,
+    loaded: Loaded, rows: Iterable[Row], request: ScoreRequest
 ) -> Iterator[dict[str, Any]]:
-    """`fields` says what each of a row's other values is: its "id" or its "context"."""
+    """A row's other values are its context and then its id, where the request asks for them."""
     for_texts, for_contexts, own = tee(rows, 3)
-    texts = round_on(loaded, precision, (row.text or "" for row in for_texts))
-    found = (dict(zip(fields, row.others, strict=True)).get("context") for row in for_contexts)
+    texts = change_precision(loaded, request.precision, (row.text or "" for row in for_texts))
+    found = (row.others[0] if request.context_field else None for row in for_contexts)
     contexts = (clean_row("" if each is None else str(each), indented=True) for each in found)
-    for score, row in zip(score_texts(loaded, texts, per_word, contexts), own, strict=True):
-        yield ({"id": row.others[fields.index("id")]} if "id" in fields else {}) | score.report()
+    for score, row in zip(score_texts(loaded, texts, request.per_word, contexts), own, strict=True):
+        yield ({"id": row.others[-1]} if request.id_field else {}) | score.report()

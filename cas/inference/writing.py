@@ -5,7 +5,6 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from cas.data.lexicon import UNKNOWN_WORD, Lexicon, without
 from cas.data.text import UNSPACED, clean_row
-from cas.errors import InputError
 from cas.model.cursor import Cursor, read_prompt
 from cas.model.model import Loaded
+from cas.schemas.requests import Sampling
 
 PART_OF_A_CHARACTER = "\ufffd"
 _APOSTROPHES = ("'", "’")
@@ -67,10 +66,8 @@ class Pieces:
 
     def spelling(self, wanted: str) -> tuple[Tensor, Tensor]:
         """Masks of the tokens that begin with the folded `wanted`, and that it begins with."""
-        (texts, ids), (whole, part) = (
-            self._by_text,
-            torch.zeros(2, len(self._texts), dtype=torch.bool),
-        )
+        texts, ids = self._by_text
+        whole, part = torch.zeros(2, len(texts), dtype=torch.bool)
         whole[ids[bisect_left(texts, wanted) : bisect_left(texts, wanted + "\U0010ffff")]] = True
         for start in (wanted[:length] for length in range(1, len(wanted))):
             part[ids[bisect_left(texts, start) : bisect_right(texts, start)]] = True
@@ -109,27 +106,6 @@ def is_inside_a_word(text: str) -> bool:
 
 def _mask(flags: Iterable[bool]) -> Tensor:
     return torch.tensor(list(flags), dtype=torch.bool)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Sampling:
-    max_tokens: int
-    temperature: float
-    """0 always takes the likeliest token."""
-    top_p: float
-    """Only the likeliest tokens that together have this much probability are drawn from."""
-    seed: int
-
-    def __post_init__(self) -> None:
-        for fits, name, wanted in (
-            (self.max_tokens >= 1, "max_tokens", "1 or more"),
-            (0 <= self.temperature < math.inf, "temperature", "0 or more"),
-            (0 <= self.top_p <= 1, "top_p", "from 0 to 1"),
-            (0 <= self.seed < 1 << 63, "seed", "from 0 to 2**63 - 1"),
-        ):
-            if not fits:
-                flag = name.replace("_", "-")
-                raise InputError(f"--{flag} must be {wanted}, not {getattr(self, name)}.")
 
 
 def clean_prompt(text: str) -> str:

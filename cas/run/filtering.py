@@ -1,21 +1,25 @@
 """`cas filter`: rank the rows of some files together, and write those that are kept."""
 
 import logging
+import math
+import zlib
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
+from numpy.typing import NDArray
 
+from cas.caches import reserve
 from cas.data.reading.formats import read_rows
-from cas.data.reading.rows import listed
-from cas.data.reading.source import RowOptions
-from cas.data.records import is_pipe
+from cas.data.reading.rows import Column, Copying, listed
+from cas.data.reading.source import RowOptions, Source
+from cas.data.records import is_pipe, noted
 from cas.data.shards import (
-    Shard,
     check_copyable,
     check_never_read,
     check_packable,
@@ -25,157 +29,186 @@ from cas.data.shards import (
     packing,
 )
 from cas.errors import InputError
-from cas.inference.filtering import (
-    By,
-    Cut,
-    Ranker,
-    RemoteRanker,
-    Scores,
-    Selection,
-    costs_of,
-    select,
-)
-from cas.inference.opening import find_model
-from cas.inference.scoring import round_on
+from cas.files import atomic_file, short_hash
+from cas.inference.filtering import BAD, DEGENERATE, Costs, Ranker, Scores, costs_of, select
+from cas.inference.opening import Opener, adjusted, find_model
+from cas.inference.scoring import change_precision
+from cas.model.devices import choose_device
+from cas.model.model import Loaded
 from cas.outputs import Output, check_files, other_files, output_file
 from cas.progress import Observer
+from cas.records.metrics import perplexity
 from cas.records.studies import Hardware
-from cas_spaces.coordinates.precision import Precision
+from cas.schemas.requests import FilterRequest
+from cas.schemas.results import Filtered
+from cas_workers.executors.spreading import spread
 
 _log = logging.getLogger("cas")
 Sink = Output | Path | IO[bytes]
 """A file to put in place, a named pipe or device, or an open stream."""
-Sinks = dict[bool, Sequence[Sink]]
-"""For the kept rows, under True, and for the rejects: one sink for each shard."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class FilterJob:
-    patterns: Sequence[str]
+class Filtering:
+    """Making one checks the inputs and the outputs. No file is replaced unless all can be."""
+
+    def __init__(
+        self,
+        patterns: Sequence[str],
+        request: FilterRequest,
+        stdout: IO[bytes] | None,
+        other_inputs: Sequence[Path],
+    ) -> None:
+        self._patterns, self._request = patterns, request
+        self._reading = RowOptions(**request.as_keywords(), skip_bad=request.skip_bad)
+        self._noted = noted(self._reading)
+        self._shards = find_shards(patterns, self._noted)
+        self._inputs = [*(shard.source.path for shard in self._shards), *other_inputs]
+        places = {True: request.out or stdout, False: request.rejects}
+        self._sinks = {is_kept: self._sinks_at(place) for is_kept, place in places.items() if place}
+        self._outputs = [s for own in self._sinks.values() for s in own if isinstance(s, Output)]
+        self._check_outputs()
+        for shard in self._shards:
+            check_copyable(shard, self._noted, request.score_field)
+
+    def _sinks_at(self, place: Path | IO[bytes]) -> Sequence[Sink]:
+        """One for each shard. A folder or a glob goes to a folder, unless `--out` has a suffix."""
+        count, out = len(self._shards), self._request.out
+        if count == 1 and (not isinstance(place, Path) or is_pipe(place)):
+            return [place]
+        if not isinstance(place, Path):
+            raise InputError(f"There are {count} files: give --out a folder for them.")
+        is_file = count == 1 and (Path(self._patterns[0]).is_file() or (out and out.suffix))
+        if place.is_dir() or not is_file:
+            return outputs_in(place, self._shards)
+        check_packable(place)
+        return [Output(place)]
+
+    def _check_outputs(self) -> None:
+        check_files(self._outputs, self._inputs)
+        check_never_read(self._outputs, self._patterns)
+
+    def run(self, model: str, observer: Observer) -> Filtered:
+        request, sources = self._request, [shard.source for shard in self._shards]
+        ranker, openers = self._open([model, request.against] if request.against else [model])
+        files = self._score_files(ranker)
+        pairs = list(zip(sources, files, strict=True))
+        unscored = [(replace(s, path=s.path.absolute()), f) for s, f in pairs if not f.exists()]
+        if request.ray_address and unscored:
+            hardware = Hardware(device=request.device, ray_address=request.ray_address)
+            worker = _Worker(openers, request, replace(self._reading, keep_whitespace=True))
+            done = spread(worker, unscored, hardware)
+            deque(observer.counting(done, f"of {len(unscored)} files"), maxlen=0)
+        scores = [_scores(ranker, *pair, self._noted, observer) for pair in pairs]
+        costs = costs_of(np.concatenate(scores))
+        kept = select(costs, request)
+        ends = np.cumsum([len(each) for each in scores])
+        self._write(np.split(costs, ends), np.split(kept, ends))
+        for file in files:
+            file.unlink(missing_ok=True)
+        return Filtered(
+            rows=len(costs),
+            blank=np.isnan(costs).sum(),
+            degenerate=(costs == DEGENERATE).sum(),
+            bad=(costs == BAD).sum(),
+            kept=kept.sum(),
+            threshold=perplexity(costs[kept].max()) if kept.any() else None,
+            files=len(files),
+            files_resumed=len(files) - len(unscored),
+            other_files=self._announce_other_files(),
+        )
+
+    def _open(self, names: Sequence[str]) -> tuple[Ranker, Sequence[Opener]]:
+        """With a cluster, any GPU is left to its workers."""
+        request = self._request
+        device = "cpu" if request.ray_address else request.device
+        found = [find_model(name, device, request.storage) for name in names]
+        models = [adjusted(loaded, request.keep_whitespace) for loaded, _ in found]
+        for model in models:
+            texts = (row.text or "" for row in read_rows(self._shards[0].source, self._noted))
+            change_precision(model, request.precision, texts)
+        return Ranker(models, request), [opener for _, opener in found]
+
+    def _score_files(self, ranker: Ranker) -> list[Path]:
+        """Where the scores wait until the whole run is done. Any change gives another name."""
+        options = self._request.model_dump(
+            include={"by", "keep_degenerate", "skip_bad", *self._request.as_keywords()}
+        )
+        run = short_hash([_fingerprint(each) for each in ranker.models], options)
+        versions = ((s.source.path.resolve(), s.source.member, s.version) for s in self._shards)
+        return reserve("scores", [f"{short_hash(run, *each)}.npy" for each in versions])
+
+    def _write(self, costs: Sequence[Costs], kept: Sequence[NDArray[np.bool_]]) -> None:
+        self._check_outputs()  # The scoring may have taken hours.
+        with ExitStack() as pending:
+            for index, shard in enumerate(self._shards):
+                shard.check_unchanged()
+                column = _score_column(self._request.score_field, costs[index])
+                for is_kept, sinks in self._sinks.items():
+                    copying = Copying((kept[index] == is_kept).item, column)
+                    try:
+                        with _opened(sinks[index], pending) as file:
+                            copy_rows(shard.source, self._noted, copying, file)
+                    finally:
+                        shard.check_unchanged()
+
+    def _announce_other_files(self) -> int:
+        """Those in the output folders that this run did not write. Returns how many there are."""
+        found: set[Path] = set()
+        for folder in filter(None, (self._request.out, self._request.rejects)):
+            if others := other_files(folder, self._outputs):
+                names = listed([str(file.relative_to(folder)) for file in others])
+                _log.warning("%s also holds files that this run did not write: %s.", folder, names)
+                found.update(file.resolve() for file in others)
+        return len(found)
+
+
+def _scores(
+    ranker: Ranker, source: Source, file: Path, reading: RowOptions, observer: Observer
+) -> Scores:
+    """From `file`, or else computed and saved there."""
+    try:
+        return np.load(file, allow_pickle=False)
+    except (OSError, ValueError, EOFError):
+        rows = observer.counting(read_rows(source, reading), f"rows of {source.name}")
+    scores = ranker.scores(None if row.is_bad else row.text for row in rows)
+    with atomic_file(file) as scratch, scratch.open("wb") as out:
+        np.save(out, scores)
+    return scores
+
+
+@dataclass
+class _Worker:
+    """Saves a shard's scores, on a cluster's node, where it opens the models for itself."""
+
+    openers: Sequence[Opener]
+    request: FilterRequest
     reading: RowOptions
-    models: Sequence[str]
-    """The one that ranks, and any that it is set against."""
-    cut: Cut
-    by: By
-    keep_degenerate: bool
-    keep_whitespace: bool
-    precision: Precision | None
-    score_field: str | None
-    out: Path | IO[bytes] | None
-    rejects: Path | None
-    other_inputs: Sequence[Path]
-    """Files that are read, but not by way of `patterns`."""
-    hardware: Hardware
-    storage: str | None
+
+    @cached_property
+    def _ranker(self) -> Ranker:
+        asked = self.request
+        models = (opener(choose_device(asked.device)) for opener in self.openers)
+        return Ranker([adjusted(m, asked.keep_whitespace, asked.precision) for m in models], asked)
+
+    def __call__(self, shard: tuple[Source, Path]) -> None:
+        _scores(self._ranker, *shard, self.reading, Observer())
 
 
-def filter_files(job: FilterJob, observer: Observer) -> dict[str, Any]:
-    """Returns the counts that `--json` prints. No file is replaced unless all can be."""
-    shards = find_shards(job.patterns, job.reading)
-    sinks = _sinks(job, shards)
-    _check_outputs(job, shards, sinks)
-    for shard in shards:
-        check_copyable(shard, job.reading, job.score_field)
-    ranker, remote = _open_rankers(job, shards[0])
-    score_files = ranker.score_files(shards, job.reading)
-    scores, resumed = _score(job, shards, score_files, ranker, remote, observer)
-    selection = select(costs_of(np.concatenate(scores)), job.cut)
-    _write(job, shards, scores, selection, sinks)
-    for file in score_files:
-        file.unlink(missing_ok=True)
-    counts = {"files": len(shards), "files_resumed": resumed}
-    return selection.report() | counts | {"other_files": _announce_other_files(job, sinks)}
+def _fingerprint(loaded: Loaded) -> object:
+    """From some values of every tensor: training moves them all."""
+    model, crc = loaded.model, 0
+    for tensor in (*model.state_dict().values(), *(model.blend.buffers() if model.blend else ())):
+        if tensor.is_contiguous():
+            sample = tensor.flatten()[:: 1 + tensor.numel() // 64]
+            crc = zlib.crc32(sample.double().cpu().numpy().copy(), crc)
+    return crc, model.spec, loaded.lexicon.conventions, loaded.seen and loaded.seen.digest
 
 
-def _sinks(job: FilterJob, shards: Sequence[Shard]) -> Sinks:
-    """A path is a folder for several files, and for a folder or glob unless it has a suffix."""
-    has_suffix = isinstance(job.out, Path) and job.out.suffix
-    is_tree = len(shards) > 1 or not (Path(job.patterns[0]).is_file() or has_suffix)
-    sinks: Sinks = {}
-    for is_kept, place in ((True, job.out), (False, job.rejects)):
-        if isinstance(place, Path) and is_pipe(place) and len(shards) == 1:
-            sinks[is_kept] = [place]
-        elif isinstance(place, Path) and (is_tree or place.is_dir()):
-            sinks[is_kept] = outputs_in(place, shards)
-        elif isinstance(place, Path):
-            check_packable(place)
-            sinks[is_kept] = [Output(place)]
-        elif place and len(shards) > 1:
-            raise InputError(f"There are {len(shards)} files: give --out a folder for them.")
-        elif place:
-            sinks[is_kept] = [place]
-    return sinks
+def _score_column(name: str | None, costs: Costs) -> Column | None:
+    def value(row: int) -> float | None:
+        return float(f"{perplexity(costs[row]):.6g}") if math.isfinite(costs[row]) else None
 
-
-def _files(sinks: Sinks) -> list[Output]:
-    return [sink for each in sinks.values() for sink in each if isinstance(sink, Output)]
-
-
-def _check_outputs(job: FilterJob, shards: Sequence[Shard], sinks: Sinks) -> None:
-    inputs = [*(shard.source.path for shard in shards), *job.other_inputs]
-    check_files(_files(sinks), inputs)
-    check_never_read(_files(sinks), job.patterns)
-
-
-def _open_rankers(job: FilterJob, first: Shard) -> tuple[Ranker, RemoteRanker]:
-    """For this process, and for a cluster's workers, to which any GPU is then left."""
-    device = "cpu" if job.hardware.ray_address else job.hardware.device
-    found = [find_model(name, device, job.storage, job.keep_whitespace) for name in job.models]
-    models, openers = zip(*found, strict=True)
-    for model in models:
-        texts = (row.text or "" for row in read_rows(first.source, job.reading))
-        round_on(model, job.precision, texts)
-    against = models[1] if models[1:] else None
-    quiet = replace(job.reading, note=RowOptions().note)
-    return (
-        Ranker(model=models[0], against=against, by=job.by, keep_degenerate=job.keep_degenerate),
-        RemoteRanker(
-            openers, job.precision, job.hardware.device, quiet, job.by, job.keep_degenerate
-        ),
-    )
-
-
-def _score(
-    job: FilterJob,
-    shards: Sequence[Shard],
-    score_files: Sequence[Path],
-    ranker: Ranker,
-    remote: RemoteRanker,
-    observer: Observer,
-) -> tuple[list[Scores], int]:
-    """Each shard's scores, and how many shards an earlier run had scored."""
-    pairs = [(shard.source, file) for shard, file in zip(shards, score_files, strict=True)]
-    unscored = [(replace(s, path=s.path.absolute()), f) for s, f in pairs if not f.exists()]
-    if job.hardware.ray_address and unscored:
-        from cas_workers.executors.spreading import spread
-
-        done = spread(remote, unscored, job.hardware)
-        deque(observer.counting(done, f"of {len(unscored)} files"), maxlen=0)
-    scored = [ranker.shard_scores(source, job.reading, file, observer) for source, file in pairs]
-    resumed = min(sum(was_saved for _, was_saved in scored), len(shards) - len(unscored))
-    return [scores for scores, _ in scored], resumed
-
-
-def _write(
-    job: FilterJob,
-    shards: Sequence[Shard],
-    scores: Sequence[Scores],
-    selection: Selection,
-    sinks: Sinks,
-) -> None:
-    _check_outputs(job, shards, sinks)  # The scoring may have taken hours.
-    start = 0
-    with ExitStack() as pending:
-        for index, shard in enumerate(shards):
-            shard.check_unchanged()
-            for is_kept, own in sinks.items():
-                copying = selection.copying(start, is_kept, job.score_field)
-                try:
-                    with _opened(own[index], pending) as file:
-                        copy_rows(shard.source, job.reading, copying, file)
-                finally:
-                    shard.check_unchanged()
-            start += len(scores[index])
+    return Column(name, value) if name else None
 
 
 def _opened(sink: Sink, pending: ExitStack) -> AbstractContextManager[IO[bytes]]:
@@ -183,14 +216,3 @@ def _opened(sink: Sink, pending: ExitStack) -> AbstractContextManager[IO[bytes]]
     if isinstance(sink, Output):
         return packing(pending.enter_context(output_file(sink)), sink.path.suffix)
     return sink.open("wb") if isinstance(sink, Path) else nullcontext(sink)
-
-
-def _announce_other_files(job: FilterJob, sinks: Sinks) -> int:
-    """Those in the output folders that this run did not write. Returns how many there are."""
-    found: set[Path] = set()
-    for folder in (job.out, job.rejects):
-        if isinstance(folder, Path) and (others := other_files(folder, _files(sinks))):
-            names = listed([str(file.relative_to(folder)) for file in others])
-            _log.warning("%s also holds files that this run did not write: %s.", folder, names)
-            found.update(file.resolve() for file in others)
-    return len(found)

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from cas.outputs import check_folder
 from cas.pretrained.hub import lasting_name
 from cas.records.plans import Budget
 from cas.records.studies import Hardware, Settings, Start, Study, Training
-from cas.schemas.requests import NewStudy, ResumeRequest, StudyRequest
+from cas.schemas.requests import NewStudy, ResumeRequest, StudyRequest, TrainRequest
 from cas.store.cleanup import clean_up_after
 from cas.store.folder import folder_of
 from cas.store.locks import Held
@@ -74,12 +74,13 @@ def request_of(study: Study) -> dict[str, Any]:
     settings, limits = study.settings, study.settings.limits
     is_wall, seconds = study.budget_kind == "wall", study.total_seconds
     asked = {
-        **{k: v for k, v in asdict(settings.data).items() if k not in ("paths", "edition")},
+        **settings.data.as_keywords(),
+        "unit": settings.data.unit,
         "study": study.name,
         "base": AUTO if settings.choice else ",".join(dict.fromkeys(settings.bases)),
         "budget": format_seconds(seconds) if is_wall else f"{seconds / 3600:.4f}gpu-hours",
-        "data": list(settings.data.paths),
-        "old_data": settings.old_data and list(settings.old_data.paths),
+        "data": settings.data.paths,
+        "old_data": settings.old_data.paths if settings.old_data else (),
         "strategy": "start" if settings.training else settings.strategy,
         "space": next((each for each in PRESETS if load_space(each) == settings.space), None),
         "blend": "auto" if settings.blend else "none",
@@ -93,21 +94,20 @@ def request_of(study: Study) -> dict[str, Any]:
     return {key: value for key, value in asked.items() if value != usual[key] or key == "base"}
 
 
-def training_request(
-    studies: Studies, like: str | None, flags: dict[str, Any], values: dict[str, Any]
-) -> StudyRequest:
+def training_request(studies: Studies, request: TrainRequest) -> StudyRequest:
     """`like` lends its best architecture, less the recipe, which suited its own text and budget."""
-    lent = {}
-    if like is not None:
+    base, lent = request.base, {}
+    if (like := request.like) is not None:
         if (best := (lender := studies.get(like)).best) is None:
             raise InputError(f"The study {like!r} has found nothing yet: no trial has been scored.")
         own = (each for each in COORDINATES.values() if not each.is_recipe)
         lent = {each.keyword: each.format(best.architecture) for each in own}
-        values = values | {"base": values["base"] or _base_of(studies, lender)}
-    if not values["base"]:
+        base = base or _base_of(studies, lender)
+    if not base:
         raise InputError("Say what to train: give --base, or --like with a study's name.")
-    given = {keyword: value for keyword, value in flags.items() if value is not None}
-    return StudyRequest.among(values | {"flags": lent | given})
+    given = {key: value for key, value in (request.model_extra or {}).items() if value is not None}
+    shared = request.model_dump(include={*TrainRequest.model_fields} - {"like", "base"})
+    return StudyRequest.of(**shared, base=base, flags=lent | given)
 
 
 def _base_of(studies: Studies, study: Study) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from cas.controller.budget import format_budget
 from cas.controller.planning.limits import front
 from cas.controller.reporting.gains import Cause, reason, steps_to
+from cas.data.options import ReadOptions
 from cas.records.studies import Study as StudyRecord
 from cas.records.studies import StudyState
 from cas.records.trials import Ending, Stage, TrialState, Verdict
@@ -85,11 +86,12 @@ class Trial(View):
 def _study_flags(study: StudyRecord) -> str:
     data = study.settings.data
     words = ["--data", *data.paths]
-    for name in ("field", "unit", "encoding", "read_as"):
-        if value := getattr(data, name):
-            words += [f"--{name.replace('_', '-')}", value]
-    words += [] if data.header is None else ["--header" if data.header else "--no-header"]
-    words += ["--keep-whitespace"] * data.keep_whitespace
+    for name, value in (data.as_keywords() | {"unit": data.unit}).items():
+        flag = name.replace("_", "-")
+        if value:
+            words += [f"--{flag}"] if value is True else [f"--{flag}", value]
+        elif value != getattr(ReadOptions, name, None):
+            words.append(f"--no-{flag}")
     words += [] if study.settings.blend else ["--blend", "none"]
     words += ["--public-text"] * (study.settings.public_text and not data.is_named)
     return shlex.join([*words, "--budget", format_budget(study.budget)])

@@ -80,7 +80,6 @@ def test_records_name_their_encoding_once(tmp_path, caplog, encoding):
         encoding,
     )
     copied(path, lambda _: True)
-    list(read_lists(path, again=True))
     assert caplog.messages == []
     for read in (
         lambda: record_texts(path, "text"),

@@ -2,9 +2,10 @@ import json
 import math
 
 import pytest
+from typer.testing import CliRunner
 
 import cas
-from cas.cli.use import score
+from cas.cli.main import app
 from cas.inference.model import Model
 from tests import tiny
 from tests.data.reading import saved
@@ -55,11 +56,12 @@ def test_a_context_is_read_and_not_charged_for(learned, family):
     assert (rest["words"], rest["perplexity"]) == (3, pytest.approx(math.exp(-rest["logprob"] / 3)))
 
 
-def test_rows_carry_their_ids_and_an_empty_one_is_marked(exported, tmp_path, capsys):
+def test_rows_carry_their_ids_and_an_empty_one_is_marked(exported, tmp_path):
     rows = [{"n": 7, "q": "my card", "a": "was lost"}, {"n": "x", "q": "the"}]
     path = saved(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows)))
-    score(str(exported()), path, field="a", id_field="n", context_field="q")
-    first, second = map(json.loads, capsys.readouterr().out.splitlines())
+    flags = ["--field", "a", "--id-field", "n", "--context-field", "q"]
+    printed = CliRunner().invoke(app, ["score", str(exported()), str(path), *flags]).stdout
+    first, second = map(json.loads, printed.splitlines())
     expected = cas.load(exported()).score("was lost", context="my card")[0]
     assert first == pytest.approx({"id": 7} | expected, rel=1e-5) and not first["empty"]
     assert (second["id"], second["empty"], second["perplexity"]) == ("x", True, None)

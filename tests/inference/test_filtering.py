@@ -4,18 +4,19 @@ import io
 import json
 import math
 import random
-from functools import partial
 from unittest.mock import Mock
 
 import pytest
+from typer.testing import CliRunner
 
-from cas.cli.files import destination
-from cas.cli.ranking import filter_rows
+from cas.cli.main import app
+from cas.cli.use import destination
 from cas.data.shards import packed_file
 from cas.errors import InputError
-from cas.inference.filtering import Ranker, parse_cut
+from cas.inference.filtering import Ranker
 from cas.inference.model import Model
 from cas.inference.opening import open_model
+from cas.schemas.requests import FilterOptions
 from tests import tiny
 from tests.data.reading import record_texts
 
@@ -63,9 +64,9 @@ def test_against_keeps_what_only_the_first_model_likes(learned):
         (None, -3),
     ],
 )
-def test_an_unclear_cut_is_refused(keep, threshold):
+def test_an_unclear_choice_of_rows_is_refused(keep, threshold):
     with pytest.raises(InputError, match=r"--keep|--threshold"):
-        parse_cut(keep, threshold)
+        FilterOptions.of(keep=keep, threshold=threshold)
 
 
 def table(texts):
@@ -133,7 +134,7 @@ def test_degenerate_rows_are_never_kept_unless_asked(learned):
 
 
 def test_shards_share_one_ranking_keep_their_names_and_outlive_an_interruption(
-    exported, tmp_path, monkeypatch, capsys
+    exported, tmp_path, monkeypatch
 ):
     parts = {
         "a.jsonl.gz": JUMBLED[:15],
@@ -145,29 +146,19 @@ def test_shards_share_one_ranking_keep_their_names_and_outlive_an_interruption(
             file.write(
                 "".join(json.dumps({"text": text}) + "\n" for text in texts).encode() + b"{oops\n"
             )
-    flags = {"keep": "49%", "skip_bad": True, "score_field": "ppl", "as_json": True}
-    run = partial(
-        filter_rows,
-        str(exported()),
-        [str(tmp_path / "in")],
-        out=tmp_path / "out",
-        rejects=tmp_path / "no",
-        **flags,
-    )
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            Ranker,
-            "scores",
-            Mock(
-                side_effect=[
-                    Ranker(model=open_model(str(exported()))).scores([*JUMBLED[:15], None]),
-                    KeyboardInterrupt,
-                ]
-            ),
-        )
-        run()
-    run()
-    figures = json.loads(capsys.readouterr().out)
+    monkeypatch.chdir(tmp_path)
+
+    def run(out="out"):
+        flags = f"in --keep 49% --skip-bad --score-field ppl --json --out {out} --rejects no"
+        line = ["filter", str(exported()), *flags.split()]
+        return CliRunner().invoke(app, line, catch_exceptions=False)
+
+    ranker = Ranker([open_model(str(exported()))], FilterOptions(keep="1"))
+    first_shard = ranker.scores([*JUMBLED[:15], None])
+    with monkeypatch.context() as patch:
+        patch.setattr(Ranker, "scores", Mock(side_effect=[first_shard, KeyboardInterrupt]))
+        assert run().exit_code == 130
+    figures = json.loads(run().stdout)
     assert [figures[key] for key in ("rows", "kept", "bad", "degenerate", "files_resumed")] == [
         44,
         20,
@@ -181,4 +172,4 @@ def test_shards_share_one_ranking_keep_their_names_and_outlive_an_interruption(
     )
     assert first["text"] == JUMBLED[0] and first["ppl"] > figures["threshold"]
     with pytest.raises(InputError, match="among the input"):
-        run(out=tmp_path / "in" / "kept")
+        run(out="in/kept")

@@ -118,7 +118,7 @@ def test_the_gains_interval_is_a_bootstraps(learned):
     figures, rows = model.rescore(given, weight=1), []
     for each, choice in zip(read_lists(given), figures["chosen"], strict=True):
         errors, first = each.word_errors(), np.argmax([hyp.score for hyp in each.hyps])
-        rows.append((errors[first] - errors[choice["index"]], each.reference_words))
+        rows.append((errors[first] - errors[choice["index"]], len(each.ref.split())))
     drawn = np.random.default_rng(0).choice(rows, (2000, len(rows))).sum(1)
     bounds = np.percentile(drawn[:, 0] / drawn[:, 1], [2.5, 97.5])
     assert figures["wer_gain_interval"] == pytest.approx(bounds, abs=0.05 * np.ptp(bounds))

@@ -127,10 +127,11 @@ def test_a_missing_file_is_refused_before_the_model_is_looked_for(cas, tmp_path)
     assert "absent.txt" in cas("score", "no-model", tmp_path / "absent.txt", status=2).stderr
 
 
-def test_using_a_folder_imports_neither_ray_nor_optuna(exported):
+def test_using_a_folder_imports_neither_ray_nor_optuna_and_opens_no_database(exported, fresh_home):
     code = (
         "import sys, cas; model = cas.load(sys.argv[1]);"
         "model.score(['a']), model.predict('a'), model.generate('a');"
-        "print(sorted({'ray', 'optuna', 'sqlalchemy', 'transformers'} & set(sys.modules)))"
+        "print(sorted({'ray', 'optuna', 'transformers'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, exported()], text=True) == "[]\n"
+    assert not (fresh_home / "cas.db").exists()

@@ -9,8 +9,9 @@ import torch
 import cas as library
 from cas.errors import InputError
 from cas.inference.model import Model
-from cas.inference.writing import Pieces, Sampling, draw
+from cas.inference.writing import Pieces, draw
 from cas.model.windows import token_nats
+from cas.schemas.requests import Sampling
 from tests import tiny
 
 OBJECTS = {text.split()[0] for text in tiny.OBJECTS}
@@ -112,7 +113,7 @@ def test_draws_follow_the_distribution(temperature, top_p, expected):
     "option", [{"top_p": -0.1}, {"temperature": math.nan}, {"max_tokens": 0}, {"seed": -1}]
 )
 def test_bad_sampling_is_refused(learned, option):
-    with pytest.raises(InputError, match="must be"):
+    with pytest.raises(InputError, match=next(iter(option)).replace("_", "-")):
         Model(learned()).generate("a", **option)
 
 

@@ -5,10 +5,10 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import jiwer
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
@@ -21,9 +21,9 @@ from cas.data.records import one_source, rereadable
 from cas.data.text import UNSPACED, clean_line, unescape
 from cas.errors import InputError
 from cas.inference.rescore.recognisers import Located, Options, Position, located_lists
+from cas.schemas.requests import RescoreOptions
 
 Lists = str | os.PathLike[str] | Iterable[dict[str, Any]]
-Form = Literal["jsonl", "nbest", "kaldi", "trn"]
 
 _log = logging.getLogger("cas")
 _FORM = 'Each list is {"id": ..., "ref": "...", "hyps": [{"text": "...", "score": -1.5}]}.'
@@ -49,13 +49,11 @@ class NBest(BaseModel, frozen=True, extra="allow"):
     ref: str | None = None
     hyps: Annotated[list[Hypothesis], Field(min_length=1)]
 
-    @property
-    def reference_words(self) -> int:
-        return len(units(self.ref or ""))
-
     def word_errors(self) -> list[int]:
         """Each hypothesis's edit distance from the reference. Case and punctuation count."""
-        texts = (self.ref or "", *(each.text for each in self.hyps))
+        if self.ref is None:
+            return [0] * len(self.hyps)
+        texts = (self.ref, *(each.text for each in self.hyps))
         reference, *others = (" ".join(units(text)) for text in texts)
         alignments = (jiwer.process_words(reference, each) for each in others)
         return [each.substitutions + each.deletions + each.insertions for each in alignments]
@@ -71,38 +69,32 @@ def units(text: str) -> list[str]:
 
 def read_lists(
     source: Lists,
+    asked: RescoreOptions | None = None,
+    refs: Path | None = None,
     for_tuning: bool = False,
-    encoding: str | None = None,
-    *,
-    refs: str | os.PathLike[str] | None = None,
-    beam_size: int | None = None,
-    acoustic_scale: float | None = None,
-    again: bool = False,
-) -> Iterator[NBest]:
-    """From a recogniser's file or folder, or from dicts. Reading `again` gives no notes."""
-    reading = RowOptions(encoding=encoding, note=cache(_log.debug if again else _log.warning))
-    references = None if refs is None else _References(Path(refs), reading)
-    options = Options(
-        reading=reading,
-        beam_size=beam_size,
-        acoustic_scale=acoustic_scale,
-        references=len(references.lines) if references else 0,
-    )
-    count = 0
-    for count, (place, value) in enumerate(_located(source, options), 1):
+) -> list[NBest]:
+    """From a recogniser's file or folder, or from dicts."""
+    asked = asked or RescoreOptions()
+    reading = RowOptions(encoding=asked.encoding, note=cache(_log.warning))
+    references = refs and _References(refs, reading)
+    lines = len(references.lines) if references else 0
+    options = Options(reading, asked.beam_size, asked.acoustic_scale, lines)
+    lists: list[NBest] = []
+    for place, value in _located(source, options):
         nbest = _parse(value, place)
         if references:
-            nbest = nbest.model_copy(update={"ref": references.of(nbest, count - 1)})
+            nbest = nbest.model_copy(update={"ref": references.of(nbest, len(lists))})
         if for_tuning and nbest.ref is None:
             raise InputError(
                 f'{place} has no "ref". Tuning needs the true text of every list: see --tune-refs.'
             )
-        yield nbest
-    if not count:
+        lists.append(nbest)
+    if not lists:
         label = source if isinstance(source, str | os.PathLike) else "The input"
         raise InputError(f"{label} holds no n-best lists. {_FORM}")
     if references:
-        references.check(count)
+        references.check(len(lists))
+    return lists
 
 
 def _located(source: Lists, options: Options) -> Located:
@@ -135,11 +127,9 @@ class _References:
         if not index:
             self._is_in_order = not self._is_keyed_by(nbest.id)
             self._check_ids()
-        found = (
-            next(iter(self.lines[index : index + 1]), None)
-            if self._is_in_order
-            else self._by_id.get(str(nbest.id))
-        )
+        found = self._by_id.get(str(nbest.id))
+        if self._is_in_order:
+            found = self.lines[index] if index < len(self.lines) else None
         self._missing += found is None
         return nbest.ref if found is None else found
 

@@ -3,10 +3,9 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jiwer
 
@@ -33,8 +32,7 @@ class Position(int):
     """The id of a list that has only a place in its file, counted from 0."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Options:
+class Options(NamedTuple):
     reading: RowOptions
     beam_size: int | None = None
     """Of NeMo's lists."""
@@ -47,11 +45,8 @@ class Options:
 def located_lists(path: Path, options: Options) -> Located:
     """The lists in a file or a folder, whose content shows which tool wrote them."""
     if path.is_dir():
-        if ranks := [
-            each
-            for each in (path, *path.rglob("*best_recog"))
-            if re.fullmatch(r"\d+best_recog", each.name)
-        ]:
+        below = (path, *path.rglob("*best_recog"))
+        if ranks := [each for each in below if re.fullmatch(r"\d+best_recog", each.name)]:
             return _espnet(ranks, options)
         for names in _KALDI_FILES:
             if folders := sorted(each.parent for each in path.rglob(names[1])):
@@ -98,9 +93,8 @@ def _numbers(path: Path, keys: dict[str, str], options: Options) -> dict[str, fl
 def _espnet(folders: list[Path], options: Options) -> Located:
     """Each job has a folder for each rank. A short list is missing from the later ranks."""
     lists: dict[str, dict[int, object]] = {}
-    for rank, folder in sorted(
-        (int(each.name.removesuffix("best_recog")), each) for each in folders
-    ):
+    ranked = sorted((int(each.name.removesuffix("best_recog")), each) for each in folders)
+    for rank, folder in ranked:
         texts = _table(Source(folder / "text"), options)
         for key, score in _numbers(folder / "score", texts, options).items():
             if rank in lists.setdefault(key, {}):
@@ -171,11 +165,7 @@ def _rank(key: str) -> int:
 
 def _moses(file: TextFile) -> Located:
     """`number ||| text ||| features ||| total`, and perhaps alignments."""
-    rows = (
-        (n, [part.strip() for part in line.split("|||")])
-        for n, line in file.lines()
-        if line.strip()
-    )
+    rows = ((n, [*map(str.strip, line.split("|||"))]) for n, line in file.lines() if line.strip())
     for key, run in groupby(rows, lambda row: row[1][0]):
         hyps, place = [], ""
         for number, parts in run:
@@ -183,10 +173,8 @@ def _moses(file: TextFile) -> Located:
             if len(parts) < 4:
                 raise InputError(f"{place}: expected number ||| text ||| features ||| score.")
             hyps.append({"text": unescape(parts[1]), "score": parts[3], "features": parts[2]})
-        yield (
-            place,
-            {"id": Position(key) if re.fullmatch(r"[0-9]{1,18}", key) else key, "hyps": hyps},
-        )
+        is_number = re.fullmatch(r"[0-9]{1,18}", key)
+        yield place, {"id": Position(key) if is_number else key, "hyps": hyps}
 
 
 def _nemo(file: TextFile, options: Options) -> Located:
@@ -199,9 +187,7 @@ def _nemo(file: TextFile, options: Options) -> Located:
             raise InputError(f"{label}, line {number}: expected a text, a tab and a score.")
     size = options.beam_size or (options.references and len(beams) // options.references)
     if not size:
-        rises = (
-            place for place, (one, other) in enumerate(pairwise(beams), 1) if other[1] > one[1]
-        )
+        rises = (at for at, (one, other) in enumerate(pairwise(beams), 1) if other[1] > one[1])
         if (size := math.gcd(len(beams), *rises)) == 1:
             raise InputError(f"{label} does not show where its lists end. Give --beam-size.")
         options.reading.note(
@@ -219,9 +205,8 @@ def _nemo(file: TextFile, options: Options) -> Located:
 
 def _json(file: TextFile, options: Options) -> Located:
     label = file.source.label
-    for number, value, _ in (
-        line_values(file.lines(), label) if is_json_lines(file) else streamed(file)
-    ):
+    values = line_values(file.lines(), label) if is_json_lines(file) else streamed(file)
+    for number, value, _ in values:
         place, fields = f"{label}, line {number}", value if isinstance(value, dict) else {}
         if fields and all(isinstance(each, dict) and "hyp_1" in each for each in fields.values()):
             for key, each in fields.items():
@@ -234,10 +219,8 @@ def _json(file: TextFile, options: Options) -> Located:
 
 def _mlm_scoring(key: str, value: dict[str, Any]) -> object:
     """`{"hyp_1": {"text", "score"}, ..., "ref"}`, where `hyp_10` may come before `hyp_2`."""
-    ranked = sorted(
-        (name for name in value if re.fullmatch(r"hyp_[0-9]{1,9}", name)),
-        key=lambda name: int(name[4:]),
-    )
+    ranked = [name for name in value if re.fullmatch(r"hyp_[0-9]{1,9}", name)]
+    ranked.sort(key=lambda name: int(name.removeprefix("hyp_")))
     rest = {name: each for name, each in value.items() if name not in ranked}
     return rest | {"id": key, "hyps": [value[name] for name in ranked]}
 
