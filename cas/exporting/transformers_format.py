@@ -14,8 +14,9 @@ from cas.errors import InputError
 from cas.exporting.tokenizer import transformers_tokenizer
 from cas.model.backbones.generic import model_class
 from cas.model.evaluation import Sample
-from cas.model.heads import Shortlist, row_slices
+from cas.model.heads import Shortlist
 from cas.model.model import LanguageModel, Loaded
+from cas.model.softmax import row_slices
 from cas_spaces.coordinates.precision import Precision
 from cas_spaces.coordinates.target import beyond_transformers, check_decoder
 

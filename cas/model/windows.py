@@ -192,9 +192,12 @@ def _score_chunks(
     for new, features in read_windows(model, ids, lengths, protocol, read):
         part = slice(len(features)), new
         scored = real[part]
-        targets = ids[:, 1:][part][scored]
-        pairs = None if prefixes is None else prefixes[:, 1:][part][scored]
-        nats[part][scored] = _head_nats(model, features[scored], targets, pairs)
+        rows, targets = features[scored], ids[:, 1:][part][scored]
+        if prefixes is None:
+            nats[part][scored] = model.softmax.nats(rows, targets)
+        else:  # Places with the same number after them have the same features and target.
+            firsts, owners = distinct(prefixes[:, 1:][part][scored])
+            nats[part][scored] = model.softmax.nats(rows[firsts], targets[firsts])[owners]
         if kept is None:
             kept = features.new_empty(*real.shape, features.shape[-1] if keep_features else 0)
         kept[part] = features[..., : kept.shape[-1]]
@@ -226,13 +229,3 @@ def as_runs(
             features=features[row, column],
             nats=nats[row, column],
         )
-
-
-def _head_nats(
-    model: LanguageModel, features: Tensor, targets: Tensor, pairs: Tensor | None = None
-) -> Tensor:
-    """Rows with the same number in `pairs` have the same features and target."""
-    if pairs is None:
-        return model.softmax.score(features, targets)
-    firsts, owners = distinct(pairs)
-    return model.softmax.score(features[firsts], targets[firsts])[owners]

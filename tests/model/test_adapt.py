@@ -50,8 +50,8 @@ def test_no_score_depends_on_a_later_token(pinned):
 
     def nats(words):
         sample = Sample(tokens_of(base, [" ".join(words)]))
-        learner = adapt._Learner(model, model.spec.protocol, 0.01, None)
-        return collect_nats(learner.runs(sample), None, sample.targets)
+        runs = adapt._adapting_runs(model, sample, model.spec.protocol, 0.01, None)
+        return collect_nats(runs, None, sample.targets)
 
     words = rng.choices(tiny.WORDS[:8], k=100)
     whole = nats(words)

@@ -198,8 +198,8 @@ def test_finishing_reads_each_split_once_and_reports_what_evaluation_gives(
     monkeypatch.setattr(fitting, "_MOST_TOKENS", 500)  # The rest is scored after the fit.
     monkeypatch.setitem(windows._RUN_TOKENS, "cpu", 300)
     model, (train, valid, test) = untuned(pinned("bert"), window=16), splits(pinned("bert"), layout)
-    scored, head_nats = [], windows._head_nats
-    monkeypatch.setattr(windows, "_head_nats", lambda *a: scored.append(len(a[2])) or head_nats(*a))
+    scored, nats = [], model.softmax.nats
+    monkeypatch.setattr(model.softmax, "nats", lambda *a: scored.append(len(a[1])) or nats(*a))
     done = blend_and_score(model, train, valid, test)
     assert sum(scored) == len(valid) + len(test)
     assert (done.network.valid, done.network.test) == tuple(

@@ -1,10 +1,12 @@
 """The heads' fast paths against a plain softmax and plain autograd."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from cas.model import heads
+from cas.model import softmax
 from cas.model.heads import FlatVocabulary, Linear, Mixture, Shortlist
 from tests.model.models import assert_close, shaken, tunable
 
@@ -24,8 +26,8 @@ def base():
 @pytest.fixture(params=["one chunk", "three chunks"])
 def _chunking(request, monkeypatch):
     if request.param == "three chunks":
-        monkeypatch.setitem(heads._SLICE_LOGITS, "cpu", 1)
-        assert len(list(heads.row_slices(torch.empty(ROWS), SIZE))) == 3
+        monkeypatch.setitem(softmax._SLICE_LOGITS, "cpu", 1)
+        assert len(list(softmax.row_slices(torch.empty(ROWS), SIZE))) == 3
 
 
 def gradients(head):
@@ -106,11 +108,12 @@ def test_learning_in_low_precision_survives_large_logits(base):
     assert (head.rows.grad - own["rows"]).norm() < 0.02 * own["rows"].norm()
 
 
-def test_sampled_classes_are_nearly_unbiased(base):
+@pytest.mark.parametrize("kind", [Shortlist, Mixture])
+def test_sampled_classes_are_nearly_unbiased(base, kind):
     """Over batches drawn from the corpus's frequencies, against the full softmax on each."""
     counts = 1e6 / torch.arange(1, SIZE + 1)
     base.bias.copy_(counts.log())
-    full, sampled = (Shortlist(base, torch.arange(SIZE - 1)) for _ in range(2))
+    sampled = deepcopy(full := kind(base, torch.arange(SIZE - 1)))
     sampled.sample_classes(counts, 150)
     draws, gap, to_features = 200, 0.0, []
     for _ in range(draws):

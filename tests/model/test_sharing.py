@@ -51,9 +51,11 @@ def test_a_common_start_is_worked_out_once(tiny_base, family):
 
 @pytest.mark.parametrize("make", [tunable, untuned])
 def test_scoring_in_tiles_gives_the_plain_softmaxs_nats(tiny_base, make, monkeypatch):
-    monkeypatch.setattr("cas.model.heads._TILE_LOGITS", 0)
-    monkeypatch.setattr("cas.model.heads._TILE_COLUMNS", 50)
+    monkeypatch.setattr("cas.model.softmax._TILE_LOGITS", 0)
+    monkeypatch.setattr("cas.model.softmax._TILE_COLUMNS", 50)
     model = make(pin(tiny_base("gpt2")))
     features, targets = 30 * torch.randn(600, 32), random_ids(model, 600)
     plain = -model.softmax.log_probs(features).gather(1, targets[:, None])[:, 0]
-    torch.testing.assert_close(model.softmax.score(features, targets), plain, atol=1e-4, rtol=1e-5)
+    with torch.no_grad():
+        tiled = model.softmax.nats(features, targets)
+    torch.testing.assert_close(tiled, plain, atol=1e-4, rtol=1e-5)

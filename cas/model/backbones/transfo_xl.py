@@ -13,6 +13,7 @@ from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.published import Published
 from cas.model.backbones.relative import MAX_WINDOW, RelativeConfig, relative_blocks, relative_frame
 from cas.model.heads import BaseVocabulary, Side, Tail, Vocabulary
+from cas.model.softmax import cross_entropy, linear_nats, row_slices
 
 _BLOCK_KEYS = {
     "attention.distance": ["dec_attn.r_net"],
@@ -41,7 +42,7 @@ class Cluster(nn.Module):
         return ids.clamp(self.start, self.stop - 1) - self.start
 
     def nats(self, features: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(self.logits(features), self.places(targets), reduction="none")
+        return linear_nats(features @ self.out, self.table, self.bias, self.places(targets))
 
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features @ self.out, self.table, self.bias).float()
@@ -83,30 +84,30 @@ class AdaptiveVocabulary(BaseVocabulary):
             vectors = own.where(cluster.holds(ids)[..., None], vectors)
         return vectors
 
-    def _first(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probabilities of the first cluster's words, and of each other cluster."""
+    def _first_logits(self, features: Tensor) -> Tensor:
         first = self._clusters()[0]
         gates = F.linear(features @ first.out, self.gate, self.gate_bias).float()
-        both = torch.cat([first.logits(features), gates], -1).log_softmax(-1)
-        return both[:, : first.stop], both[:, first.stop :]
+        return torch.cat([first.logits(features), gates], -1)
 
     def log_probs(self, features: Tensor) -> Tensor:
-        words, gates = self._first(features)
+        first, *others = self._clusters()
+        classes = self._first_logits(features).log_softmax(-1)
         tails = [
-            gates[:, index, None] + cluster.logits(features).log_softmax(-1)
-            for index, cluster in enumerate(self._clusters()[1:])
+            classes[:, index, None] + cluster.logits(features).log_softmax(-1)
+            for index, cluster in enumerate(others, first.stop)
         ]
-        return torch.cat([words, *tails], -1)
+        return torch.cat([classes[:, : first.stop], *tails], -1)
 
     def tails(self) -> list[Tail]:
         return [Tail(each.holds, each.nats, len(each.bias)) for each in self._clusters()[1:]]
 
     def class_nats(self, features: Tensor, targets: Tensor) -> Tensor:
-        words, gates = self._first(features)
-        nats = F.nll_loss(words, self._clusters()[0].places(targets), reduction="none")
-        for index, cluster in enumerate(self._clusters()[1:]):
-            nats = (-gates[:, index]).where(cluster.holds(targets), nats)
-        return nats
+        first, *others = self._clusters()
+        classes = first.places(targets) + sum(targets >= cluster.start for cluster in others)
+        parts = row_slices(features, first.stop)
+        return torch.cat(
+            [cross_entropy(self._first_logits(features[p]), classes[p]) for p in parts]
+        )
 
     def tunable(self, kept: Tensor, side: Side) -> Vocabulary:
         """Already cheap, so it is trained whole, and one copy can serve both sides."""

@@ -166,7 +166,7 @@ class Shaper:
                 features, targets.bincount(minlength=model.spec.vocabulary_size)
             )
         self._beat()
-        return float(model.softmax.score(features, targets).sum())
+        return float(model.softmax.nats(features, targets).sum())
 
     def _block_order(self, fewest: int) -> list[int]:
         """The most useful first: the one whose loss costs least goes, until `fewest` are left.
