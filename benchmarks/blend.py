@@ -78,7 +78,7 @@ def parts(options):
         runs = list(sample.runs(model, None, None, features=True))
         nats = {key: collect_nats(runs, each, sample.targets) for key, each in blends.items()}
         counted = [
-            run._replace(nats=-evidence["ngrams"].chances[:, -1].log())
+            run._replace(nats=-evidence["ngrams"].probs[:, -1].log())
             for run, evidence in gather_evidence(runs, ngrams, None)
         ]
         nats["ngrams_alone"] = collect_nats(counted, None, sample.targets)

@@ -118,9 +118,9 @@ def load_export(folder: Path, device: str = "cpu") -> Loaded:
     install(model, matrices)
     if parts := read_json(folder / "config.json").get("blend"):
         model.blend = blend = read_blend(folder / BLEND_FILE, device)
-        if list(blend.parts) != parts or not blend.fits(
-            spec.vocabulary_size, model.backbone.feature_width
-        ):
+        fits = not blend.ngrams or blend.ngrams.vocabulary_size == spec.vocabulary_size
+        fits &= not blend.cache or len(blend.cache.centre) == model.backbone.feature_width
+        if list(blend.parts) != parts or not fits:
             raise _mismatch(folder / BLEND_FILE)
     return Loaded(model, export_lexicon(folder), export_seen(folder))
 

@@ -44,9 +44,8 @@ class Cursor:
             fitting, rest = rest.tensor_split([window - cursor.ids.shape[1]], 1)
             features, cursor = cursor._within_window(fitting)
             parts.append(features)
-        features, blend = torch.cat(parts, 1), self.model.blend
-        text = None if blend is None else blend.read(self.text, ids, features)
-        return features, replace(cursor, text=text)
+        features = torch.cat(parts, 1)
+        return features, replace(cursor, text=self.model.remember(self.text, ids, features))
 
     def read_in_parts(self, ids: Tensor) -> Iterator[tuple[Tensor, "Cursor"]]:
         """As `read`, a window's length at a time, so that a long text takes flat memory."""
@@ -58,11 +57,7 @@ class Cursor:
     @torch.no_grad()
     def log_probs(self, features: Tensor) -> Tensor:
         """[batch, tokens, vocabulary], from the last `features` of the `read` that led here."""
-        network = self.model.softmax.log_probs(features.flatten(0, 1))
-        network = network.unflatten(0, features.shape[:2])
-        if self.model.blend is None or self.text is None:
-            return network
-        return self.model.blend.log_probs(self.text, network)
+        return self.model.log_probs(features, self.text)
 
     def predict(self, ids: Tensor) -> tuple[Tensor, "Cursor"]:
         """Log-probabilities [batch, vocabulary] of the token after `ids`, on the CPU."""

@@ -158,9 +158,7 @@ def probe_for_leaks(model: LanguageModel) -> None:
     same = torch.arange(length) < cuts[:, None]
     ids = torch.where(same, plain, (plain + size // 2) % size).to(model.device)
     features, _ = model(ids)
-    log_probs = model.softmax.log_probs(features.flatten(0, 1)).unflatten(0, ids.shape)
-    if model.blend is not None:
-        log_probs = model.blend.log_probs(model.blend.read(None, ids, features), log_probs)
+    log_probs = model.log_probs(features, model.remember(None, ids, features))
     moved = (log_probs - log_probs[0]).abs().amax(-1).cpu()[same].max()
     if moved > _TOLERANCE:
         raise LeakError(f"The model sees later tokens: earlier scores moved by {moved:.3g} nats.")

@@ -17,6 +17,7 @@ from cas.model.backbones import empty_backbone
 from cas.model.backbones.interface import ForwardOptions, Frame, State
 from cas.model.backbones.layers import Dropout
 from cas.model.blend.blend import Blend
+from cas.model.blend.parts import Text
 from cas.model.heads import Linear, Mixture, Shortlist, Side, Vocabulary
 from cas.model.invariance import batch_invariant
 from cas.model.rnn import Recurrence
@@ -195,10 +196,11 @@ class LanguageModel(nn.Module):
         if (begin := self.spec.conventions.begin_id) is not None and "block.0" not in before:
             ids = F.pad(ids[:, 1:], (1, 0), value=begin)
         vectors = (self.softmax if self.inputs is None else self.inputs).embed(ids)
+        rnns: dict[int, Any] = {r.position: self.rnns[str(r)] for r in self.spec.architecture.rnns}
 
         def between(position: int, rows: Tensor, frame: Frame) -> Tensor:
             rows = rows if position else self.dropout(rows)
-            if (rnn := self._rnn_at(position)) is None:
+            if (rnn := rnns.get(position)) is None:
                 return rows
             if position == len(self.backbone.blocks):
                 return rnn.over_outputs(rows, before, after)
@@ -207,11 +209,16 @@ class LanguageModel(nn.Module):
         with batch_invariant(self.precision):
             return self.dropout(self.backbone(vectors, options, before, after, between)), after
 
-    def _rnn_at(self, position: int) -> Recurrence | None:
-        for rnn in self.spec.architecture.rnns:
-            if rnn.position == position:
-                return self.rnns[str(rnn)]  # type: ignore[return-value]
-        return None
+    def remember(self, text: Text | None, ids: Tensor, features: Tensor) -> Text | None:
+        """What the blend knows after `text`, or a fresh start, and then `ids`."""
+        return None if self.blend is None else self.blend.read(text, ids, features)
+
+    def log_probs(self, features: Tensor, text: Text | None) -> Tensor:
+        """[batch, count, vocabulary], from the `features` of the last positions of `text`."""
+        network = self.softmax.log_probs(features.flatten(0, 1)).unflatten(0, features.shape[:2])
+        return (
+            network if self.blend is None or text is None else self.blend.log_probs(text, network)
+        )
 
 
 def _under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:

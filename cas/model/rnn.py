@@ -1,6 +1,7 @@
 """An LSTM or GRU between two blocks."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +12,9 @@ from cas.model.backbones.interface import Frame, State
 from cas.model.backbones.layers import Dropout
 from cas.model.devices import autocast, training_precision
 from cas_spaces.coordinates.rnn import Rnn
+
+_ONNX_GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2]}
+"""PyTorch's gates, in the order that ONNX has them."""
 
 
 class Recurrence(nn.Module):
@@ -31,16 +35,19 @@ class Recurrence(nn.Module):
             nn.init.zeros_(self.out.bias)
 
     def between_blocks(self, rows: Tensor, frame: Frame, before: State, after: State) -> Tensor:
-        lead, content, query = rows.tensor_split([frame.lead, frame.content_stop], 1)
+        content, key = rows[:, frame.lead : frame.content_stop], f"{self.name}.content"
         # The next window reads the overlap again, so it needs the state from before the overlap.
-        new, overlap = content.tensor_split([frame.options.stride or frame.inputs], 1)
-        key = f"{self.name}.content"
-        new, after[key] = self._run(new, before.get(key))
-        if overlap.shape[1]:
-            overlap, _ = self._run(overlap, after[key])
-        if query.shape[1]:
-            query = self.over_outputs(query, before, after)
-        return torch.cat([lead, new, overlap, query], 1)
+        stride, parts = frame.options.stride, [rows[:, : frame.lead]]
+        new, after[key] = self._run(content[:, :stride], before.get(key))
+        if torch.compiler.is_exporting():  # A graph cannot ask whether there is any overlap.
+            parts.append(self._run(content, before.get(key))[0])
+        elif stride and frame.inputs > stride:
+            parts += [new, self._run(content[:, stride:], after[key])[0]]
+        else:
+            parts.append(new)
+        if frame.options.query:
+            parts.append(self.over_outputs(rows[:, frame.content_stop :], before, after))
+        return torch.cat(parts, 1)
 
     def over_outputs(self, rows: Tensor, before: State, after: State) -> Tensor:
         """For rows that each predict a token, and so are never read twice."""
@@ -50,35 +57,54 @@ class Recurrence(nn.Module):
 
     def _run(self, rows: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """`state` is [batch, layers, width], with an LSTM's two vectors side by side."""
-        paired = isinstance(self.cell, nn.LSTM)
-        start = None
-        if state is not None:
-            parts = [part.contiguous() for part in state.transpose(0, 1).chunk(1 + paired, -1)]
-            start = tuple(parts) if paired else parts[0]
-        if self.training and self.casts_itself:
-            outputs, end = self._in_bfloat16(rows, start)
-        else:
-            # Under autocast cuDNN takes float16, whose gradients vanish unless the loss is scaled,
-            # and oneDNN has no 16-bit LSTM for a CPU that lacks the instructions.
-            full = training_precision(rows.device) == torch.float32
-            full |= rows.is_cuda and torch.get_autocast_dtype("cuda") != torch.float16
-            with autocast(rows.device, torch.float32) if full else nullcontext():
-                outputs, end = self.cell(rows.float() if full else rows, start)
+        cell, vectors = self.cell, 1 + (self.cell.mode == "LSTM")
+        if state is None:
+            size = rows.shape[0], cell.num_layers, vectors * cell.hidden_size
+            state = rows.new_zeros(size, dtype=torch.float32)
+        start = [part.contiguous() for part in state.transpose(0, 1).chunk(vectors, -1)]
+        run = self._in_onnx if torch.compiler.is_exporting() else self._in_pytorch
+        outputs, *end = run(rows, start)
         change = self.out(self.dropout(outputs)).to(rows.dtype)
-        state = (torch.cat(end, -1) if paired else end).detach().float().transpose(0, 1)
+        state = torch.cat(end, -1).detach().float().transpose(0, 1)
         return rows + change if self.residual else change, state
 
-    def _in_bfloat16(self, rows: Tensor, start: Any) -> tuple[Tensor, Any]:
-        """The weights and their gradients stay in float32."""
-        cell, paired = self.cell, isinstance(self.cell, nn.LSTM)
-        zeros = rows.new_zeros(cell.num_layers, len(rows), cell.hidden_size)
-        parts = [zeros] * (1 + paired) if start is None else start if paired else [start]
-        state = [part.bfloat16() for part in parts]
-        weights = [each.bfloat16() for each in cell.parameters()]
-        settings = True, cell.num_layers, 0.0, True, False, True  # As `cell` would pass them.
+    def _in_pytorch(self, rows: Tensor, start: list[Tensor]) -> Sequence[Tensor]:
+        cell, is_cast = self.cell, self.training and self.casts_itself
+        # Under autocast cuDNN takes float16, whose gradients vanish unless the loss is scaled,
+        # and oneDNN has no 16-bit LSTM for a CPU that lacks the instructions.
+        is_full = training_precision(rows.device) == torch.float32
+        is_full |= rows.is_cuda and torch.get_autocast_dtype("cuda") != torch.float16
+        dtype = torch.bfloat16 if is_cast else torch.float32
+        rows, start = rows.to(dtype), [each.to(dtype) for each in start]
+        weights = [each.to(dtype) for each in cell.parameters()]
+        settings = True, cell.num_layers, 0.0, cell.training, False, True  # As `cell` passes them.
+        plainly = autocast(rows.device, torch.float32) if is_cast or is_full else nullcontext()
         # cuDNN warns that it has to pack the weights, which a cast has to do anyway.
-        with autocast(rows.device, torch.float32), warnings.catch_warnings(action="ignore"):
-            if not paired:
-                return torch.gru(rows.bfloat16(), state[0], weights, *settings)
-            outputs, *end = torch.lstm(rows.bfloat16(), state, weights, *settings)
-        return outputs, end
+        with plainly, warnings.catch_warnings(action="ignore") if is_cast else nullcontext():
+            if cell.mode == "LSTM":
+                return torch.lstm(rows, start, weights, *settings)
+            return torch.gru(rows, start[0], weights, *settings)
+
+    def _in_onnx(self, rows: Tensor, start: list[Tensor]) -> Sequence[Tensor]:
+        """With ONNX's own LSTM and GRU, which take any length."""
+        kind, width, (batch, length, _) = self.cell.mode, self.cell.hidden_size, rows.shape
+        order, outputs, ends = _ONNX_GATES[kind], rows.transpose(0, 1), []
+        options: Any = {"hidden_size": width} | (
+            {"linear_before_reset": 1} if kind == "GRU" else {}
+        )
+        for layer, weights in enumerate(self.cell.all_weights):
+            inner, recurrent, *biases = (
+                torch.cat([each.chunk(len(order))[gate] for gate in order])[None]
+                for each in weights
+            )
+            state = (part[None, layer] for part in start)
+            every, *end = torch.onnx.ops.symbolic_multi_out(
+                kind,
+                [outputs, inner, recurrent, torch.cat(biases, 1), None, *state],
+                options,
+                dtypes=[torch.float32] * (1 + len(start)),
+                shapes=[(length, 1, batch, width), *[(1, batch, width)] * len(start)],
+            )
+            outputs = every[:, 0]
+            ends.append(torch.cat(end, -1))
+        return outputs.transpose(0, 1), torch.cat(ends)

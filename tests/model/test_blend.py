@@ -1,6 +1,7 @@
 """A blend is a proper distribution, the same by every path, and fitted honestly."""
 
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -79,7 +80,7 @@ def test_the_cache_equals_a_plain_loop(small_sizes):
     features, ids = torch.randn(1, 40, 6), torch.randint(4, (1, 41))
     positions = torch.cat([torch.arange(length) for length in (3, 1, 30, 6)])
     part = cache.Cache.around(torch.randn(6), 8, torch.randn(2, 6))
-    ours = part.evidence(Text(ids[:, :-1], positions, part.keys(features)), ids[:, 1:]).chances
+    ours = part.evidence(Text(ids[:, :-1], positions, part.keys(features)), ids[:, 1:]).probs
     centred = features[0] - part.centre
     for at, position in enumerate(positions.tolist()):
         first = at - min(position, 11)
@@ -110,8 +111,7 @@ def test_scores_depend_on_neither_later_tokens_nor_other_texts(
 
 def test_the_probe_catches_a_cache_that_hears_the_present_place(pinned, monkeypatch):
     model = with_random_blend(untuned(pinned("bert")))
-    tril = torch.Tensor.tril_
-    monkeypatch.setattr(torch.Tensor, "tril_", lambda self, diagonal: tril(self, 0))
+    monkeypatch.setattr(cache.Cache, "_fades", lambda _, *shape: torch.zeros(2, 1, *shape))
     with pytest.raises(LeakError):
         probe_for_leaks(model)
 
@@ -156,7 +156,7 @@ def test_no_gate_is_fitted_on_the_places_it_serves():
     folds, absent = torch.arange(400) % 4, torch.zeros(400, 2, dtype=torch.bool)
     examples = Examples(torch.randn(400, 3), -torch.rand(400, 2), folds, absent)
     changed = examples._replace(
-        log_chances=examples.log_chances - (folds == 1)[:, None] * torch.rand(2)
+        log_probs=examples.log_probs - (folds == 1)[:, None] * torch.rand(2)
     )
     first, second = (examples.nats(fit_gate(each, 4, lambda: None)) for each in (examples, changed))
     assert first[folds == 1].equal(second[folds == 1])
@@ -198,10 +198,10 @@ def test_finishing_reads_each_split_once_and_reports_what_evaluation_gives(
     monkeypatch.setattr(fitting, "_MOST_TOKENS", 500)  # The rest is scored after the fit.
     monkeypatch.setitem(windows._RUN_TOKENS, "cpu", 300)
     model, (train, valid, test) = untuned(pinned("bert"), window=16), splits(pinned("bert"), layout)
-    scored, nats = [], model.softmax.nats
-    monkeypatch.setattr(model.softmax, "nats", lambda *a: scored.append(len(a[1])) or nats(*a))
+    monkeypatch.setattr(windows, "_score_chunks", score := Mock(wraps=windows._score_chunks))
     done = blend_and_score(model, train, valid, test)
-    assert sum(scored) == len(valid) + len(test)
+    chunks = [chunk for call in score.call_args_list for chunk in call.args[1]]
+    assert sum(len(chunk.scored) for chunk in chunks) == len(valid) + len(test)
     assert (done.network.valid, done.network.test) == tuple(
         evaluate(model, split).metrics for split in (valid, test)
     )

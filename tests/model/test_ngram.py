@@ -62,13 +62,13 @@ def contexts_of(ngrams, ids):
     return ngrams.contexts(text, ids.shape[1])
 
 
-def chances(ngrams, ids):
-    return ngrams.evidence(contexts_of(ngrams, ids), torch.tensor(ids[1:]).long()).chances
+def probs(ngrams, ids):
+    return ngrams.evidence(contexts_of(ngrams, ids), torch.tensor(ids[1:]).long()).probs
 
 
 def assert_proper(ngrams, ids):
     """Every order sums to one, and gives each target what looking it up alone does."""
-    contexts, looked_up = contexts_of(ngrams, ids), chances(ngrams, ids)
+    contexts, looked_up = contexts_of(ngrams, ids), probs(ngrams, ids)
     for order, weights in enumerate(torch.eye(ORDER)):
         whole = ngrams.distribution(contexts, weights.expand(len(contexts), -1))
         assert whole.min() > 0
@@ -87,7 +87,7 @@ def test_every_order_equals_the_reference(monkeypatch, branch_tokens):
         [reference.chance(tuple(tokens[max(0, at - n) : at]), tokens[at]) for n in range(ORDER)]
         for at in range(1, len(tokens))
     ]
-    np.testing.assert_allclose(chances(ngrams, held), expected, rtol=1e-5)
+    np.testing.assert_allclose(probs(ngrams, held), expected, rtol=1e-5)
     assert ngrams.count == sum(len(after) for context, after in reference.after.items() if context)
     assert_proper(ngrams, held)
 
@@ -96,7 +96,7 @@ def test_no_ngram_crosses_a_line():
     ngrams = count_ngrams(made_up(8000), SIZE, END)
     held = made_up(400, seed=1)
     for start in np.flatnonzero(held == END)[1:6]:
-        assert chances(ngrams, held[start:]).equal(chances(ngrams, held)[start:])
+        assert probs(ngrams, held[start:]).equal(probs(ngrams, held)[start:])
 
 
 @pytest.mark.parametrize("most", [0, 300, 3000])
@@ -108,7 +108,7 @@ def test_pruning_keeps_to_its_limit_and_leaves_a_distribution(monkeypatch, most)
     assert 0.5 * most <= ngrams.count <= most
     assert ngrams.keys.equal(at_once.keys)
     assert_proper(ngrams, held)
-    unigram, *_, highest = chances(ngrams, held).log().mean(0)
+    unigram, *_, highest = probs(ngrams, held).log().mean(0)
     assert not most or highest > unigram + 0.5
 
 
@@ -146,7 +146,7 @@ def test_rescaling_multiplies_the_odds_of_backing_off_and_leaves_a_distribution(
 def test_a_model_merged_with_itself_is_the_same(scale):
     ngrams, held = count_ngrams(made_up(4000), SIZE, END), made_up(300, seed=1)
     merged = merge_ngrams(ngrams.rescaled(scale), ngrams)
-    torch.testing.assert_close(chances(merged, held), chances(ngrams, held))
+    torch.testing.assert_close(probs(merged, held), probs(ngrams, held))
 
 
 @pytest.mark.parametrize("most", [0, 300, 3000, 10**6])
@@ -159,5 +159,5 @@ def test_merged_models_are_a_distribution_close_to_that_of_both_texts(most):
     assert merged.count == min(most, whole.count)
     if most > whole.count:
         assert merged.keys.equal(whole.keys)
-        ours, theirs = (chances(each, held)[:, -1].log().mean() for each in (merged, whole))
+        ours, theirs = (probs(each, held)[:, -1].log().mean() for each in (merged, whole))
         assert float(ours) == pytest.approx(float(theirs), rel=0.03)

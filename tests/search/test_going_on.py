@@ -79,7 +79,7 @@ def test_a_study_is_brought_up_to_date_and_reports_on_both_texts(
     for when, model in (("before", "old"), ("after", "new")):
         scored = cas.evaluate(tmp_path / model, corpus_folder)["nats"]
         assert updated["old_text"][when]["nats"] == pytest.approx(scored, rel=1e-5)
-    counts = [load_export(tmp_path / m).model.blend.ngram_count for m in ("old", "fresh", "new")]
+    counts = [load_export(tmp_path / m).model.blend.ngrams.count for m in ("old", "fresh", "new")]
     assert max(counts[:2]) < counts[2] < sum(counts[:2])
     assert "| Old text, now |" in (tmp_path / "new" / "README.md").read_text()
     again = cas.search(tmp_path / "new", "10min", data=corpus_folder, steps=1)

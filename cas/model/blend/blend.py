@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cas.errors import DamagedFileError
 from cas.model.blend.cache import CACHE_TOKENS, Cache, stand_in_cache
 from cas.model.blend.counting import count_ngrams
-from cas.model.blend.gate import FOLDS, Examples, Gate, folds_of
+from cas.model.blend.gate import Examples, Gate, folds_of
 from cas.model.blend.ngrams import ORDER, Ngrams
 from cas.model.blend.parts import Evidence, Text
 from cas.model.tensor_files import read_tensors, write_tensors
@@ -54,19 +55,6 @@ class Blend(nn.Module):
         """Whether it holds no phrase that only one document or line of the training text has."""
         return self.ngrams is None or self.ngrams.private
 
-    @property
-    def views(self) -> int:
-        return 0 if self.cache is None else self.cache.views
-
-    @property
-    def ngram_count(self) -> int:
-        return 0 if self.ngrams is None else self.ngrams.count
-
-    def fits(self, vocabulary_size: int, width: int) -> bool:
-        """Whether it could belong to a network of this shape."""
-        ngrams_fit = self.ngrams is None or self.ngrams.vocabulary_size == vocabulary_size
-        return ngrams_fit and (self.cache is None or len(self.cache.centre) == width)
-
     def read(self, text: Text | None, ids: Tensor, features: Tensor) -> Text:
         """`text`, or a fresh start, then `ids` [batch, tokens] with the network's `features`."""
         positions = torch.arange(ids.shape[1], device=ids.device)
@@ -75,25 +63,30 @@ class Blend(nn.Module):
         return _extended(text, ids, positions, features, self.cache)
 
     def log_probs(self, text: Text, network: Tensor) -> Tensor:
-        """[batch, count, vocabulary] at the last places of `text`, given the `network`'s own."""
-        _, count, size = network.shape
-        signals = []
+        """[batch, count, vocabulary] at the last positions of `text`, given the `network`'s own.
+
+        An ONNX export traces this, so nothing here may branch on a shape or a value.
+        """
+        count, signals, views = network.shape[1], [], 0
         if self.ngrams is not None:
             contexts = self.ngrams.contexts(text, count)
             signals.append(self.ngrams.signals(contexts))
         if self.cache is not None:
-            recalled, views = self.cache.distribution(text, count, size)
-            signals.append(recalled)
+            seen, shares = self.cache.shares(text, count)
+            signals, views = [*signals, seen], len(shares)
         ids = text.ids[:, -count:]
         positions = text.positions[-count:].expand_as(ids).flatten()
-        absent = absent_at(positions, self.gate.outer.shape[1], self.views)
+        absent = _absent(positions, self.gate.outer.shape[1], views)
         folds = folds_of(ids.flatten(), positions)
         weights = self.gate.log_weights(torch.cat(signals, 1), folds, absent)
-        if self.cache is not None:
-            others = views.mul_(weights.T[-self.views :, :, None].exp()).sum(0)
         if self.ngrams is not None:
-            counted = self.ngrams.distribution(contexts, weights[:, 1 : 1 + ORDER].exp())
-            others = counted if self.cache is None else others.add_(counted)
+            others = self.ngrams.distribution(contexts, weights[:, 1 : 1 + ORDER].exp())
+        else:
+            others = torch.zeros_like(network).flatten(0, 1)
+        if self.cache is not None:
+            followers = F.pad(text.ids[:, 1:], (0, 1))[:, None].expand(-1, count, -1)
+            votes = (shares * weights.T[-views:, :, None].exp()).sum(0)
+            others.scatter_add_(1, followers.flatten(0, 1), votes)
         return (network.flatten(0, 1) + weights[:, :1]).logaddexp(others.log_()).view_as(network)
 
     def nats(self, runs: Iterable[Scored]) -> Iterator[tuple[Scored, Tensor]]:
@@ -117,28 +110,32 @@ def gather_evidence(
 
 
 def examples_of(run: Scored, evidence: Mapping[str, Evidence]) -> Examples:
-    parts, views = (
-        evidence.values(),
-        evidence["cache"].chances.shape[1] if "cache" in evidence else 0,
+    views = evidence["cache"].probs.shape[1] if "cache" in evidence else 0
+    log_probs = torch.cat(
+        [-run.nats[:, None], *(each.probs.log() for each in evidence.values())], 1
     )
-    log_chances = torch.cat([-run.nats[:, None], *(part.chances.log() for part in parts)], 1)
     return Examples(
-        signals=torch.cat([part.signals for part in parts], 1),
-        log_chances=log_chances,
+        signals=torch.cat([each.signals for each in evidence.values()], 1),
+        log_probs=log_probs,
         folds=folds_of(run.ids, run.positions),
-        absent=absent_at(run.positions, log_chances.shape[1], views),
+        absent=_absent(run.positions, log_probs.shape[1], views),
     )
 
 
 def _extended(
     text: Text | None, ids: Tensor, positions: Tensor, features: Tensor, cache: Cache | None
 ) -> Text:
-    new = Text(ids, positions, features[..., :0] if cache is None else cache.keys(features))
-    return new if text is None else text.last(ORDER if cache is None else CACHE_TOKENS).then(new)
+    """As much of `text` as the blend can still use, and then these tokens."""
+    keys = features[..., :0] if cache is None else cache.keys(features)
+    if text is not None:
+        old = text.part(-ORDER if cache is None else -CACHE_TOKENS)
+        ids, keys = torch.cat([old.ids, ids], 1), torch.cat([old.keys, keys], 1)
+        positions = torch.cat([old.positions, positions])
+    return Text(ids, positions, keys)
 
 
-def absent_at(positions: Tensor, distributions: int, views: int) -> Tensor:
-    """At a fresh start the cache is empty, and so its `views` are no distributions."""
+def _absent(positions: Tensor, distributions: int, views: int) -> Tensor:
+    """[rows, distributions]: at a fresh start the cache is empty, so its views get no weight."""
     is_cache = torch.arange(distributions, device=positions.device) >= distributions - views
     return (positions[:, None] == 0) & is_cache
 
@@ -159,7 +156,13 @@ def read_blend(path: Path, device: str | torch.device = "cpu") -> Blend:
         group, _, name = key.partition(".")
         groups.setdefault(group, {})[name] = tensor.to(device)
     if note["format"] == 1 and {"centre", "sharpness"} <= groups.get("cache", {}).keys():
-        groups["cache"] = _one_view(groups["cache"])
+        # Its one view does not fade, and it shows the gate no features.
+        centre, sharpness = groups["cache"]["centre"], groups["cache"]["sharpness"].reshape(1)
+        groups["cache"] |= {
+            "sharpness": sharpness,
+            "fading": 0 * sharpness,
+            "axes": centre[None][:0],
+        }
     whole = all(g in kinds and groups[g].keys() == kinds[g].__annotations__.keys() for g in groups)
     if not whole or "gate" not in groups or len(groups) < 2:
         raise DamagedFileError(f"{path} does not hold a blend. Restore it from a copy.")
@@ -172,23 +175,10 @@ def read_blend(path: Path, device: str | torch.device = "cpu") -> Blend:
     )
 
 
-def _one_view(cache: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The cache of format 1 does not fade, and shows the gate no features."""
-    centre, sharpness = cache["centre"], cache["sharpness"].reshape(1)
-    return cache | {"sharpness": sharpness, "fading": 0 * sharpness, "axes": centre[None][:0]}
-
-
 def stand_in_blend(vocabulary_size: int, width: int) -> Blend:
     """As slow as a fitted one, for a short text."""
-    cache, hidden = stand_in_cache(width), 32
-    signals, distributions = 2 * (ORDER - 1) + 3 + len(cache.axes), 1 + ORDER + cache.views
-    gate = Gate(
-        limits=torch.zeros(2, signals),
-        inner=torch.zeros(FOLDS, hidden, signals),
-        inner_bias=torch.zeros(FOLDS, hidden, 1),
-        outer=torch.zeros(FOLDS, distributions, hidden),
-        outer_bias=torch.zeros(FOLDS, distributions, 1),
-    )
+    cache = stand_in_cache(width)
+    limits = torch.zeros(2, 2 * (ORDER - 1) + 3 + len(cache.axes))
+    gate = Gate.initial(limits, 32, 1 + ORDER + len(cache.sharpness), torch.Generator())
     ids = np.arange(2 * ORDER, dtype=np.int32) % vocabulary_size
-    ngrams = count_ngrams(ids, vocabulary_size, 0, public_text=True)
-    return Blend(gate, ngrams, cache)
+    return Blend(gate, count_ngrams(ids, vocabulary_size, 0, public_text=True), cache)

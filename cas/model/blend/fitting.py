@@ -127,7 +127,7 @@ def _fit_cache(runs: Sequence[Scored], beat: Beat) -> Cache:
         totals = torch.zeros_like(shares)
         for run, evidence in gather_evidence(sample, None, one_view(sharpness)):
             network = (1 - shares).log() - run.nats[:, None]
-            totals -= network.logaddexp((shares * evidence["cache"].chances).log()).sum(0)
+            totals -= network.logaddexp((shares * evidence["cache"].probs).log()).sum(0)
             beat()
         return float(totals.min())
 

@@ -26,7 +26,7 @@ def folds_of(ids: Tensor, positions: Tensor) -> Tensor:
 class Gate(Tables):
     """`FOLDS` copies of a network with one hidden layer, each fitted without the places it serves.
 
-    So the text that the gate was fitted on gets a cross-fitted figure from ordinary scoring.
+    So the text that the gate was fitted on gets a cross-fitted perplexity from ordinary scoring.
     With no hidden units the weights are constants.
     """
 
@@ -40,6 +40,18 @@ class Gate(Tables):
     """[FOLDS, distributions, hidden]"""
     outer_bias: Tensor
     """[FOLDS, distributions, 1]"""
+
+    @classmethod
+    def initial(cls, limits: Tensor, hidden: int, outputs: int, draws: torch.Generator) -> "Gate":
+        """Most of the weight starts with the network, which is the first of the `outputs`."""
+        inner = 0.2 * torch.randn(hidden, limits.shape[1], generator=draws)
+        return cls(
+            limits=limits,
+            inner=inner.repeat(FOLDS, 1, 1),
+            inner_bias=torch.zeros(FOLDS, hidden, 1),
+            outer=torch.zeros(FOLDS, outputs, hidden),
+            outer_bias=2 * torch.eye(outputs, 1).repeat(FOLDS, 1, 1),
+        )
 
     def log_weights(self, signals: Tensor, folds: Tensor, absent: Tensor) -> Tensor:
         """[rows, distributions]. Those that are `absent`, of the same shape, get no weight."""
@@ -57,7 +69,7 @@ class Gate(Tables):
 class Examples(NamedTuple):
     signals: Tensor
     """[rows, signals]"""
-    log_chances: Tensor
+    log_probs: Tensor
     """[rows, distributions]: of the target, the network's first."""
     folds: Tensor
     """[rows]"""
@@ -66,7 +78,7 @@ class Examples(NamedTuple):
 
     def nats(self, gate: Gate) -> Tensor:
         weights = gate.log_weights(self.signals, self.folds, self.absent)
-        return -(weights + self.log_chances).logsumexp(-1)
+        return -(weights + self.log_probs).logsumexp(-1)
 
 
 @torch.enable_grad()
@@ -76,28 +88,22 @@ def fit_gate(examples: Examples, hidden: int, beat: Callable[[], None], length: 
     It takes `length` times the usual steps.
     """
     generator = torch.Generator().manual_seed(0)
-    (rows, signals), outputs = examples.signals.shape, examples.log_chances.shape[1]
-    weights = {
-        "inner": torch.randn(hidden, signals, generator=generator).repeat(FOLDS, 1, 1) * 0.2,
-        "inner_bias": torch.zeros(FOLDS, hidden, 1),
-        "outer": torch.zeros(FOLDS, outputs, hidden),
-        "outer_bias": torch.zeros(FOLDS, outputs, 1),
-    }
-    weights["outer_bias"][:, 0] = 2  # Most of the weight starts with the network.
-    gate = Gate(limits=torch.stack(tuple(examples.signals.aminmax(dim=0))), **weights)
+    rows, outputs = examples.log_probs.shape
+    limits = torch.stack(tuple(examples.signals.aminmax(dim=0)))
+    gate = Gate.initial(limits, hidden, outputs, generator)
     # Scaling a row moves no gradient, and the floor keeps slow subnormal numbers out.
-    chances = examples.log_chances.softmax(-1).clamp(min=1e-12)
+    probs = examples.log_probs.softmax(-1).clamp(min=1e-12)
     barred = examples.absent * -1e4
     unserved = examples.folds != torch.arange(FOLDS)[:, None]
     steps = min(max(rows // 50, _STEPS[0]), _STEPS[1]) if hidden else _STEPS[0]
     steps = round(length * steps)
-    fitted = [tensor.requires_grad_() for tensor in weights.values()]
+    fitted = [tensor.requires_grad_() for tensor in gate.buffers() if tensor is not limits]
     optimiser = torch.optim.Adam(fitted, _RATE if hidden else _CONSTANTS_RATE, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, total_iters=steps)
     for _ in range(steps):
         batch = torch.randint(rows, (_BATCH_ROWS,), generator=generator)
         shares = (gate.logits(examples.signals[batch]) + barred[batch].T).softmax(1)
-        nats = -((shares * chances[batch].T).sum(1)).log()
+        nats = -((shares * probs[batch].T).sum(1)).log()
         decay = _PRIOR_ROWS / rows * (gate.inner.square().sum() + gate.outer.square().sum())
         optimiser.zero_grad()
         ((nats * unserved[:, batch]).mean(1).sum() + decay).backward()

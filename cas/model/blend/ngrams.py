@@ -27,14 +27,11 @@ class Ngrams(Tables):
 
     def __init__(self, tables: dict[str, Tensor], private: bool, backoff_scale: float = 1) -> None:
         super().__init__(**tables)
+        self.vocabulary_size = -int(self.keys[0])  # The context of a unigram is node -1.
         self.private = private
         """Whether it holds only phrases that different documents share: see `privacy.py`."""
         self.backoff_scale = backoff_scale
         """The odds of backing off, as a multiple of Kneser-Ney's."""
-
-    @property
-    def vocabulary_size(self) -> int:
-        return -int(self.keys[0])  # The context of a unigram is node -1.
 
     @property
     def count(self) -> int:
@@ -57,44 +54,41 @@ class Ngrams(Tables):
 
     def contexts(self, text: Text, count: int) -> Tensor:
         """[batch × count, ORDER - 1]: the nodes of the last 1, 2, … tokens at the last places."""
-        span = ORDER - 1
-        history = F.pad(text.ids, (span - 1, 0)).unfold(1, span, 1)[:, -count:]
-        ages = torch.arange(span - 1, -1, -1, device=history.device)
-        nodes = history.where(ages <= text.positions[-count:, None], len(self.keys) - 1)
-        found = [nodes[..., -1]]
-        for length in range(1, span):
-            nodes = self._find(nodes[..., :-1], history[..., length:])
-            found.append(nodes[..., -1])
-        return torch.stack(found, -1).flatten(0, 1)
+        text = text.part(-count - ORDER)
+        found, missing = [text.ids], len(self.keys) - 1
+        for _ in range(ORDER - 2):  # Each extends the next shorter context of the position before.
+            before = F.pad(found[-1], (1, 0), value=missing)[:, :-1]
+            found.append(self._find(before.where(text.positions > 0, missing), text.ids))
+        return torch.stack(found, -1)[:, -count:].flatten(0, 1)
 
     def signals(self, contexts: Tensor) -> Tensor:
-        """[rows, 2 × (ORDER - 1)]: how often each context was seen, and how much it leaves open."""
+        """[rows, 2 × (ORDER - 1)]: each context's log count, and its back-off weight."""
         rows = contexts.clamp(max=len(self.backoffs) - 1)
         return torch.cat([self.log_counts[rows].float(), self.backoffs[rows]], 1)
 
     def evidence(self, contexts: Tensor, targets: Tensor) -> Evidence:
-        """The chances are [rows, ORDER], lowest order first."""
+        """The probs are [rows, ORDER], lowest order first."""
         shares = self.shares[self._find(contexts, targets[:, None])]
-        chances = [self.shares[targets]]
+        probs = [self.shares[targets]]
         for share, backoff in zip(shares.T, self._backoffs(contexts).T, strict=True):
-            chances.append(share + backoff * chances[-1])
-        return Evidence(self.signals(contexts), torch.stack(chances, 1))
+            probs.append(share + backoff * probs[-1])
+        return Evidence(self.signals(contexts), torch.stack(probs, 1))
 
     def distribution(self, contexts: Tensor, weights: Tensor) -> Tensor:
         """[rows, vocabulary]: the sum of each order's model times its `weights` [rows, ORDER]."""
         size, weights, backoffs = self.vocabulary_size, weights.clone(), self._backoffs(contexts)
         for order in reversed(range(ORDER - 1)):
             weights[:, order] += weights[:, order + 1] * backoffs[:, order]
-        result = weights[:, :1] * self.shares[:size]
+        result = (weights[:, :1] * self.shares[:size]).flatten()
         # The tokens that followed a context lie side by side.
         starts = torch.searchsorted(self.keys, contexts.flatten() * size)
         lengths = torch.searchsorted(self.keys, (contexts.flatten() + 1) * size) - starts
         owners = torch.repeat_interleave(lengths)
-        nodes = torch.arange(len(owners), device=owners.device)
+        nodes = torch.arange(owners.shape[0], device=owners.device)
         nodes += (starts + lengths - lengths.cumsum(0))[owners]
         places = owners // (ORDER - 1) * size + self.keys[nodes] % size
-        result.view(-1).index_add_(0, places, self.shares[nodes] * weights[:, 1:].flatten()[owners])
-        return result
+        result.scatter_add_(0, places, self.shares[nodes] * weights[:, 1:].flatten()[owners])
+        return result.view(-1, size)
 
     def _backoffs(self, contexts: Tensor) -> Tensor:
         return self.backoffs[contexts.clamp(max=len(self.backoffs) - 1)]

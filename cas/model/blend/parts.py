@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 
@@ -25,15 +24,8 @@ class Text(NamedTuple):
     keys: Tensor
     """[batch, time, width]: the cache's form of the features at each token."""
 
-    def last(self, count: int) -> "Text":
-        return Text(self.ids[:, -count:], self.positions[-count:], self.keys[:, -count:])
-
-    def then(self, more: "Text") -> "Text":
-        return Text(
-            torch.cat([self.ids, more.ids], 1),
-            torch.cat([self.positions, more.positions]),
-            torch.cat([self.keys, more.keys], 1),
-        )
+    def part(self, start: int, stop: int | None = None) -> "Text":
+        return Text(self.ids[:, start:stop], self.positions[start:stop], self.keys[:, start:stop])
 
     def select(self, rows: Tensor) -> "Text":
         return Text(self.ids[rows], self.positions, self.keys[rows])
@@ -44,5 +36,5 @@ class Evidence(NamedTuple):
 
     signals: Tensor
     """[rows, signals], for the gate. They never depend on the target: that keeps the sum at one."""
-    chances: Tensor
+    probs: Tensor
     """[rows, distributions]: the probability that each of the part's own gives the target."""

@@ -125,6 +125,6 @@ def _cache_seconds(model: LanguageModel, tokens: Tokens) -> float:
     cache, times = stand_in_cache(width, device), []
     for _ in range(2):  # The first call pays for warming up.
         began = clock.now()
-        cache.evidence(text, places[None, :count]).chances.cpu()
+        cache.evidence(text, places[None, :count]).probs.cpu()
         times.append(clock.now() - began)
     return min(times) / count
