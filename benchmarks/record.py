@@ -114,7 +114,7 @@ def record(setting, scratch):
 
     def run_of(job, architecture, runs=1):
         curve, saved = done(job).progress.curve, read_checkpoint(job.checkpoint)
-        model = LanguageModel(saved.spec, set_up(inputs, "auto", 1), saved.weights)
+        model = LanguageModel(saved.spec, set_up(inputs, "auto"), saved.weights)
         blended = blend_and_score(
             model, train, valid, valid, words=words, public_text=True
         ).held_out.valid

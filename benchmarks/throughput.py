@@ -30,7 +30,7 @@ def cas_trainer(inputs, precision=None, recipe=None, **changes):
     recipe = replace(make_recipe(traits, len(train), 3e6, gpu=False), **sizes)
     architecture = replace(plain_architecture(traits, recipe), dropout=0.1, **changes)
     spec = model_spec(inputs, architecture, recipe)
-    base = set_up(inputs, "cpu", sharing=1)
+    base = set_up(inputs, "cpu")
     return Trainer(spec, base, first_checkpoint(spec, train), train, recipe, 0, precision)
 
 

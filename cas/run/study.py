@@ -32,7 +32,7 @@ from cas.schemas.studies import StudySummary, Trained
 from cas.store.folder import StudyFolder, exported_files, folder_of, is_exported
 from cas.store.locks import Held
 from cas.store.studies import Studies, open_studies, this_process
-from cas_workers.executors.interface import Executor
+from cas_workers.executors.interface import Executor, Kind
 from cas_workers.jobs import JobInputs
 
 _log = logging.getLogger("cas")
@@ -190,9 +190,10 @@ class _Run:
     def _executor(self) -> Executor:
         """Ray Tune runs a search. `cas train` starts Ray only for several workers."""
         hardware, training = self._study.settings.hardware, self._study.settings.training
+        kind: Kind = "train" if training else "tune"
         if training and (hardware.workers or 1) == 1 and not hardware.ray_address:
-            return Executor("local", replace(hardware, workers=1))
-        return Executor("train" if training else "tune", hardware)
+            kind, hardware = "local", replace(hardware, workers=1)
+        return Executor(kind, hardware, exact=self._study.settings.steps is not None)
 
     def _prepare_and_plan(self, executor: Executor) -> JobMaker:
         studies, study = self._studies, self._study

@@ -133,7 +133,7 @@ def test_a_sampler_reaches_only_what_the_space_allows(coordinate, preset):
 def trainer(tiny_base, corpus_folder):
     """XLNet has every coordinate. Gives a trainer from the first checkpoint, or from `parent`."""
     inputs = job_inputs(tiny_base("xlnet"), corpus_folder)
-    train, base = open_tokens(inputs.tokens_folder, "train"), set_up(inputs, "cpu", 1)
+    train, base = open_tokens(inputs.tokens_folder, "train"), set_up(inputs, "cpu")
 
     def make(architecture, parent=None):
         spec = model_spec(inputs, architecture, RECIPE)

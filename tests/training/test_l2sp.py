@@ -19,7 +19,7 @@ RECIPE = Recipe(window=16, stride=16, batch_tokens=128)
 def parts(made, **changes):
     architecture = Architecture(base="tiny", depth=3, learning_rate=3e-3, **changes)
     spec, train = model_spec(made, architecture, RECIPE), open_tokens(made.tokens_folder, "train")
-    return spec, set_up(made, "cpu", 1), first_checkpoint(spec, train), train
+    return spec, set_up(made, "cpu"), first_checkpoint(spec, train), train
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def trainer(inputs):
             open_tokens(made.tokens_folder, "train"),
         )
         start = first_checkpoint(spec, train)
-        return Trainer(spec, set_up(made, "cpu", 1), start, train, recipe, 0, torch.float32)
+        return Trainer(spec, set_up(made, "cpu"), start, train, recipe, 0, torch.float32)
 
     return make
 

@@ -55,7 +55,7 @@ def trainer(inputs):
     def make(precision=torch.float32, device="cpu"):
         made = inputs()
         spec = model_spec(made, architecture(dropout=0), RECIPE)
-        train, base = open_tokens(made.tokens_folder, "train"), set_up(made, device, 1)
+        train, base = open_tokens(made.tokens_folder, "train"), set_up(made, device)
         return Trainer(spec, base, first_checkpoint(spec, train), train, RECIPE, 0, precision)
 
     return make
@@ -143,7 +143,7 @@ def test_a_run_with_an_adapter_warms_up_and_has_a_young_adapters_rate(job, monke
 
 def test_the_base_stays_loaded_and_unchanged_between_trials(job):
     run(job("one"))
-    base, loads = set_up(job().inputs, "cpu", 1), loaded_base.cache_info().misses
+    base, loads = set_up(job().inputs, "cpu"), loaded_base.cache_info().misses
     copy = {name: tensor.clone() for name, tensor in base.items()}
     run(job("other"))
     assert loaded_base.cache_info().misses == loads

@@ -60,10 +60,17 @@ class Executor:
     """
 
     def __init__(
-        self, kind: Kind, hardware: Hardware, runner: str = "cas_workers.training.worker:run_job"
+        self,
+        kind: Kind,
+        hardware: Hardware,
+        runner: str = "cas_workers.training.worker:run_job",
+        exact: bool = False,
     ) -> None:
-        """`runner` names the function that a worker calls with each job."""
-        self.kind, self._hardware, self._runner = kind, hardware, runner
+        """`runner` names the function that a worker calls with each job.
+
+        `exact` jobs keep all their threads on a busy machine, so those sleep instead of spinning.
+        """
+        self.kind, self._hardware, self._runner, self._exact = kind, hardware, runner, exact
         self.running: dict[int, _Running] = {}
         self._pool: Pool | None = None
         self._failed_starts = 0
@@ -207,6 +214,8 @@ class Executor:
         """Ctrl-C and a service manager signal every process, but only the driver may act on it."""
         environment = dict(each for each in os.environ.items() if each != FEW_KERNELS)
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+        if self._exact:
+            environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         with _signals_blocked(), (self._scratch / "errors").open("wb") as errors:
             self._child = child = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"cas_workers.executors.{self.kind}"],

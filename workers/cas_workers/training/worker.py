@@ -16,7 +16,7 @@ from cas import clock
 from cas.caches import entry
 from cas.controller.costs import check_room
 from cas.errors import CasError, DamagedFileError, InputError
-from cas.machine import keep_heap_for_training, trim_heap, usable_cores
+from cas.machine import keep_heap_for_training, trim_heap
 from cas.model.devices import choose_device, is_out_of_memory, memory_bytes
 from cas.model.model import Tensors
 from cas.pretrained.weights import base_traits, load_weights
@@ -37,10 +37,9 @@ from cas_workers.training import data_parallel
 from cas_workers.training.measure import measure, time_machine, untuned
 from cas_workers.training.shaping import Shaper
 from cas_workers.training.soup import average_runs
+from cas_workers.training.threads import ALL_THREADS, Threads
 from cas_workers.training.trial import DivergedError, TrialRun
 from cas_workers.training.winner import score_winner
-
-ALL_THREADS = min(torch.get_num_threads(), usable_cores())
 
 
 def run_job(
@@ -49,9 +48,11 @@ def run_job(
     """The job's last report. A failure is reported and not raised, so the worker lives on."""
     began, latest, stop = clock.now(), Report(), stop or threading.Event()
     log, notes = logging.getLogger("cas"), _Notes()
+    threads = Threads(max(1, ALL_THREADS // job.sharing), isinstance(job, TrainJob) and job.exact)
 
     def tell(**news: Any) -> None:
         nonlocal latest
+        threads.adjust()
         latest = replace(latest, beats=latest.beats + 1, **news)
         listen(latest)
 
@@ -78,14 +79,12 @@ def run_job(
 def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Event) -> Report:
     """`tell` takes fields of the running job's report, or nothing, to show that it is alive."""
     if not isinstance(job, ModelJob):
-        return Report(state="complete", machine=time_machine(_device(job.device, job.sharing)))
+        return Report(state="complete", machine=time_machine(_device(job.device)))
     if isinstance(job, UntunedJob):
-        return Report(
-            state="complete", held_out=untuned(job, _device(job.device, job.sharing), tell)
-        )
+        return Report(state="complete", held_out=untuned(job, _device(job.device), tell))
     if isinstance(job, MeasureJob | ShapeJob):
         check_room(base_traits(job.inputs.base), memory_bytes(choose_device(job.device)))
-    base = set_up(job.inputs, job.device, job.sharing)
+    base = set_up(job.inputs, job.device)
     if isinstance(job, TrainJob):
         with closing(TrialRun(job, base, began, lambda now: tell(progress=now), stop)) as run:
             ending = run.run()
@@ -107,7 +106,8 @@ def follow() -> None:
     while True:
         assignment = data_parallel.hear()
         job = assignment.job
-        data_parallel.Replica(assignment, set_up(job.inputs, job.device, job.sharing)).follow()
+        torch.set_num_threads(max(1, ALL_THREADS // job.sharing))
+        data_parallel.Replica(assignment, set_up(job.inputs, job.device)).follow()
         return_freed_memory()
 
 
@@ -120,14 +120,13 @@ class _Notes(logging.Handler):
         self.logged.append((record.levelno, record.getMessage()))
 
 
-def set_up(inputs: JobInputs, device: str, sharing: int) -> Tensors:
+def set_up(inputs: JobInputs, device: str) -> Tensors:
     """Make this process ready to train, and return the base's weights on its device."""
-    return loaded_base(inputs.base, _device(device, sharing))
+    return loaded_base(inputs.base, _device(device))
 
 
-def _device(asked: str, sharing: int) -> str:
+def _device(asked: str) -> str:
     keep_heap_for_training()
-    torch.set_num_threads(max(1, ALL_THREADS // sharing))
     if (device := choose_device(asked)) == "cuda":
         compiled = entry("compiled", f"torch-{torch.__version__}")
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
