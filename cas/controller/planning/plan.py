@@ -17,8 +17,9 @@ from cas.controller.planning.recipe import (
 )
 from cas.controller.policy import POLICY
 from cas.controller.search.strategy import Strategy
+from cas.controller.search.verdicts import can_judge
 from cas.errors import InputError
-from cas.records.plans import BasePlan, Budget, Plan, Workload
+from cas.records.plans import BasePlan, Budget, Plan, Recipe, Workload
 from cas.records.trials import Schedule, Trial
 from cas_spaces.architecture import Architecture
 from cas_spaces.space import Space
@@ -38,27 +39,12 @@ def first_plan(
     steps: int | None = None,
 ) -> Plan:
     """With `steps`, the runs have the same length and settings on any machine."""
-    final_steps = steps and steps * strategy.final_multiple
-    race_share = POLICY.race_share if workloads[1:] else 0
-    rough = [_full_run(each, left.alone_seconds, final_steps) for each in workloads]
-    words = POLICY.least_sample_words if steps else _sample_words(rough)
-    race_seconds = race_share * left.together_seconds / math.ceil(len(workloads) / left.workers)
-    bases = []
-    for base in rough:
-        evaluating = final_evaluation(base, left.alone_seconds, words).seconds
-        training = left.less(evaluating + race_share * left.alone_seconds)
-        seconds = math.inf if steps else training.alone_seconds
-        base = _full_run(base.workload, seconds, final_steps)
-        base = replace(base, start=strategy.start(base, space, seconds))
-        base = _timed(_with_batch_that_fits(base), seconds, words)
-        if steps:
-            base = replace(base, short_steps=steps)
-        elif race_share:
-            length = min(race_seconds / cost(base).step_seconds, base.schedule.steps / 2)
-            base = replace(base, short_steps=max(1, int(length)))
-        if base.workload.valid_words >= POLICY.least_valid_words:
-            base = strategy.with_short_runs(base, space, training, is_counted=not steps)
-        bases.append(_after_short_runs(base, training, words) if not steps else base)
+    if steps:
+        words = POLICY.least_sample_words
+        bases = [_by_steps(each, strategy, space, left, steps) for each in workloads]
+    else:
+        words = _sample_words([_plain_run(each, left.alone_seconds) for each in workloads])
+        bases = [_by_time(each, strategy, space, left, words, len(workloads)) for each in workloads]
     return Plan(
         bases=tuple(bases),
         budget=budget,
@@ -95,7 +81,7 @@ def extended_plan(
     if not (is_exhausted or plan.steps):
         evaluating = final_evaluation(old, left.alone_seconds, plan.sample_words, start).seconds
         seconds = left.less(evaluating).alone_seconds
-        base = _full_run(old.workload, seconds, None, trained)
+        base = _plain_run(old.workload, seconds, trained)
         if not space.dropouts:
             start = replace(start, dropout=max(start.dropout, base.start.dropout))
         if not space.learning_rates:  # The rate follows the batch.
@@ -118,31 +104,71 @@ def extended_plan(
     )
 
 
-def _full_run(workload: Workload, seconds: float, steps: int | None, trained: int = 0) -> BasePlan:
-    """The plain architecture, with the recipe that suits `steps`, or else what `seconds` buy."""
+def _by_steps(
+    workload: Workload, strategy: Strategy, space: Space, left: TimeLeft, steps: int
+) -> BasePlan:
+    traits, corpus, final_steps = (
+        workload.traits,
+        workload.train_tokens,
+        steps * strategy.final_multiple,
+    )
+    recipe = make_recipe(traits, corpus, corpus, workload.gpu)
+    recipe = replace(recipe, warmup_steps=warmup_steps(final_steps))
+    base = _plain(workload, recipe, final_steps * recipe.batch_tokens)
+    schedule = Schedule(steps=final_steps, checks=min(final_steps, POLICY.most_checks // 2))
+    base = replace(base, schedule=schedule, short_steps=steps)
+    base = _with_batch_that_fits(replace(base, start=strategy.start(base, space, math.inf)))
+    return replace(
+        base, short_runs=strategy.runs_by_steps(base, space, left.workers) * can_judge(base)
+    )
+
+
+def _by_time(
+    workload: Workload, strategy: Strategy, space: Space, left: TimeLeft, words: int, rivals: int
+) -> BasePlan:
+    """For one of so many `rivals`, as if it will win their race."""
+    race_share = POLICY.race_share if rivals > 1 else 0
+    rough = _plain_run(workload, left.alone_seconds)
+    evaluating = final_evaluation(rough, left.alone_seconds, words).seconds
+    training = left.less(evaluating + race_share * left.alone_seconds)
+    base = _plain_run(workload, training.alone_seconds)
+    base = replace(base, start=strategy.start(base, space, training.alone_seconds))
+    base = _timed(_with_batch_that_fits(base), training.alone_seconds, words)
+    if race_share:
+        seconds = race_share * left.together_seconds / math.ceil(rivals / left.workers)
+        steps = min(seconds / cost(base).step_seconds, base.schedule.steps / 2)
+        base = replace(base, short_steps=max(1, int(steps)))
+    if can_judge(base):
+        base = strategy.with_short_runs(base, space, training)
+    price, waves = cost(base), math.ceil(base.short_runs / left.workers)
+    short_seconds = waves * (base.short_steps * price.step_seconds + price.check_seconds(words))
+    final_share = 1 - short_seconds / training.together_seconds
+    return _timed(base, final_share * training.alone_seconds, words)
+
+
+def _plain(workload: Workload, recipe: Recipe, tokens: int) -> BasePlan:
+    """The plain architecture, with the dropout that suits so many tokens."""
     traits, corpus = workload.traits, workload.train_tokens
-    useful = useful_tokens(traits, corpus)
-    recipe = make_recipe(traits, corpus, corpus if steps else useful - trained, workload.gpu)
-    base = BasePlan(
+    return BasePlan(
         workload=workload,
         recipe=recipe,
-        start=plain_architecture(traits, recipe),
-        schedule=Schedule(steps=steps or 1, checks=min(steps or 1, POLICY.most_checks // 2)),
-        tokens=(steps or 0) * recipe.batch_tokens,
-        useful_tokens=useful,
+        start=plain_architecture(traits, recipe, usual_dropout(traits, corpus, tokens)),
+        schedule=Schedule(steps=1),
+        tokens=tokens,
+        useful_tokens=useful_tokens(traits, corpus),
     )
-    if steps:
-        recipe = replace(recipe, warmup_steps=warmup_steps(steps))
-    else:
-        tokens = _affordable_tokens(base, seconds, trained)
-        recipe = make_recipe(traits, corpus, tokens, workload.gpu)
-        is_long = (
-            cost(base).training_seconds(tokens) * POLICY.most_repeats > _WORTH_COMPILING_SECONDS
-        )
-        compiled = workload.gpu and is_long and seconds > _WORTH_COMPILING_SECONDS
-        base, recipe = replace(base, tokens=trained + tokens), replace(recipe, compiled=compiled)
-    start = plain_architecture(traits, recipe, usual_dropout(traits, corpus, base.tokens))
-    return replace(base, recipe=recipe, start=start)
+
+
+def _plain_run(workload: Workload, seconds: float, trained: int = 0) -> BasePlan:
+    """With the recipe that suits what `seconds` buy, for weights that have had `trained` tokens."""
+    traits, corpus, gpu = workload.traits, workload.train_tokens, workload.gpu
+    useful = useful_tokens(traits, corpus) - trained
+    longest = _plain(workload, make_recipe(traits, corpus, useful, gpu), useful)
+    tokens = _affordable_tokens(longest, seconds, trained)
+    all_runs = min(seconds, POLICY.most_repeats * cost(longest).training_seconds(tokens))
+    recipe = make_recipe(traits, corpus, tokens, gpu)
+    compiled = gpu and all_runs > _WORTH_COMPILING_SECONDS
+    return _plain(workload, replace(recipe, compiled=compiled), trained + tokens)
 
 
 def _with_batch_that_fits(base: BasePlan) -> BasePlan:
@@ -159,21 +185,11 @@ def _affordable_tokens(base: BasePlan, seconds: float, trained: int) -> int:
 
 def _timed(base: BasePlan, seconds: float, words: int, trained: int = 0) -> BasePlan:
     """With the tokens that its start gets through. The run lasts for the useful ones, if it can."""
-    if seconds == math.inf:
-        return base
     price, tokens = cost(base), _affordable_tokens(base, seconds, trained)
     cheap = POLICY.checking_share * price.training_seconds(tokens) / price.check_seconds(words)
     checks = min(POLICY.most_checks, max(1, int(cheap), tokens // base.workload.train_tokens))
     steps = max(POLICY.least_steps, (base.useful_tokens - trained) // base.recipe.batch_tokens)
     return replace(base, tokens=trained + tokens, schedule=Schedule(steps=steps, checks=checks))
-
-
-def _after_short_runs(base: BasePlan, training: TimeLeft, words: int) -> BasePlan:
-    price, waves = cost(base), math.ceil(base.short_runs / training.workers)
-    wall_seconds = waves * (base.short_steps * price.step_seconds + price.check_seconds(words))
-    return _timed(
-        base, training.alone_seconds * (1 - wall_seconds / training.together_seconds), words
-    )
 
 
 def _sample_words(bases: Sequence[BasePlan]) -> int:

@@ -8,6 +8,7 @@ from cas.controller.planning.evaluation import final_evaluation
 from cas.controller.planning.plan import first_plan
 from cas.controller.policy import POLICY
 from cas.controller.search.coordinate import Coordinate
+from cas.controller.search.verdicts import can_judge
 from cas.records.plans import BasePlan, Budget, Plan
 from cas_spaces.space import Space
 
@@ -33,7 +34,7 @@ def outline(plan: Plan, base: BasePlan) -> str:
 
 
 def why_no_moves(plan: Plan, base: BasePlan) -> str:
-    if base.workload.valid_words < POLICY.least_valid_words:
+    if not can_judge(base):
         return "There is too little validation text to judge a move."
     if plan.steps:
         return "The space allows no move."
@@ -57,9 +58,8 @@ def _full_runs(plan: Plan, base: BasePlan) -> float:
 
 def _tries_moves(plan: Plan, base: BasePlan) -> bool:
     """In short runs, or in a second full run beside the share that is kept for repeats."""
-    if base.workload.valid_words < POLICY.least_valid_words:
-        return False
-    return bool(base.short_runs) or _full_runs(plan, base) > 2 / (1 - POLICY.repeat_share)
+    has_time = _full_runs(plan, base) > 2 / (1 - POLICY.repeat_share)
+    return bool(base.short_runs) or (has_time and can_judge(base))
 
 
 def _budget_for_moves(plan: Plan, base: BasePlan) -> Budget:

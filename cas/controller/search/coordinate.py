@@ -16,6 +16,7 @@ from cas.controller.planning.start import has_room, recommended_start
 from cas.controller.policy import POLICY
 from cas.controller.search.state import SearchState
 from cas.controller.search.strategy import Strategy
+from cas.controller.search.verdicts import can_judge
 from cas.records.plans import BasePlan
 from cas.records.trials import Proposal, Schedule, Trial
 from cas_spaces.architecture import Architecture, describe_move, has_same_layers
@@ -31,14 +32,14 @@ class Coordinate(Strategy):
     def start(self, base: BasePlan, space: Space, training_seconds: float) -> Architecture:
         return recommended_start(base, space, training_seconds)
 
-    def with_short_runs(
-        self, base: BasePlan, space: Space, left: TimeLeft, is_counted: bool
-    ) -> BasePlan:
-        runs = [base.start, *(other for _, other in neighbours(base, space, base.start, 0))]
-        if not is_counted:
-            return replace(base, short_runs=len(runs) if runs[1:] else 0)
+    def runs_by_steps(self, base: BasePlan, space: Space, workers: int) -> int:
+        moves = len(neighbours(base, space, base.start, 0))
+        return moves and 1 + moves
+
+    def with_short_runs(self, base: BasePlan, space: Space, left: TimeLeft) -> BasePlan:
         if base.is_text_limited:
             return base
+        runs = [base.start, *(other for _, other in neighbours(base, space, base.start, 0))]
         step_seconds = [cost(base, each).step_seconds for each in runs]
         for count in range(len(runs), POLICY.least_short_runs - 1, -1):
             # A round lasts as long as its slowest run.
@@ -82,10 +83,9 @@ class Coordinate(Strategy):
             control=incumbent.number,
             schedule=schedule,
         )
-        can_judge = state.base.workload.valid_words >= POLICY.least_valid_words
         runs = [
             replace(run, coordinate=coordinate, move=describe_move(at, other), architecture=other)
-            for coordinate, other in self.candidates(state, left.workers if can_judge else 0)
+            for coordinate, other in self.candidates(state, left.workers * can_judge(state.base))
             if state.run_seconds(other, schedule) < seconds - for_repeats
         ]
         if seconds > POLICY.shortest_repeat * each and _repeats_still_gain(state, incumbent):

@@ -36,11 +36,10 @@ class Independent(Strategy, ABC):
     def sample(self, state: SearchState, rng: Random) -> Iterator[Architecture]:
         """Candidates without end. Those that have been tried are passed over."""
 
-    def with_short_runs(
-        self, base: BasePlan, space: Space, left: TimeLeft, is_counted: bool
-    ) -> BasePlan:
-        if not is_counted:
-            return replace(base, short_runs=POLICY.sampler_rounds * left.workers)
+    def runs_by_steps(self, base: BasePlan, space: Space, workers: int) -> int:
+        return POLICY.sampler_rounds * workers
+
+    def with_short_runs(self, base: BasePlan, space: Space, left: TimeLeft) -> BasePlan:
         price, full_steps = cost(base), base.schedule.steps
         share = max(POLICY.sampler_share, 1 - full_steps * price.step_seconds / left.alone_seconds)
         seconds, check = (

@@ -30,11 +30,13 @@ class Strategy:
     def start(self, base: BasePlan, space: Space, training_seconds: float) -> Architecture:
         return space.nearest(base.start, base.traits)
 
-    def with_short_runs(
-        self, base: BasePlan, space: Space, left: TimeLeft, is_counted: bool
-    ) -> BasePlan:
-        """With their number, and their length unless it has one. Time may not be `is_counted`."""
+    def with_short_runs(self, base: BasePlan, space: Space, left: TimeLeft) -> BasePlan:
+        """With the number that the time buys, and their length, unless a race has set that."""
         return base
+
+    def runs_by_steps(self, base: BasePlan, space: Space, workers: int) -> int:
+        """How many short runs it makes where `--steps` sets their length."""
+        return 0
 
     def candidates(self, state: SearchState, count: int) -> list[tuple[str, Architecture]]:
         """At most `count` new architectures to set against the incumbent, with their coordinate."""
@@ -57,7 +59,7 @@ class Strategy:
             return []
         schedule = Schedule(steps=base.short_steps)
         # However slow the machine has become, the final run is not to be the shortest.
-        needed = 0 if state.plan.steps else 2 * state.run_seconds(at, schedule)
+        needed = 2 * state.run_seconds(at, schedule)
         if state.left.together_seconds <= needed or not all(t.proposal.is_short for t in done):
             return []
         start = Proposal(

@@ -8,9 +8,14 @@ from statistics import fmean, stdev
 from cas.controller.costs import cost
 from cas.controller.policy import POLICY
 from cas.records.metrics import Gain, students_t
-from cas.records.plans import Plan
+from cas.records.plans import BasePlan, Plan
 from cas.records.trials import Trial, Verdict
 from cas_spaces.coordinates import COORDINATES
+
+
+def can_judge(base: BasePlan) -> bool:
+    """Whether there is enough validation text to tell a move's gain from chance."""
+    return base.workload.valid_words >= POLICY.least_valid_words
 
 
 def interval(gains: Sequence[float]) -> Gain:
