@@ -5,14 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from cas_spaces.coordinates.interface import Settled, SpaceError
+from cas_spaces.coordinates.interface import Settled
 
 Precision = Literal["float32", "bfloat16", "int8"]
-
-
-def check_precision(given: object) -> None:
-    if given not in (None, *get_args(Precision)):
-        raise SpaceError(f"There is no precision {given!r}: choose float32, bfloat16 or int8.")
 
 
 @dataclass(frozen=True, kw_only=True)
