@@ -16,6 +16,7 @@ from cas.data.reading.source import format_suffix
 from cas.data.sources import DataSpec
 from cas.errors import InputError, about
 from cas.files import home
+from cas.pretrained.hub import ALIASES, holds_model
 from cas.schemas.base import Line
 from cas.schemas.requests import NewStudy, StudyRequest
 from cas.values import from_json
@@ -50,7 +51,7 @@ class DataRoot:
         confined = {
             "base": bases,
             "data": self.paths(body.data_spec, "data"),
-            "old_data": body.old_data_spec and self.paths(body.old_data_spec, "old_data"),
+            "old_data": self.paths(old, "old_data") if (old := body.old_data_spec) else (),
             "space": space if space is None or space in PRESETS else self._space(space),
         }
         return StudyRequest.of(**dict(body) | confined, ray_address=ray_address)
@@ -82,8 +83,10 @@ class DataRoot:
         return text
 
     def _base(self, given: str) -> str:
+        """As on the command line, only a model's folder hides a study or a Hub id."""
+        is_name = _ALIAS_OR_HUB_ID.fullmatch(given)
         is_folder = self.folder is not None and os.path.isdir(self.folder / given)
-        if given == AUTO or (_ALIAS_OR_HUB_ID.fullmatch(given) and not is_folder):
+        if given in (AUTO, *ALIASES) or (is_name and not is_folder):
             return given
         folder = self._path(given)
         if not is_folder or "," in str(folder):
@@ -93,7 +96,7 @@ class DataRoot:
             )
         for file in folder.iterdir():
             self._check(file, given)
-        return str(folder)
+        return given if is_name and not holds_model(folder) else str(folder)
 
     def _data(self, given: str) -> str:
         if given in NAMED:

@@ -19,7 +19,7 @@ _RELEASED = (
     "trainable_parameters", "error",
 )  # fmt: skip
 _COLUMNS = tuple(dict.fromkeys([*_RELEASED, *_COORDINATES, "latency_seconds", "size_bytes"]))
-"""Later coordinates come last, so that no column moves."""
+"""No column ever moves: later coordinates come last, and only older studies fill `projected_*`."""
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _CHUNK_ROWS = 500
 

@@ -15,7 +15,7 @@ from cas.schemas.requests import Loading, TrainRequest
 
 _STARTED = clock.now()
 _TYPED_AS = {"data": list[str], "old_data": list[str], "seeds": str}
-_PLACES = {"budget": -4, "base": -3, "data": -2, "out": -1, "device": 1, "storage": 2, "as_json": 3}
+_PLACES = {"budget": -3, "base": -2, "data": -1, "device": 1, "storage": 2, "as_json": 3}
 """In the help, where the other flags come at 0."""
 
 Storage = Annotated[str | None, Option(help=Loading.model_fields["storage"].description)]

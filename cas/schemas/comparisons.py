@@ -33,7 +33,7 @@ class Group(View):
     valid: Spread | None
     test: Spread | None
     incomparable: str | None
-    """Why its figures cannot be set against the first group's, if they cannot."""
+    """Why its perplexities cannot be set against the first group's, if they cannot."""
     curves: list[list[tuple[Number, Number]]]
     """Each study's best perplexity so far on its own sample, by seconds of the budget."""
 

@@ -14,6 +14,7 @@ from cas_spaces.coordinates.target import Format
 
 class Metrics(View):
     nats: Number
+    """The total loss: minus the natural logarithm of the text's probability."""
     words: int
     tokens: int
     bytes: int
@@ -21,7 +22,7 @@ class Metrics(View):
     """False if only a part of the split was scored."""
     word_perplexity: Number
     word_perplexity_interval: tuple[Number, Number] | None
-    """Of a part: where the whole split's figure lies, at 95%."""
+    """Of a part: where the whole split's perplexity lies, at 95%."""
     token_perplexity: Number
     bits_per_byte: Number
 
@@ -51,7 +52,7 @@ class Best(View):
     """Without the blend, on the same text."""
     tokens_trained: int | None
     old_text: OldText | None
-    """What going on from an earlier model has done to the figure on that model's own text."""
+    """With `--old-data`: the metrics on that text, before and after this study."""
     latency_seconds: Number | None
     """To score one text of 32 tokens, on one thread of the CPU. Null until the study finishes."""
     size_bytes: int | None
@@ -89,7 +90,7 @@ class Converted(View):
 
 
 class Exported(Best, Converted):
-    """Where there is a `change`, the figures are those after it."""
+    """Where there is a `change`, the metrics are those after it."""
 
     study: str
 
@@ -108,4 +109,4 @@ class Evaluation(Metrics):
     split: str
     protocol: EvaluationProtocol
     adapted: Metrics | None = None
-    """With dynamic evaluation, if that was asked for. The other figures are static."""
+    """With dynamic evaluation, if that was asked for. The other metrics are without it."""

@@ -101,7 +101,7 @@ class StudyOptions(DataRequest):
     seed: Annotated[int, between(0, 2**32 - 1)] = 0
     """Seeds the moves, the order of the text and dropout. The splits do not depend on it."""
     steps: Annotated[int | None, between(1, 10**9)] = None
-    """Train the final run for this many steps, so that the result does not depend on the clock."""
+    """For a repeatable study: the steps in each short run, or in the one run of `cas train`."""
 
     @property
     def old_data_spec(self) -> DataSpec | None:

@@ -21,7 +21,7 @@ from cas_spaces.coordinates.target import Format
 
 class Point(View):
     tokens: int
-    """Trained on by this trial and those that it inherits from."""
+    """Trained on so far, with those of any weights that the trial went on from."""
     train_seconds: Number
     word_perplexity: Number
 
@@ -49,7 +49,7 @@ class Trial(View):
     reason: str | None
     """Why it was or was not kept, in plain words."""
     has_run: bool
-    """False if it was pruned before it took a step."""
+    """False if it was dropped before it took a step."""
     curve: Sequence[Point]
     tokens: int
     device_seconds: Number
@@ -61,7 +61,7 @@ class Trial(View):
     trainable_parameters: int
     latency_seconds: Number | None
     size_bytes: int | None
-    """These two are of its network alone, and are measured only under a limit."""
+    """Like the latency, of its network alone, and measured only under a limit."""
     ending: Ending | None
     """Why its run ended."""
     error: str | None
@@ -120,6 +120,7 @@ class StudySummary(View):
 
     study: str
     state: StudyState
+    """`starting` until it has its plan and workers, and `interrupted` if its driver died."""
     created_at: float
     """Seconds since the epoch."""
     error: str | None
@@ -130,6 +131,7 @@ class StudySummary(View):
     data: str
     unit: str | None
     strategy: str
+    """`train` for a study of `cas train`."""
     seed: int
     protocol: Protocol | None
     budget: Budget
@@ -178,7 +180,7 @@ class Step(View):
     label: str
     word_perplexity: Number | None
     gain: Number | None
-    """The share of the step before's perplexity that it took off."""
+    """1 - its perplexity / that of the step before. Positive is better."""
     words: int
     note: str
 

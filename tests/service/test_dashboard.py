@@ -73,6 +73,9 @@ def check_views(page):
     expect(move.locator(".outcome")).to_have_text("+50.0% +49.5 to +50.5")
     expect(move.locator(".strip .frozen")).to_have_count(2)
     expect(move.locator(".strip i").last).to_have_text("L")
+    move.click()
+    expect(page.locator("dt:text-is('Frozen') + dd")).to_have_text("blocks 0, 1")
+    page.go_back()
     page.locator("a.move").nth(2).click()
     expect(page.get_by_role("alert")).to_have_text(MARKUP)
     expect(page.locator("code")).to_contain_text(f"cas train --base '{MARKUP}'")
@@ -87,7 +90,7 @@ def test_the_dashboard_shows_a_study_and_keeps_its_text_as_text(studies, client,
 
 
 def test_warnings_the_choice_of_base_and_the_networks_own_figure_are_shown(studies, client, page):
-    study = add_study(studies, "study", TRIALS, warnings=(MARKUP,))
+    study = add_study(studies, "study", TRIALS, warnings=(f"{MARKUP} `cas resume`",))
     part = replace(study.best.valid, complete=False, margin=0.1)
     blend = Blended(
         file="", parts=("cache",), network=SplitMetrics(valid=TRIALS[0].progress.metrics)
@@ -95,7 +98,8 @@ def test_warnings_the_choice_of_base_and_the_networks_own_figure_are_shown(studi
     settings = replace(study.settings, choice="So bert-base is trained.")
     studies.update(study, best=replace(study.best, valid=part, blend=blend), settings=settings)
     visit(page, client, "study")
-    expect(page.locator(".warning")).to_have_text(MARKUP)
+    expect(page.locator(".warning")).to_have_text(f"{MARKUP} cas resume")
+    expect(page.locator(".warning code")).to_have_text("cas resume")
     expect(page.get_by_text(settings.choice)).to_be_visible()
     for text in ("54.60", "(95%: 49.40 to 60.34)", "network alone 148.41"):
         expect(page.locator(".tile").first).to_contain_text(text)
@@ -109,7 +113,8 @@ def test_a_report_shows_the_same_from_one_file(studies, cas, page, tmp_path):
     page.goto((tmp_path / "report.html").as_uri())
     check_views(page)
     assert len(fetched) == 1
-    assert "--out" in cas("report", MARKUP, "--out", tmp_path / "no" / "a.html", status=2).stderr
+    refused = cas("report", MARKUP, "--out", tmp_path / "no" / "a.html", status=2)
+    assert "Cannot write" in refused.stderr
 
 
 def test_the_table_sorts_filters_and_downloads(studies, client, page):
@@ -266,7 +271,8 @@ def test_a_real_study_shows_its_front_and_steps_and_can_be_taken_away(
         assert cas_package.load(fresh_home / "got/model").score("a") == cas_package.load(
             "small"
         ).score("a")
-        with page.expect_request("**/export?format=transformers&precision=float32"):
+        page.get_by_label("Include the blend").uncheck()
+        with page.expect_request("**/export?format=transformers&precision=float32&blend=none"):
             page.get_by_role("button", name="Download for transformers").click()
         expect(page.get_by_role("alert")).to_contain_text("transformers")
 
@@ -325,7 +331,10 @@ def test_a_file_is_brought_previewed_and_planned(
         page.get_by_role("button", name="Show the plan").click()
         expect(page.locator(beside)).to_contain_text("Cannot read the budget")
         page.locator("[name=budget]").fill("2min")
-        page.get_by_role("button", name="Show the plan").click()
+        page.get_by_label("The text is public").check()
+        with page.expect_request("**/plan") as asked:
+            page.get_by_role("button", name="Show the plan").click()
+        assert asked.value.post_data_json["public_text"] is True
         expect(page.locator(".plan dl")).to_contain_text("epochs")
         assert studies.names() == []
 
@@ -340,7 +349,7 @@ def test_refusals_show_where_they_can_be_mended(studies, page, corpus_folder):
         page.get_by_role("button", name="Edit and try again").click()
         for name, value in (("data", "valid.txt"), ("study", "failed start"), ("budget", "10min")):
             expect(page.locator(f"[name={name}]")).to_have_value(value)
-        expect(page.locator(".field:has([name=max_size])")).to_contain_text("Give “Most size” more")
+        expect(page.locator(".field:has([name=max_size])")).to_contain_text("Give “Size limit” more")
         page.keyboard.press("Escape")
         visit(page, client, "moved")
         page.get_by_role("button", name="Add budget").click()
@@ -356,7 +365,7 @@ def test_an_outlier_and_a_move_that_never_ran_are_readable(studies, client, page
     add_study(studies, "study", [*TRIALS[:2], replace(unrun, verdict=None), make_trial(3), wild])
     visit(page, client, "study")
     expect(page.locator("a.move").nth(4)).to_contain_text("14.8× worse")
-    expect(page.locator("a.move").nth(4)).to_contain_text("Stopped early")
+    expect(page.locator("a.move").nth(4)).to_contain_text("pruned")
     expect(page.locator(".beyond:visible")).to_have_text([re.compile("off the top")] * 2)
     page.locator("a.move").nth(2).click()
     expect(page.locator(".heading .pill")).to_have_text("not run")

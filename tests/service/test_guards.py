@@ -84,6 +84,7 @@ def root(tmp_path):
     for folder in (root / "texts", root / "model", root / "leaky", private):
         folder.mkdir(parents=True)
         (folder / "a.txt").write_text("format = 1")
+    (root / "model" / "config.json").write_text("{}")
     (root / "link").symlink_to(private)
     (root / "leaky" / "b.txt").symlink_to(private / "a.txt")
     return root
@@ -92,6 +93,10 @@ def root(tmp_path):
 def confine(root, data="ptb", **values):
     request = NewStudy(data=data, **SOUND | values)
     return DataRoot.at(root).confine(request)
+
+
+def test_a_folder_of_data_hides_no_study_of_its_name(root):
+    assert confine(root, base="texts").bases == ["texts"]
 
 
 def test_paths_start_from_the_root(root):

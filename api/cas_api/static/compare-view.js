@@ -7,8 +7,9 @@ import { studyLink } from "./links.js";
 import { plain, plot } from "./plot.js";
 
 const NOTE =
-  "The mean over seeds, and their range. A gain is over the first row, on the same passages, " +
-  "with a 95% interval: there is none where two scored different parts. Choose by the validation split.";
+  "The mean over seeds, and their range. A gain is the fall in perplexity from the first row, " +
+  "with a 95% interval. There is none where two scored different passages. " +
+  "Choose by the validation split.";
 const CURVES_NOTE =
   "The best network so far, without a blend, on each study's own validation sample";
 const LINES = ["accent", "warn", "good", "bad", "muted"];
@@ -22,16 +23,16 @@ const TITLES = [
 ];
 
 export function compareView() {
-  const figures = region("div", (groups) => table("plain", TITLES, groups.map(row)));
-  const curves = plot(curvesFigure);
+  const metrics = region("div", (groups) => table("plain", TITLES, groups.map(row)));
+  const curves = plot(curvesChart);
   const element = h(
     ".stack",
     h("h1", "Comparison"),
-    card("Perplexity", NOTE, figures.element),
+    card("Perplexity", NOTE, metrics.element),
     card("Perplexity against budget", CURVES_NOTE, curves.element),
   );
   function update({ groups }) {
-    figures.update(groups);
+    metrics.update(groups);
     curves.update(groups);
   }
   return { element, update, close: curves.close };
@@ -55,9 +56,9 @@ function row({ name, studies, valid, test, incomparable }) {
   ];
 }
 
-function spread(figures) {
-  if (!figures) return "–";
-  const { mean, low, high, seeds, complete } = figures;
+function spread(metrics) {
+  if (!metrics) return "–";
+  const { mean, low, high, seeds, complete } = metrics;
   const notes = [
     seeds > 1 && `${perplexity(low)} to ${perplexity(high)}`,
     !complete && "on a part",
@@ -65,12 +66,12 @@ function spread(figures) {
   return [h("b", perplexity(mean)), notes.map((note) => note && h(".note", note))];
 }
 
-function gain(figures) {
-  const found = usable(figures?.gain);
+function gain(metrics) {
+  const found = usable(metrics?.gain);
   return found ? [h(`b.${tone(found)}`, gainText(found)), h(".note", intervalText(found))] : "–";
 }
 
-function curvesFigure(colours, groups) {
+function curvesChart(colours, groups) {
   const longest = Math.max(
     ...groups.flatMap(({ studies }) => studies.map((s) => s.budget.spent_seconds)),
   );

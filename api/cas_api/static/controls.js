@@ -2,7 +2,7 @@
 
 import { post, send, studyPath } from "./api.js";
 import { ask, field } from "./dialog.js";
-import { card, failure, fill, h, region, save } from "./dom.js";
+import { card, checkbox, failure, fill, h, region, save } from "./dom.js";
 
 const FORMATS = {
   cas: ["CAS", "The whole model, for cas score and cas.load"],
@@ -69,12 +69,16 @@ export function askToRemove(names, removed) {
 /** A plain link could not carry the token. */
 export function downloads(name) {
   const status = h("div", { "aria-live": "polite" });
+  const hint = "It lowers perplexity, and holds phrases of the training text";
+  const blend = checkbox("Include the blend", { checked: true }, hint);
   async function download(format, button) {
     button.disabled = true;
     fill(status, h("p.note", "Exporting, which can take a minute…"));
     try {
-      const widened = format === "transformers" ? "&precision=float32" : ""; // It holds no int8.
-      const response = await send(`${studyPath(name)}/export?format=${format}${widened}`);
+      const query = new URLSearchParams({ format });
+      if (format === "transformers") query.set("precision", "float32"); // It holds no int8.
+      if (!blend.querySelector("input").checked) query.set("blend", "none");
+      const response = await send(`${studyPath(name)}/export?${query}`);
       save(await response.blob(), `${name.replace(/[^\p{L}\p{N}.-]+/gu, "_")}-${format}.zip`);
       fill(status);
     } catch (error) {
@@ -89,5 +93,6 @@ export function downloads(name) {
       h("p.note", note),
     ),
   );
-  return card("Take it away", "Each has a card with its own figures", h(".stack", offers, status));
+  const note = "Each has a model card with its own perplexity";
+  return card("Download the model", note, h(".stack", blend, offers, status));
 }

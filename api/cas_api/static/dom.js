@@ -55,7 +55,17 @@ export function tile(label, value, ...notes) {
 }
 
 export function failure(message) {
-  return message ? h("p.failure", { role: "alert" }, message) : null;
+  return message ? h("p.failure", { role: "alert" }, prose(message)) : null;
+}
+
+/** The server's sentences, with what they put between backticks as code. */
+export function prose(text) {
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
+}
+
+export function checkbox(label, attributes, hint) {
+  const input = h("input", { type: "checkbox", ...attributes });
+  return h("div", h("label", input, ` ${label}`), h("p.note", hint));
 }
 
 export function embeddedData() {

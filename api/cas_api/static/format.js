@@ -57,7 +57,7 @@ export function measure(study) {
   return `${study.unit ?? "word"} perplexity`;
 }
 
-/** A running trial has no figure of its own until it saves weights, so its curve stands in. */
+/** A running trial has no score of its own until it saves weights, so its curve stands in. */
 export function latestPerplexity(trial) {
   if (trial.state === "failed") return null;
   return trial.word_perplexity ?? trial.curve.at(-1)?.word_perplexity ?? null;

@@ -1,6 +1,6 @@
 // The search round by round: what was tried, what it gained, and what was kept.
 
-import { card, h, pill, region } from "./dom.js";
+import { card, h, pill, prose, region } from "./dom.js";
 import { latestPerplexity, perplexity, stateOf } from "./format.js";
 import { gainAxis, gainOf, gainPlot, gainText, intervalText, tone } from "./gain.js";
 import { trialLink } from "./links.js";
@@ -8,10 +8,11 @@ import { strip, stripLegend } from "./strip.js";
 
 const NOTE = "How much each move lowers perplexity against its control, with a 95% interval.";
 const STAGES = {
-  "warm-up": "Warm-up",
-  final: "Final training",
+  opening: "Race of bases",
+  final: "Full run",
   rerun: "Full run",
   average: "Average",
+  "warm-up": "Warm-up", // Only in studies from before every trial was a complete run.
 };
 const RECENT_ROUNDS = 20;
 
@@ -33,7 +34,7 @@ export function lineage() {
     const shown = everything ? all : all.slice(-RECENT_ROUNDS);
     rounds.update(study.study, study.best?.trial, shown, all.length - shown.length);
   }
-  return { element: card("Lineage", NOTE, rounds.element, stripLegend()), update };
+  return { element: card("Rounds", NOTE, rounds.element, stripLegend()), update };
 }
 
 function heading() {
@@ -64,15 +65,15 @@ function move(name, best, trial) {
     h("span.number", perplexity(latestPerplexity(trial))),
     gainPlot(trial),
     outcome(trial),
-    trial.reason && h("span.reason.note", trial.reason),
+    trial.reason && h("span.reason.note", prose(trial.reason)),
   );
 }
 
 function outcome(trial) {
   const gain = gainOf(trial);
   if (gain) {
-    const figure = h(`b.${tone(gain)}`, gainText(gain));
-    return h("span.outcome", figure, " ", h("span.note", intervalText(gain)));
+    const mean = h(`b.${tone(gain)}`, gainText(gain));
+    return h("span.outcome", mean, " ", h("span.note", intervalText(gain)));
   }
   if (!["complete", "pruned"].includes(trial.state)) return h("span.outcome", pill(trial.state));
   return h(

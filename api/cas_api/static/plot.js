@@ -18,10 +18,10 @@ function plotly() {
 }
 
 /**
- * `figure(colours, ...data)` gives `{traces, xTitle, yTitle, xRange}`.
+ * `chart(colours, ...data)` gives `{traces, xTitle, yTitle, xRange}`.
  * A click on a point goes to the link in its `customdata`.
  */
-export function plot(figure) {
+export function plot(chart) {
   const canvas = h(".canvas");
   const empty = h("p.empty", { hidden: true }, "Nothing has been scored yet.");
   const beyond = h("p.note.beyond");
@@ -33,7 +33,7 @@ export function plot(figure) {
     const Plotly = await plotly();
     if (!data || closed.signal.aborted) return;
     const colours = palette();
-    const { traces, ...axes } = figure(colours, ...data);
+    const { traces, ...axes } = chart(colours, ...data);
     const values = traces.flatMap((trace) => trace.y).filter((value) => value > 0);
     const key = JSON.stringify([traces, axes, canvas.clientWidth]);
     empty.hidden = values.length > 0;
@@ -85,7 +85,7 @@ function palette() {
   return Object.fromEntries(resolved);
 }
 
-function layout(colours, { xTitle, yTitle, xRange }, values, isCut) {
+function layout(colours, { xTitle, yTitle, xRange }, values, hasOutliers) {
   const font = { family: getComputedStyle(document.body).fontFamily, size: 12 };
   const axis = (text) => ({
     title: { text, standoff: 8, font },
@@ -110,7 +110,7 @@ function layout(colours, { xTitle, yTitle, xRange }, values, isCut) {
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     uirevision: "keep the zoom",
     xaxis: { ...axis(xTitle), showgrid: false, rangemode: "tozero", range: xRange },
-    yaxis: { ...axis(yTitle), ...scale(values), ...(isCut && range(values)) },
+    yaxis: { ...axis(yTitle), ...scale(values), ...(hasOutliers && range(values)) },
   };
 }
 

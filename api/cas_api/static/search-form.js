@@ -2,7 +2,7 @@
 
 import { get, post, send } from "./api.js";
 import { ask, attempt, blame, field, valuesOf } from "./dialog.js";
-import { fill, h } from "./dom.js";
+import { checkbox, fill, h, prose } from "./dom.js";
 import { baseName, bytes, count, size } from "./format.js";
 import { studyLink } from "./links.js";
 
@@ -34,6 +34,11 @@ export async function askForSearch({ strategies, corpora, spaces }, earlier = US
       choice,
     ),
     preview,
+    checkbox(
+      "The text is public",
+      { name: "public_text", checked: given.public_text },
+      "It holds no secrets, so the blend may keep its rare phrases",
+    ),
     h(
       ".fields",
       field("Base", input("base", { required: true }), "auto, an alias, a Hub id or a study"),
@@ -46,8 +51,8 @@ export async function askForSearch({ strategies, corpora, spaces }, earlier = US
       h("summary", "More"),
       h(
         ".fields",
-        field("Most latency", input("max_latency", unlimited), "As 20ms, for 32 tokens"),
-        field("Most size", input("max_size", unlimited), "As 100MB, for the export"),
+        field("Latency limit", input("max_latency", unlimited), "As 20ms, for 32 tokens"),
+        field("Size limit", input("max_size", unlimited), "As 100MB, for the export"),
         field("Seeds", input("seeds", { pattern: "[0-9, ]*" }), "As 0,1,2: a study for each"),
         field("Space", space),
         field("Encoding", input("encoding", { ...automatic, onchange: look }), "As cp1252"),
@@ -61,7 +66,7 @@ export async function askForSearch({ strategies, corpora, spaces }, earlier = US
   /** Whatever the earlier request had that the form does not show is kept. */
   function request({ seeds, ...values }) {
     const hidden = Object.entries(given).filter(([key]) => !data.form.elements[key]);
-    const body = { ...Object.fromEntries(hidden), ...values };
+    const body = { ...Object.fromEntries(hidden), ...values, public_text: "public_text" in values };
     if (values.data === String(given.data)) body.data = given.data;
     return seeds ? { ...body, seed: 0, seeds: seeds.match(/\d+/g)?.map(Number) } : body;
   }
@@ -99,7 +104,7 @@ export async function askForSearch({ strategies, corpora, spaces }, earlier = US
     offer([...new Set([...found.fields, field].filter(Boolean))], field);
     const hint =
       found.fields.length && !found.texts.length ? ["Choose the field with the text."] : [];
-    const notes = [...hint, ...found.notes].map((note) => h("p.note", note));
+    const notes = [...hint, ...found.notes].map((note) => h("p.note", prose(note)));
     fill(
       preview,
       found.texts.map((text) => h("p.text", text)),
@@ -146,6 +151,6 @@ function describe({ bases, words, notes, device, workers, memory_bytes, disk_byt
       return [baseName(base.architecture.base), `${tokens}. ${base.search}`];
     }),
   ];
-  const terms = rows.map(([term, text]) => [h("dt", term), h("dd", text)]);
-  return [h("dl", terms), notes.map((note) => h("p.note", note))];
+  const terms = rows.map(([term, text]) => [h("dt", term), h("dd", prose(text))]);
+  return [h("dl", terms), notes.map((note) => h("p.note", prose(note)))];
 }

@@ -8,12 +8,12 @@ import { compareLink, remembered, studyLink } from "./links.js";
 import { strip } from "./strip.js";
 
 const STATES = ["starting", "running", "finished", "stopped", "interrupted", "failed"];
-const figure = (study) => study.best?.valid.word_perplexity ?? Number.MAX_VALUE;
+const score = (study) => study.best?.valid.word_perplexity ?? Number.MAX_VALUE;
 const ORDERS = {
   "Newest first": (a, b) => b.created_at - a.created_at,
   "Oldest first": (a, b) => a.created_at - b.created_at,
   "By name": (a, b) => a.study.localeCompare(b.study, undefined, { numeric: true }),
-  "By perplexity": (a, b) => figure(a) - figure(b),
+  "By perplexity": (a, b) => score(a) - score(b),
 };
 
 export function studiesView(onNew, changed, surprise) {

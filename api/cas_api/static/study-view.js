@@ -1,8 +1,8 @@
-// One study: its figures, charts, lineage and trials.
+// One study: its metrics, charts, lineage and trials.
 
 import { budgetBar, budgetTotal } from "./budget.js";
-import { card, failure, h, pill, region, table, tile } from "./dom.js";
-import { curvesFigure, frontFigure, progressFigure } from "./figures.js";
+import { card, failure, h, pill, prose, region, table, tile } from "./dom.js";
+import { curvesChart, frontChart, progressChart } from "./charts.js";
 import { change, date, duration, latency, measure, perplexity, size, subject } from "./format.js";
 import { lineage } from "./lineage.js";
 import { trialLink } from "./links.js";
@@ -10,24 +10,27 @@ import { plot } from "./plot.js";
 import { strip } from "./strip.js";
 import { trialTable } from "./trial-table.js";
 
+const STEPS_NOTE = "On validation text. A gain is the fall in perplexity from the row above.";
+const SPLITS = { valid: "validation", test: "test" };
+
 /** `live` holds what needs a server, and so is missing from a report. */
 export function studyView(live = {}) {
   const title = region(".heading", heading);
   const notice = region("div", message);
   const notes = region(".stack", remarks);
-  const tiles = region(".tiles", figures);
-  const [progress, curves] = [plot(progressFigure), plot(curvesFigure)];
+  const tiles = region(".tiles", metrics);
+  const [progress, curves] = [plot(progressChart), plot(curvesChart)];
   const [rounds, listed] = [lineage(), trialTable()];
   const steps = region("div", stepsTable);
-  const bought = card("What each step bought", "On validation text", steps.element);
-  const answers = h(live.downloads ? ".pair.wide" : "div", bought, live.downloads);
+  const gained = card("What each step gained", STEPS_NOTE, steps.element);
+  const answers = h(live.downloads ? ".pair.wide" : "div", gained, live.downloads);
   const charts = h(
     ".pair",
     card("Perplexity against budget", "On the validation sample", progress.element),
     card("Learning curves", null, curves.element),
   );
-  const front = plot(frontFigure);
-  const advice = "cas export STUDY DIR --trial N gives any point on the front";
+  const front = plot(frontChart);
+  const advice = prose("`cas export STUDY DIR --trial N` exports any point on the front");
   const tradeOff = h("div", { hidden: true }, card("The trade-off", advice, front.element));
   const below = [tradeOff, rounds.element, live.surprise?.element, listed.element];
   const results = h(
@@ -102,7 +105,7 @@ function stepsTable(steps, unit) {
     ["Measured on", "number"],
   ];
   const rows = steps.map(({ label, note, word_perplexity, gain, words }) => [
-    [label, note && h(".note", note)],
+    [label, note && h(".note", prose(note))],
     perplexity(word_perplexity),
     gain === null ? "" : h(gain > 0 ? "b.better" : "b.unclear", change(100 * gain)),
     h("span.note", `${words.toLocaleString("en")} ${unit}s`),
@@ -111,10 +114,11 @@ function stepsTable(steps, unit) {
 }
 
 function remarks(warnings, choice) {
-  return [warnings.map((text) => h("p.notice.warning", text)), choice && h("p.note", choice)];
+  const notices = warnings.map((text) => h("p.notice.warning", prose(text)));
+  return [notices, choice && h("p.note", prose(choice))];
 }
 
-function figures(study) {
+function metrics(study) {
   const { best, budget } = study;
   const spent = [duration(budget.spent_seconds), h("small", budgetTotal(study))];
   const link = best && h("a", { href: trialLink(study.study, best.trial) }, `Trial ${best.trial}`);
@@ -129,10 +133,10 @@ function figures(study) {
 }
 
 function scored(study, split, otherwise) {
-  const [label, metrics] = [`${measure(study)}, ${split}`, study.best?.[split]];
+  const [label, metrics] = [`${measure(study)}, ${SPLITS[split]}`, study.best?.[split]];
   if (!metrics) return tile(label, "–", otherwise);
-  const part = metrics.complete ? "On all " : "On a sample of ";
-  const amount = `${part}${metrics.words.toLocaleString("en")} ${study.unit}s of ${study.data}`;
+  const words = `${metrics.words.toLocaleString("en")} ${study.unit}s`;
+  const amount = `On ${metrics.complete ? "all " : ""}${words} of the ${SPLITS[split]} split`;
   const bits =
     metrics.bits_per_byte === null ? "" : ` · ${metrics.bits_per_byte.toFixed(3)} bits/byte`;
   const bounds = metrics.word_perplexity_interval;
@@ -161,5 +165,6 @@ function oldText({ before, after }) {
 }
 
 function recipe({ adapter, learning_rate, dropout }) {
-  return `${adapter ? ` · LoRA ${adapter}` : ""} · rate ${learning_rate} · dropout ${dropout}`;
+  const lora = adapter ? ` · LoRA ${adapter}` : "";
+  return `${lora} · learning rate ${learning_rate} · dropout ${dropout}`;
 }

@@ -53,7 +53,8 @@ export function surpriseBox(title) {
 
 async function results(study, text, append) {
   const read = [...text].slice(0, MOST_CHARACTERS).join("");
-  const cut = read !== text && h("p.notice.warning", "Only the first 2,000 characters are scored.");
+  const tooLong =
+    read !== text && h("p.notice.warning", "Only the first 2,000 characters are scored.");
   const texts = read.split("\n").filter((line) => line.trim());
   if (!texts.length) return null;
   const scores = await post("score", { study, texts, per_word: true });
@@ -66,15 +67,15 @@ async function results(study, text, append) {
       h("span.note", `${(100 * probability).toFixed(1)}%`),
     ),
   );
-  return [cut, scores.map(sentence), h(".next", h("span.note", "Likely next"), suggestions)];
+  return [tooLong, scores.map(sentence), h(".next", h("span.note", "Likely next"), suggestions)];
 }
 
 function sentence({ per_word: words, logprob, words: length }) {
-  const figure = h("span.note", `perplexity ${perplexity(Math.exp(-logprob / length))}`);
+  const score = h("span.note", `perplexity ${perplexity(Math.exp(-logprob / length))}`);
   return h(
     "p.words",
     words.map((each, index) => word(each, index === words.length - 1)),
-    figure,
+    score,
   );
 }
 

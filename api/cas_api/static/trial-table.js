@@ -93,7 +93,7 @@ export function trialTable() {
   return { element: card("Trials", null, filters, table.element), update };
 }
 
-/** The table's own rows and figures. An apostrophe keeps text from being run as a formula. */
+/** The table's own rows and metrics. An apostrophe keeps text from being run as a formula. */
 function csv(trials) {
   const cell = (value) =>
     typeof value === "string"

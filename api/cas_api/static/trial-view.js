@@ -1,7 +1,7 @@
 // One trial: what it was, what it cost, and how to train it again.
 
-import { card, failure, h, pill, region, tile } from "./dom.js";
-import { trialFigure } from "./figures.js";
+import { card, failure, h, pill, prose, region, tile } from "./dom.js";
+import { trialChart } from "./charts.js";
 import {
   bytes,
   count,
@@ -20,7 +20,7 @@ export function trialView(number) {
   const top = region(".stack", summary);
   const facts = region("div", describe);
   const command = region(".command", commandLine);
-  const curve = plot(trialFigure);
+  const curve = plot(trialChart);
   const details = h(
     ".stack",
     { hidden: true },
@@ -59,7 +59,7 @@ function summary(number, trial, name, measureName, isBest) {
       mark ? pill(mark) : null,
       h("p.note", `Round ${trial.round}`, relatives),
     ),
-    trial.reason && h("p.notice", trial.reason),
+    trial.reason && h("p.notice", prose(trial.reason)),
     trial.has_run && failure(trial.error),
     h(
       ".tiles",
@@ -81,12 +81,18 @@ function describe(trial) {
   const rows = {
     Base: trial.architecture.base,
     ...trial.coordinates,
+    Frozen: frozenLayers(trial.architecture),
     "Trainable parameters": count(trial.trainable_parameters),
     "Tokens trained on": count(trial.tokens),
     Seed: String(trial.seed),
   };
   const terms = Object.entries(rows).map(([term, text]) => text && [h("dt", term), h("dd", text)]);
   return [h(".large", strip(trial)), stripLegend(), h("dl", terms)];
+}
+
+function frozenLayers({ frozen, frozen_embeddings }) {
+  const blocks = frozen.length && `block${frozen.length > 1 ? "s" : ""} ${frozen.join(", ")}`;
+  return [frozen_embeddings && "embeddings", blocks].filter(Boolean).join(" and ") || "nothing";
 }
 
 function commandLine(command) {

@@ -5,7 +5,7 @@ import { trialLink } from "./links.js";
 import { plain } from "./plot.js";
 
 /** Each trial where it ended, under the line of the best so far. */
-export function progressFigure(colours, study, trials) {
+export function progressChart(colours, study, trials) {
   const { total_seconds: total, spent_seconds: spent } = study.budget;
   const horizon = study.state === "running" ? Math.max(total, spent) : spent;
   const [size, unit] = timeUnit(horizon);
@@ -55,7 +55,7 @@ function bestSoFar(scored, end, colours) {
 }
 
 /** Each shape's trials against the first quantity that is limited. */
-export function frontFigure(colours, study, trials) {
+export function frontChart(colours, study, trials) {
   const [key, scale, xTitle] = study.limits.latency_seconds
     ? ["latency_seconds", 1e3, "latency of the network (ms)"]
     : ["size_bytes", 1e-6, "size of the network (MB)"];
@@ -78,7 +78,7 @@ export function frontFigure(colours, study, trials) {
         hoverinfo: "skip",
       },
       {
-        ...series(study, "beaten", others.map(point)),
+        ...series(study, "dominated", others.map(point)),
         mode: "markers",
         marker: { color: colours.faint, size: 8 },
       },
@@ -93,7 +93,7 @@ export function frontFigure(colours, study, trials) {
 }
 
 /** Every curve, with those that led to the best model picked out. */
-export function curvesFigure(colours, study, trials) {
+export function curvesChart(colours, study, trials) {
   const line = new Set(ancestry(trials, trials[study.best?.trial]));
   const running = trials.filter((trial) => trial.state === "running" && !line.has(trial));
   const others = trials.filter((trial) => trial.state !== "running" && !line.has(trial));
@@ -104,11 +104,11 @@ export function curvesFigure(colours, study, trials) {
   ]);
 }
 
-/** One trial's curve, beside its control's, after those that it inherits from. */
-export function trialFigure(colours, study, trials, trial) {
+/** One trial's curve, beside its control's, after those of any weights that it went on from. */
+export function trialChart(colours, study, trials, trial) {
   if (!trial.curve.length) return { traces: [] };
   return curves(study, trials, [
-    ["inherited", ancestry(trials, trial).slice(1), colours.faint, 1.5],
+    ["earlier training", ancestry(trials, trial).slice(1), colours.faint, 1.5],
     ["control", [trials[trial.control]].filter(Boolean), colours.muted, 1.5],
     ["this trial", [trial], colours.accent, 2.25],
   ]);
