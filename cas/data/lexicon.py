@@ -73,7 +73,7 @@ class Spelling(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Spelled:
-    """Some words of one line, without the end mark."""
+    """Some words of one line, without the end token."""
 
     words: Sequence[str]
     spellings: Sequence[Spelling]

@@ -20,7 +20,7 @@ class Summary:
     layout: Layout
     unit: Unit
     words: dict[Split, int]
-    """In `unit`, with one end mark for each line or row."""
+    """In `unit`, with one end token for each line or row."""
     pieces_per_word: float
     unknown_rate: float
     """The share of training tokens that are `<unk>`, or that the tokenizer cannot spell."""

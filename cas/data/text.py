@@ -28,7 +28,7 @@ class Segment(NamedTuple):
 
     text: str
     ends: bool = True
-    """False if the line goes on in the next segment, so that no end mark is due."""
+    """False if the line goes on in the next segment, so that no end token is due."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -27,11 +27,11 @@ Ids = NDArray[np.int32]
 
 @dataclass(frozen=True)
 class Tokens:
-    """One split. `ids` opens with an end mark, which is context for the first token."""
+    """One split. `ids` opens with an end token, which is context for the first token."""
 
     ids: Ids
     spans: NDArray[Any]
-    """`stop` indexes a span's last token; `words` and `bytes` count its end mark too."""
+    """`stop` indexes a span's last token; `words` and `bytes` count its end token too."""
     layout: Layout
 
     def __len__(self) -> int:
@@ -43,7 +43,7 @@ class Tokens:
 
     @cached_property
     def marks(self) -> NDArray[np.int64]:
-        """Where the end marks are: line i has the tokens after `marks[i]` up to `marks[i + 1]`."""
+        """Where the end tokens are: line i has the tokens after `marks[i]` up to `marks[i + 1]`."""
         return np.concatenate([[0], self.spans["stop"][self.spans["ends"] > 0]])
 
     def sequence(self, spans: range) -> Ids:
