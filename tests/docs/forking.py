@@ -67,13 +67,12 @@ def _cas(arguments, space):
 
 def _python(arguments, space):
     import cas
-    from tests.docs.workspace import sentences
 
     flag, code = arguments
     assert flag == "-c"
     cas.search = wraps(cas.search)(partial(cas.search, steps=STEPS, space=space))
     cas.train = wraps(cas.train)(partial(cas.train, steps=STEPS))
-    exec(code, {"__name__": "__main__", "texts": sentences(20)})
+    exec(code, {"__name__": "__main__"})
 
 
 def serve(address, space):

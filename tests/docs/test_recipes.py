@@ -28,12 +28,13 @@ NOT_RUN = {
     r"^cas train .*--workers": "It needs Ray: tests/search/test_data_parallel.py runs it.",
     r"lm_eval": "It needs lm-evaluation-harness, and a task's data from the Hub.",
     r"convert_hf_to_gguf": "It needs a checkout of llama.cpp.",
-    r"^location /": "It configures nginx: tests/service runs one.",
     r"^Note: ": "It is what a command prints.",
     r'^"qwen3": ': "It is a line to add to tests/tiny.py.",
 }
 """A block in which one of these patterns is found is not run."""
-MODELS = ("my-model", "general")
+NOT_CODE = ("text", "math", "json", "nginx")
+"""Formulas, pseudocode, printed output, and the configuration that tests/service runs."""
+MODELS = ("my-model",)
 """Exports that a page may use without making them."""
 REPLACED = {
     r"\bMODEL\b": "my-model",
@@ -50,7 +51,7 @@ BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 
 def is_run(block):
     is_listed = any(re.search(pattern, block.code, re.M) for pattern in NOT_RUN)
-    return not (is_listed or block.is_synopsis)
+    return not (is_listed or block.is_synopsis or block.language in NOT_CODE)
 
 
 def test_each_reason_still_applies_to_a_block():
@@ -106,7 +107,9 @@ def serving(code):
 
 
 def _case(page):
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name != "using.md"))
+    return pytest.param(
+        page, id=page.name, marks=[pytest.mark.slow] * (page.name != "filtering.md")
+    )
 
 
 @pytest.mark.parametrize("page", [_case(p) for p in PAGES if any(map(is_run, blocks_of(p)))])

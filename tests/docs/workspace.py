@@ -5,8 +5,7 @@ import json
 import random
 import re
 
-from cas.controller.bases import CANDIDATES
-
+from cas.controller.planning.bases import CANDIDATES
 from cas.pretrained.hub import ALIASES
 from tests import tiny
 
@@ -44,7 +43,7 @@ def write_named_files(folder, code):
 
 def write_downloads(folder):
     """What a reader has fetched: Penn Treebank, and the tutorial's data."""
-    for name in ("ptb/ptb.train.txt", "banking77/train.csv", "libritts-text/train.asr.txt"):
+    for name in ("ptb/ptb.train.txt", "banking77/train.csv"):
         write_text(folder / "data" / name)
     for name in ("ptb/ptb.valid.txt", "ptb/ptb.test.txt", "banking77/test.csv"):
         write_text(folder / "data" / name, 15)
