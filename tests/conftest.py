@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+# These are read when torch and huggingface_hub are imported.
+os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from threads.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 from tests import tiny
 from tests.without_ray import PROGRAM, in_this_process
 
 pytest_plugins = ["tests.postgres", "tests.published"]
 
-# Tiny models gain nothing from threads, and tests run side by side.
-os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     str(Path(__file__).parents[1] / root) for root in ("", "search_spaces", "workers", "api")
 )

@@ -1,12 +1,10 @@
 """The README.md of an exported model."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from cas.exporting.folder import parameter_count
-from cas.exporting.paths import text_without_paths
-from cas.model.blend.blend import Blend
 from cas.model.model import Loaded
 from cas.pretrained.base import Base
 from cas.records.metrics import Change, Metrics
@@ -44,7 +42,7 @@ cas train {flags} --data FILE --budget 10min --out DIR
 {scores}
 
 Measured with window {window}, stride {stride} and memory {memory}. Counts include one end mark for
-each line or row. The validation text steered training, and the test text did not.
+each line or row. The validation text was used to choose the model, and the test text was not.
 
 ## Use
 
@@ -99,7 +97,6 @@ print(logprob)
 each input. Pad a batch on the right, with any id. {end} is the end mark.{spacing}
 """,
 }
-_SPACING = " Give it single spaces between words."
 _CHANGED = "In this export"
 _HOLDS = "This model holds"
 HOLDS_EVERY_PHRASE = (
@@ -112,6 +109,8 @@ _HOLDS_SHARED_PHRASES = (
     "phrase that only one document or line contains. `cas export --blend none` leaves the tables "
     "out. The network itself can still memorise text."
 )
+_FOLDERS = re.compile(r"(?<![\w:/.])/(?:[^/\s]+/)+")
+"""Those of a path, which a warning may quote from an error."""
 _ALONE = ", network alone"
 _DATA, _BASE, _TOKENS, _BLEND = "Data", "Base", "Tokens trained on", "Blend"
 
@@ -196,49 +195,35 @@ def card_history(folder: Path, loaded: Loaded) -> History:
     return history.without_blend() if lost_blend else history
 
 
-def _blend_notice(blend: Blend | None) -> str | None:
-    """What can be read from the blend. A cache holds no training text."""
-    if blend is None or blend.ngrams is None:
-        return None
-    return _HOLDS_SHARED_PHRASES if blend.private else HOLDS_EVERY_PHRASE
-
-
 def model_card(loaded: Loaded, form: Format, history: History, latency_seconds: float) -> str:
-    spec, conventions = loaded.model.spec, loaded.lexicon.conventions
-    own = spec.architecture
+    model, spec, conventions = loaded.model, loaded.model.spec, loaded.lexicon.conventions
+    own, notices = spec.architecture, list(history.notices)
     architecture = replace(history.architecture, base=own.base, precision=own.precision)
-    notices = filter(None, [_blend_notice(loaded.model.blend), *history.notices])
-    keeps = conventions.verbatim and conventions.unit != "byte"
-    spacing = "" if conventions.verbatim else _SPACING
-    return _CARD.format(
-        library=form,
-        notices="".join(f"\n**{text_without_paths(_one_line(each))}**\n" for each in notices),
-        facts=_table(_facts(loaded, architecture, history.origin, latency_seconds)),
-        flags=_one_line(train_flags(architecture)) + " --keep-whitespace" * keeps,
-        unit=conventions.unit,
-        scores=_table(history.scores or {"Validation": "not scored | | |"}),
-        window=spec.window,
-        stride=spec.stride,
-        memory=spec.architecture.memory,
-        use=_USE[form].format(window=spec.window, end=conventions.end_id, spacing=spacing),
-    )
-
-
-def _facts(
-    loaded: Loaded, architecture: Architecture, origin: dict[str, str], latency_seconds: float
-) -> dict[str, str]:
-    model, lexicon = loaded.model, loaded.lexicon
-    return {
+    if model.blend is not None and model.blend.ngrams is not None:  # A cache holds no text.
+        notices.insert(0, _HOLDS_SHARED_PHRASES if model.blend.private else HOLDS_EVERY_PHRASE)
+    facts = {
         _BASE: _literal(architecture.base),
-        **origin,
-        "Family": f"{model.spec.config['model_type']}, {architecture.depth} blocks",
+        **history.origin,
+        "Family": f"{spec.config['model_type']}, {architecture.depth} blocks",
         **{title: f"`{value}`" for title, value in in_words(architecture).items()},
         "Parameters": f"{parameter_count(model):,}",
         _BLEND: " and ".join(model.blend.parts) if model.blend else "none",
-        "White space": "modelled" if lexicon.conventions.verbatim else "counts as one space",
-        "The tokenizer loses": ", ".join(lexicon.losses) or "nothing",
+        "White space": "modelled" if conventions.verbatim else "counts as one space",
+        "The tokenizer loses": ", ".join(loaded.lexicon.losses) or "nothing",
         "Latency": f"{1e3 * latency_seconds:.3g} ms for 32 tokens, on one CPU thread",
     }
+    keeps = conventions.verbatim and conventions.unit != "byte"
+    spacing = "" if conventions.verbatim else " Give it single spaces between words."
+    return _CARD.format(
+        library=form,
+        notices="".join(f"\n**{_FOLDERS.sub('', _one_line(each))}**\n" for each in notices),
+        facts=_table(facts),
+        flags=_one_line(train_flags(architecture)) + " --keep-whitespace" * keeps,
+        unit=conventions.unit,
+        scores=_table(history.scores or {"Validation": "not scored | | |"}),
+        use=_USE[form].format(window=spec.window, end=conventions.end_id, spacing=spacing),
+        **asdict(spec.protocol),
+    )
 
 
 def _table(rows: dict[str, str]) -> str:

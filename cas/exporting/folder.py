@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,20 @@ FORMAT = 4
 """Format 4 adds the record of the training text. Earlier ones open with `Loaded.seen` as None."""
 BLEND_FILE = "blend.safetensors"
 _CARD_BYTES, _ENTRY_BYTES, _GRAPH_BYTES = 4000, 80, 100_000
+
+
+def spec_without_paths(spec: ModelSpec) -> ModelSpec:
+    """An export is made to be shared, so a path of this machine gives way to its last part."""
+
+    def shortened(value: Any) -> Any:
+        return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+
+    def cleaned(config: dict[str, Any]) -> dict[str, Any]:
+        return {k: shortened(v) for k, v in config.items() if not k.endswith("name_or_path")}
+
+    config = json.loads(json.dumps(spec.config), object_hook=cleaned)
+    architecture = replace(spec.architecture, base=shortened(spec.architecture.base))
+    return replace(spec, config=config, architecture=architecture)
 
 
 def export_config(loaded: Loaded) -> dict[str, Any]:
@@ -59,11 +74,12 @@ def _stored(model: LanguageModel) -> dict[str, Tensor]:
 
 
 def parameter_count(model: LanguageModel) -> int:
-    rounded = [name.removesuffix("values") for name in _stored(model) if name.endswith(".values")]
+    stored = _stored(model)
+    quantised = [name.removesuffix("values") for name in stored if name.endswith(".values")]
     return sum(
         tensor.numel()
-        for name, tensor in _stored(model).items()
-        if name.endswith(".values") or not name.startswith(("kept", *rounded))
+        for name, tensor in stored.items()
+        if name.endswith(".values") or not name.startswith(("kept", *quantised))
     )
 
 

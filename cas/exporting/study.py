@@ -1,8 +1,10 @@
 """Opening a study's model, while its search may be replacing the file."""
 
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from safetensors import SafetensorError
 
@@ -25,32 +27,38 @@ from cas_spaces.coordinates.precision import Precision
 _ATTEMPTS = 20
 _PAUSE_SECONDS = 0.1
 
+T = TypeVar("T")
 
-@dataclass(frozen=True, slots=True)
-class Trained:
-    """Not yet quantised to its architecture's precision."""
 
-    loaded: Loaded
-    base: Base
-    best: Best
-    """With the metrics of these very weights."""
+class _ChangedError(DamagedFileError):
+    """A checkpoint could not be read, perhaps because its search has just replaced it."""
+
+
+def retrying(studies: Studies, name: str, read: Callable[[Study], T]) -> T:
+    """What `read` makes of a study, once its files hold still."""
+    for _ in range(_ATTEMPTS):
+        study = studies.get(name)
+        try:
+            return read(study)
+        except _ChangedError:
+            if not study.active and study == studies.get(name):
+                break
+            time.sleep(_PAUSE_SECONDS)
+    return read(studies.get(name))
 
 
 def load_study(
     studies: Studies, name: str, device: str, precision: Precision | None = None
 ) -> Loaded:
     """Its best model so far."""
-    folder = only_export(studies.get(name))
-    loaded = load_export(folder, device) if folder else latest(studies, name, device).loaded
-    set_precision(loaded.model, precision)
-    return loaded
+    return retrying(studies, name, lambda study: load_best(study, device, precision))
 
 
-def load_best(study: Study, device: str) -> Loaded:
+def load_best(study: Study, device: str, precision: Precision | None = None) -> Loaded:
     """As `load_study`, for a process that has no database."""
     folder = only_export(study)
-    loaded = load_export(folder, device) if folder else read_best(study, device).loaded
-    set_precision(loaded.model, None)
+    loaded = load_export(folder, device) if folder else read_best(study, device)[0]
+    set_precision(loaded.model, precision)
     return loaded
 
 
@@ -61,7 +69,7 @@ def only_export(study: Study) -> Path | None:
     return training.out if training and is_own and is_exported(study) else None
 
 
-def read_trial(studies: Studies, study: Study, number: int, device: str = "cpu") -> Trained:
+def trial_as_best(studies: Studies, study: Study, number: int) -> Best:
     """Without a blend, and with its metrics for the validation sample."""
     trials, saved = studies.trials(study), folder_of(study).checkpoints()
     if number not in saved:
@@ -73,35 +81,19 @@ def read_trial(studies: Studies, study: Study, number: int, device: str = "cpu")
         )
     trial, progress = trials[number], folder_of(study).saved(number)
     assert progress and progress.metrics
-    best = Best(
+    return Best(
         trial=number,
         architecture=trial.architecture,
         valid=progress.metrics,
         tokens_trained=progress.kept_point.tokens,
     )
-    return read_best(replace(study, best=best), device)
 
 
-def latest(studies: Studies, name: str, device: str) -> Trained:
-    for _ in range(_ATTEMPTS):
-        study = studies.get(name)
-        try:
-            return read_best(study, device)
-        except _ChangedError:
-            if not study.active and study == studies.get(name):
-                break
-            time.sleep(_PAUSE_SECONDS)
-    return read_best(studies.get(name), device)
+def read_best(study: Study, device: str) -> tuple[Loaded, Base, Best]:
+    """The model, not yet quantised, its base, and the metrics of these very weights.
 
-
-class _ChangedError(DamagedFileError):
-    """A checkpoint could not be read, perhaps because its search has just replaced it."""
-
-
-def read_best(study: Study, device: str) -> Trained:
-    """The library opens a file twice, so it could pair one's header with another's weights.
-
-    Once read, the weights are mapped into memory, and outlive the file.
+    safetensors opens a file twice, so it could pair one's header with another's weights. Once
+    read, the weights are mapped into memory, and outlive the file.
     """
     if (best := study.best) is None:
         raise InputError(f"The study {study.name!r} has no model yet: no trial has been scored.")
@@ -127,4 +119,4 @@ def read_best(study: Study, device: str) -> Trained:
         except DamagedFileError as error:
             advice = "`cas resume --add-budget` makes it again."
             raise _ChangedError(f"The blend of {study.name!r} is gone: {error} {advice}") from error
-    return Trained(replace(loaded, seen=read_seen(folder.path)), base, best)
+    return replace(loaded, seen=read_seen(folder.path)), base, best

@@ -1,18 +1,17 @@
 """The `transformers` format: a decoder as its family's own class loads it."""
 
 import json
-from copy import deepcopy
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from cas.data.lexicon import Lexicon
 from cas.data.tokens import Tokens
 from cas.errors import InputError
 from cas.exporting.tokenizer import transformers_tokenizer
-from cas.model.backbones.generic import model_class
+from cas.model.backbones.generic import import_transformers, model_class, with_weights
 from cas.model.evaluation import Sample
 from cas.model.heads import Shortlist
 from cas.model.model import LanguageModel, Loaded
@@ -22,6 +21,10 @@ from cas_spaces.coordinates.target import beyond_transformers, check_decoder
 
 _FITTING_WORDS_PER_WIDTH = 6
 _RIDGE = 1e-9
+_AUTO_TOKENIZER = (
+    "For this family, transformers' `AutoTokenizer` leaves out the space before a text's first "
+    "word, which the model expects. Use `PreTrainedTokenizerFast`, as the card does."
+)
 
 
 def check_fits(model: LanguageModel, precision: Precision) -> None:
@@ -87,27 +90,19 @@ def _folded(model: LanguageModel, head: Shortlist, text: Tokens) -> Tensor:
     return rows.addr_(bias, one)
 
 
-def save_stock(folder: Path, plain: Loaded) -> None:
-    """Of a `plain_model`."""
-    import transformers
-
-    transformers.logging.disable_progress_bar()
+def save_transformers(folder: Path, plain: Loaded) -> list[str]:
+    """Of a `plain_model`. Returns any warnings."""
     spec, conventions = plain.model.spec, plain.lexicon.conventions
-    tokenizer = transformers_tokenizer(plain.lexicon)
-    first = conventions.first_id
-    own = {key: value for key, value in spec.config.items() if "_implementation" not in key}
-    own = {key: own[key] for key in own.keys() - {"auto_map", "_name_or_path", "torch_dtype"}}
-    own |= {"bos_token_id": first, "eos_token_id": conventions.end_id}
-    tensors, kind = plain.model.state_dict(), model_class(spec.config)
+    tokenizer, first = transformers_tokenizer(plain.lexicon), conventions.first_id
+    left_out = re.compile("_implementation|^(auto_map|_name_or_path|torch_dtype)$")
+    config = {key: value for key, value in spec.config.items() if not left_out.search(key)}
+    config |= {"bos_token_id": first, "eos_token_id": conventions.end_id}
+    tensors = plain.model.state_dict()
     tensors.setdefault("vocabulary.output", tensors["vocabulary.input"])
-    model, found = kind.from_pretrained(
-        None,
-        config=kind.config_class.from_dict(deepcopy(own)),
-        state_dict={n: t.contiguous() for n, t in plain.model.backbone.publish(tensors).items()},
-        dtype=getattr(torch, spec.architecture.precision),
-        output_loading_info=True,
-    )
-    assert not (found["missing_keys"] or found["unexpected_keys"]), found
+    tensors = {name: t.contiguous() for name, t in plain.model.backbone.publish(tensors).items()}
+    dtype = getattr(torch, spec.architecture.precision)
+    model, found = with_weights(model_class(config), config, tensors, dtype)
+    assert not any(found.values()), found
     model.save_pretrained(folder)
     for file in folder.glob("*.safetensors"):  # The library lets only their owner read them.
         file.chmod((folder / "config.json").stat().st_mode)
@@ -122,18 +117,6 @@ def save_stock(folder: Path, plain: Loaded) -> None:
         "model_input_names": ["input_ids", "attention_mask"],
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
-
-
-def tokenizer_warnings(folder: Path, lexicon: Lexicon) -> tuple[str, ...]:
-    """For a few families, such as Qwen2, `AutoTokenizer` builds its own from a part of the file."""
-    from transformers import AutoTokenizer
-
-    if (
-        AutoTokenizer.from_pretrained(folder)("a").input_ids
-        == transformers_tokenizer(lexicon).encode("a").ids
-    ):
-        return ()
-    return (
-        "For this family, transformers' `AutoTokenizer` leaves out the space before a text's first "
-        "word, which the model expects. Use `PreTrainedTokenizerFast`, as the card does.",
-    )
+    # For a few families, such as Qwen2, `AutoTokenizer` builds its own from a part of the file.
+    automatic = import_transformers().AutoTokenizer.from_pretrained(folder)
+    return [] if automatic("a").input_ids == tokenizer.encode("a").ids else [_AUTO_TOKENIZER]

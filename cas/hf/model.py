@@ -11,8 +11,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cas.errors import InputError
-from cas.exporting.folder import export_config, load_export, save_export
-from cas.exporting.paths import spec_without_paths
+from cas.exporting.folder import export_config, load_export, save_export, spec_without_paths
 from cas.hf.cache import CursorCache
 from cas.hf.tokenizer import Folder, made_folder
 from cas.model.devices import choose_device

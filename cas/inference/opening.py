@@ -15,8 +15,8 @@ from cas.machine import set_up_for_scoring
 from cas.model.devices import choose_device, memory_bytes
 from cas.model.model import Loaded
 from cas.model.precision import set_precision
-from cas.pretrained.base import pin_published
 from cas.pretrained.hub import SCRATCH, is_export, locate
+from cas.pretrained.pinning import pin_published
 from cas.pretrained.weights import base_traits, load_untuned, traits_of
 from cas.records.studies import Study
 from cas.store.studies import open_studies

@@ -46,6 +46,12 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     return tensors, note
 
 
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """From a published `.safetensors` or `.bin` file."""
+    data = read_torch_data(path) if path.suffix == ".bin" else read_tensors(path)[0]
+    return {name: each for name, each in data.items() if isinstance(each, Tensor)}
+
+
 def read_torch_data(path: Path) -> dict[str, Any]:
     """A `torch.save` of plain data. A file that asks for any code to run is refused."""
     try:

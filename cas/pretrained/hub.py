@@ -11,6 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
 from cas.errors import InputError
 from cas.files import home
 
@@ -175,12 +178,10 @@ def _in_caches(name: str) -> Path | None:
 
 
 def _cached(name: str, cache: Path | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
     repository, revision = _address(name)
     try:
         model, adapter = (
-            try_to_load_from_cache(repository, file, cache, revision)
+            hub.try_to_load_from_cache(repository, file, cache, revision)
             for file in ("config.json", _ADAPTER_CONFIG)
         )
     except ValueError:
@@ -200,9 +201,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 def _own_cache() -> Path | None:
     """Under `CAS_HOME`, if the Hub's usual cache cannot be written."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    usual = Path(HF_HUB_CACHE).absolute()
+    usual = Path(constants.HF_HUB_CACHE).absolute()
     nearest = next(each for each in (usual, *usual.parents) if os.path.exists(each))  # noqa: PTH110
     is_writable = nearest.is_dir() and os.access(nearest, os.W_OK)
     return None if is_writable else home() / "cache" / "hub"
@@ -210,20 +209,17 @@ def _own_cache() -> Path | None:
 
 def _download(name: str, check: Check) -> Path:
     """File by file, as transformers does: some mirrors cannot list a revision's whole tree."""
-    from huggingface_hub import errors, hf_hub_download, model_info
-
-    from cas.model.backbones import empty_backbone
+    from cas.model.backbones import empty_backbone  # `cas stop` imports this module, and no torch.
 
     repository, revision = _address(name)
-    fetch = partial(hf_hub_download, repository, cache_dir=_own_cache())
+    fetch = partial(hub.hf_hub_download, repository, cache_dir=_own_cache())
     with _explained(name):
         try:
             folder = Path(fetch("config.json", revision=revision)).parent
         except errors.RemoteEntryNotFoundError:
             folder = Path(fetch(_ADAPTER_CONFIG, revision=revision)).parent
-        files = [
-            each.rfilename for each in model_info(repository, revision=revision).siblings or ()
-        ]
+        listed = hub.model_info(repository, revision=revision).siblings or ()
+    files = [each.rfilename for each in listed]
     if "config.json" in files:
         empty_backbone(config := read_config(folder))  # Refuses it before its weights come.
         check(config)
@@ -252,8 +248,6 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _cause(name: str, error: Exception) -> str:
-    from huggingface_hub import constants, errors
-
     close = get_close_matches(name, ALIASES.keys() - {name}, n=1, cutoff=0.75)
     hint = f"Did you mean {close[0]}? " if close and name not in ALIASES else ""
     others = f"give a local folder, or use one of: {', '.join([*ALIASES, *SCRATCH])}."

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from cas.errors import InputError
-from cas.model.tensor_files import read_tensors, read_torch_data
+from cas.model.backbones.generic import import_transformers, with_weights
+from cas.model.tensor_files import read_weights
 from cas.pretrained.hub import adapter_weights, weight_files
 
 
@@ -21,7 +22,7 @@ def write_merged(base: Path, adapter: Path, config: dict[str, Any], folder: Path
     """
     if not find_spec("peft"):
         raise InputError(f"The adapter in {adapter} needs PEFT: pip install 'cas-lm[lora]'.")
-    tensors = _read(adapter_weights(adapter))
+    tensors = read_weights(adapter_weights(adapter))
     try:
         with warnings.catch_warnings(action="ignore"):
             model = _merge(_load_untied(base, config), adapter, tensors)
@@ -42,30 +43,20 @@ def write_merged(base: Path, adapter: Path, config: dict[str, Any], folder: Path
     return config | {"dtype": "float32", "tie_word_embeddings": model.config.tie_word_embeddings}
 
 
-def _read(file: Path) -> dict[str, Tensor]:
-    return read_torch_data(file) if file.suffix == ".bin" else read_tensors(file)[0]
-
-
 def _load_untied(base: Path, config: dict[str, Any]) -> Any:
     """An adapter on one of two tied embedding tables must leave the other unchanged."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    settings = transformers.AutoConfig.for_model(**config)
-    is_masked = type(settings) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    classes = (
-        transformers.MODEL_FOR_MASKED_LM_MAPPING
-        if is_masked
-        else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    tensors = {name: each for file in weight_files(base) for name, each in _read(file).items()}
+    transformers = import_transformers()
+    settings = transformers.CONFIG_MAPPING[config["model_type"]]
+    classes = transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if settings not in classes:
+        classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     # Given the folder, transformers would also load an adapter that lies in it.
-    model, report = classes[type(settings)].from_pretrained(
-        None, config=settings, state_dict=tensors, dtype=torch.float32, output_loading_info=True
-    )
-    if report["missing_keys"]:
-        raise ValueError(f"the model lacks the weight {min(report['missing_keys'])}")
+    tensors = {
+        name: each for file in weight_files(base) for name, each in read_weights(file).items()
+    }
+    model, report = with_weights(classes[settings], config, tensors, torch.float32)
+    if unfit := report["missing_keys"] or report["mismatched_keys"]:
+        raise ValueError(f"the model has no fitting weight for {min(unfit)}")
     head = model.get_output_embeddings()
     head.weight = nn.Parameter(head.weight.detach().clone())
     return model

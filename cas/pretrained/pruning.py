@@ -163,10 +163,5 @@ def write_pruned(folder: Path, spec: ModelSpec, tensors: Tensors, **facts: Any) 
     named = {name.removeprefix(EARLIER): tensor for name, tensor in tensors.items()}
     write_tensors(folder / "weights-0.safetensors", named)
     write_manifest(
-        folder,
-        **facts,
-        config=spec.config,
-        vocabulary_size=spec.vocabulary_size,
-        conventions=spec.conventions,
-        is_cut=True,
+        folder, spec.config, spec.vocabulary_size, spec.conventions, **facts, is_cut=True
     )

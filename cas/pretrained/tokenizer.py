@@ -12,6 +12,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from cas.data.lexicon import UNKNOWN_WORD, read_tokenizer
 from cas.data.text import Corpus
 from cas.errors import InputError
+from cas.model.backbones.generic import import_transformers
+from cas.model.tensor_files import read_torch_data
 from cas.pretrained.hub import TOKENIZER_FILES, read_json
 
 END_MARK = "<eos>"
@@ -30,8 +32,6 @@ def load_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
     if "tokenizer.json" in present:
         tokenizer = read_tokenizer(folder / "tokenizer.json")
     elif "vocab.bin" in present:
-        from cas.model.tensor_files import read_torch_data
-
         tokenizer = _word_list(read_torch_data(folder / "vocab.bin").get("idx2sym"), folder)
     elif present == {"vocab.json"} and not (folder / "merges.txt").is_file():
         ids = read_json(folder / "vocab.json")
@@ -97,9 +97,8 @@ def _word_list(words: object, folder: Path) -> Tokenizer:
 
 
 def _convert(folder: Path, model_type: str) -> Tokenizer:
-    import transformers  # Slow to import, and needed only for files older than tokenizer.json.
-
-    transformers.logging.set_verbosity_error()
+    """From files older than tokenizer.json."""
+    transformers = import_transformers()
     try:
         config = transformers.AutoConfig.for_model(model_type)  # The folder's may name no type.
         loaded = transformers.AutoTokenizer.from_pretrained(

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from cas.data.lexicon import Conventions
 from cas.data.sources import DataSpec
-from cas.records.metrics import Blocks, Metrics, OldText, ServingCost, SplitMetrics
+from cas.records.metrics import Blocks, Change, Metrics, OldText, ServingCost, SplitMetrics
 from cas.records.plans import Budget, Plan
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.target import Format
@@ -72,6 +72,16 @@ class Hardware:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Written:
+    """What is true of an export's files, which may be quantised or in another format."""
+
+    best: Best | None
+    """None if no held-out text was at hand to measure a change on."""
+    change: Change | None
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Training:
     """What `cas train` asks of a study."""
 
@@ -80,6 +90,7 @@ class Training:
     """The coordinates that the user has fixed, by keyword."""
     exported: str | None = None
     """A stamp of what the study last wrote to `out`: only that may be replaced."""
+    written: Written | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -12,8 +12,9 @@ from cas.data.summary import in_capitals
 from cas.data.text import Corpus, Segment
 from cas.data.tokens import tokenise
 from cas.errors import CasError, InputError
-from cas.pretrained.base import Base, pin_published
+from cas.pretrained.base import Base
 from cas.pretrained.hub import is_at_hand, locate
+from cas.pretrained.pinning import pin_published
 from cas.progress import Observer
 from cas.records.plans import Machine
 from cas.records.studies import Settings

@@ -19,8 +19,9 @@ from cas.data.tokens import tokenise
 from cas.errors import InputError, about
 from cas.exporting.as_base import Database, pin_model
 from cas.files import link_or_copy
-from cas.pretrained.base import Base, pin_published, pin_scratch
+from cas.pretrained.base import Base
 from cas.pretrained.hub import SCRATCH, locate
+from cas.pretrained.pinning import pin_published, pin_scratch
 from cas.progress import Observer
 from cas.records.plans import Machine
 from cas.records.studies import Settings

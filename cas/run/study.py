@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from cas.controller.budget import Meter, parse_budget
 from cas.errors import CasError, DamagedFileError, InputError
 from cas.exporting.as_base import Database
+from cas.exporting.writing import export_trained
 from cas.files import cache_folder
 from cas.progress import Observer
 from cas.records.plans import Budget, Plan
@@ -278,8 +279,6 @@ class _Run:
 
     def _export(self, study: Study) -> None:
         """The study's own weights go only once they are finished, and safe in the export."""
-        from cas.exporting.writing import export_trained
-
         self._observer.doing("Exporting")
         training = None
         try:
@@ -301,9 +300,10 @@ class _Run:
 
 
 def trained(study: Study, out: Path) -> Trained:
-    """What `cas train` answers with. It is an error if there is no model."""
+    """What `cas train` answers with: the metrics of its export. It is an error if there is none."""
     summary, name = StudySummary.of(study), shlex.quote(study.name)
-    if not study.best:
+    written = study.settings.training.written if study.settings.training else None
+    if not (study.best and written):
         raise CasError(study.error or f"Stopped before any training. To go on: cas resume {name}")
     if study.state != "finished":
         _log.warning(
@@ -311,11 +311,7 @@ def trained(study: Study, out: Path) -> Trained:
             study.error or "Stopped.",
             name,
         )
-    shared = {
-        key: getattr(summary, key) for key in ("study", "unit", "state", "budget", "warnings")
-    }
-    written = {
-        "format": study.best.architecture.target,
-        "precision": study.best.architecture.precision,
-    }
-    return Trained.of(study.best, out=out, **shared | written)
+    shared = {key: getattr(summary, key) for key in ("study", "unit", "state", "budget")}
+    best = written.best or study.best
+    shared |= {"format": best.architecture.target, "precision": best.architecture.precision}
+    return Trained.of(best, out=out, change=written.change, warnings=written.warnings, **shared)

@@ -10,8 +10,8 @@ from cas.data.text import Corpus, Segment
 from cas.data.tokens import open_tokens, tokenise
 from cas.model.backbones import FAMILIES
 from cas.model.model import LanguageModel, ModelSpec
-from cas.pretrained.base import pin_published
 from cas.pretrained.hub import locate
+from cas.pretrained.pinning import pin_published
 from cas.pretrained.weights import base_traits, load_weights
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.rnn import parse_rnn

@@ -3,8 +3,8 @@
 import pytest
 
 from cas.model.evaluation import probe_for_leaks
-from cas.pretrained.base import pin_scratch
 from cas.pretrained.hub import SCRATCH
+from cas.pretrained.pinning import pin_scratch
 from tests import tiny
 from tests.model.models import corpus_of, lexicon_of, predictions, untuned
 

@@ -79,6 +79,17 @@ def test_stopped_it_exports_and_resumed_it_ends_as_in_one_go(
     assert best["valid"]["nats"] == nats(tmp_path / "model", corpus_folder)
 
 
+def test_stopped_in_int8_it_reports_the_quantised_file(train, monkeypatch, tmp_path, corpus_folder):
+    with monkeypatch.context() as patched:
+        stop_final_training_at(patched, 1)
+        early = train(study="s", precision="int8")
+    assert early["state"] == "stopped" and early["change"]["before"] != early["valid"]
+    for result, out in ((early, "model"), (library.export("s", tmp_path / "copy"), "copy")):
+        assert (result["precision"], result["valid"]) == ("int8", result["change"]["after"])
+        assert result["valid"]["nats"] == nats(tmp_path / out, corpus_folder)
+        assert result["size_bytes"] == sum(f.stat().st_size for f in (tmp_path / out).iterdir())
+
+
 def test_a_resume_replaces_only_its_own_unchanged_files(train, monkeypatch, tmp_path):
     with monkeypatch.context() as patched:
         stop_final_training_at(patched, 1)

@@ -49,11 +49,32 @@ class WholeConfig(Config):
         return super().read({**data, "data": own})
 
 
-def model_class(data: Mapping[str, Any]) -> Any:
+def import_transformers() -> Any:
+    """Quiet, and only when it is needed: scoring with CAS's own families goes without it."""
     os.environ.setdefault("USE_HUB_KERNELS", "0")
-    import transformers  # Slow to import, and no other family needs it.
+    import transformers
 
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def with_weights(
+    kind: Any, config: dict[str, Any], tensors: Mapping[str, Tensor], dtype: torch.dtype
+) -> tuple[Any, dict[str, Any]]:
+    """A model of one of transformers' classes, and its report of the weights that did not fit."""
+    return kind.from_pretrained(
+        None,
+        config=kind.config_class.from_dict(deepcopy(config)),
+        state_dict=dict(tensors),
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+
+
+def model_class(data: Mapping[str, Any]) -> Any:
+    transformers = import_transformers()
     if (name := str(data.get("model_type"))) not in transformers.CONFIG_MAPPING:
         raise UnsupportedError(
             "it needs its repository's own code, which CAS never runs"
@@ -179,7 +200,7 @@ class Generic(Backbone[WholeConfig]):
         self.max_window = min((each for each in limits if each and each > 0), default=2048)
         self.tied, self.has_output_bias = head.weight is table.weight, head.bias is not None
         self._head = next(f"{name}.weight" for name, each in model.named_modules() if each is head)
-        self._settings = settings
+        self._settings, self._new_cache = settings, import_transformers().DynamicCache
         self._input_scale = float(getattr(table, "embed_scale", 1))
         self._logit_scale = getattr(settings, "logit_scale", None) or 1
         self._logit_scale /= getattr(settings, "logits_scaling", None) or 1
@@ -252,9 +273,7 @@ class Generic(Backbone[WholeConfig]):
         after: State,
         between: Between,
     ) -> Tensor:
-        from transformers import DynamicCache
-
-        cache: Any = DynamicCache() if options.cache or "block.0" in before else None
+        cache = self._new_cache() if options.cache or "block.0" in before else None
         for index in range(len(self.blocks) if "block.0" in before else 0):
             cache.update(before[f"block.{index}"], before[f"block.{index}.values"], index)
         rows, frame = self.open(vectors, options, 0)
@@ -281,19 +300,9 @@ class Generic(Backbone[WholeConfig]):
 
     def convert(self, published: Published) -> dict[str, Tensor]:
         """transformers renames and joins the weights, as it does when it loads them for itself."""
-        import transformers
-
-        transformers.logging.disable_progress_bar()
-        kind = model_class(self.config.data)
         stored = {name: each for name, each in published.tensors.items() if not _MASKS.search(name)}
-        model, found = kind.from_pretrained(
-            None,
-            config=kind.config_class.from_dict(deepcopy(self.config.data)),
-            state_dict=stored.copy(),
-            dtype=max(stored.values(), key=Tensor.numel).dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+        data, dtype = self.config.data, max(stored.values(), key=Tensor.numel).dtype
+        model, found = with_weights(model_class(data), data, stored, dtype)
         for key, problem in (
             ("missing_keys", "lacks the weight"),
             ("unexpected_keys", "has the unexpected weight"),
