@@ -6,7 +6,7 @@ Bases are tiny models with published tokenizers, and files are small stand-ins: 
 import re
 import shlex
 import shutil
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import typer
@@ -35,7 +35,8 @@ NOT_RUN = {
 NOT_CODE = ("text", "math", "json", "nginx")
 """Formulas, pseudocode, printed output, and the configuration that tests/service runs."""
 MODELS = ("my-model",)
-"""Exports that a page may use without making them."""
+STUDY = "reviews"
+"""The exports and the study that a page may use without making them."""
 REPLACED = {
     r"\bMODEL\b": "my-model",
     r"--seeds 0,1,2": "--seeds 0,1",
@@ -43,7 +44,7 @@ REPLACED = {
     r"--max-latency \d+ms": "--max-latency 10s",
     r'(budget |")\d+min\b': r"\g<1>1h",
     r'("budget": )': rf'"steps": {STEPS}, \1',
-    r"(?m)^cas serve.*": "",  # `serving` runs it, for the whole page.
+    r"(?m)^cas serve.*": "",  # `serving` runs it, from the first block that calls it.
 }
 _SERVER = re.compile(r"(?:http://)?(?:localhost|127\.0\.0\.1):8000")
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]
@@ -126,8 +127,15 @@ def test_a_pages_recipes_run(page, run, my_model, hub_cache, fresh_home, tmp_pat
     for name in MODELS:
         if not re.search(rf"(cas export \S+|--out) {name}(\s|$)", code):
             shutil.copytree(my_model, name)
-    with serving(code) if "cas serve" in code or _SERVER.search(code) else nullcontext() as server:
+    if re.search(rf"cas \w+ {STUDY}\s", code) and f"--study {STUDY}" not in code:
+        write_named_files(tmp_path, "may.csv")
+        line = f"cas search --base bert-tiny --data may.csv --budget 1h --study {STUDY}"
+        run(Block(STUDY, "sh", line))
+    with ExitStack() as stack:
+        server = None
         for block in blocks:
+            if not server and _SERVER.search(re.sub("#.*", "", block.code)):
+                server = stack.enter_context(serving(code))
             if block.language == "toml":
                 (tmp_path / "space.toml").write_text(block.code)
                 load_space("space.toml")

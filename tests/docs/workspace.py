@@ -43,7 +43,7 @@ def write_named_files(folder, code):
 
 def write_downloads(folder):
     """What a reader has fetched: Penn Treebank, and the tutorial's data."""
-    for name in ("ptb/ptb.train.txt", "banking77/train.csv"):
+    for name in ("ptb/ptb.train.txt", "banking77/train.csv", "libritts-text/train.asr.txt"):
         write_text(folder / "data" / name)
     for name in ("ptb/ptb.valid.txt", "ptb/ptb.test.txt", "banking77/test.csv"):
         write_text(folder / "data" / name, 15)
