@@ -7,6 +7,7 @@ import pytest
 from cas.data.reading.finding import find, own_splits
 from cas.data.reading.formats import read_rows
 from cas.data.reading.source import RowOptions, Source
+from cas.data.shards import find_shards
 from cas.errors import InputError
 from tests.data.reading import arrow, as_lines, copied, parquet, record_texts, saved
 
@@ -133,6 +134,15 @@ def test_a_saved_dataset_gives_its_rows_and_splits(tmp_path):
     assert record_texts(tmp_path) == ["test row", "train row"]
     assert splits(tmp_path, 2) == ["test", "train"]
     assert names(tmp_path, 1) == ["test/state.json", "train/state.json"]
+
+
+def test_filtering_a_saved_dataset_says_how_to_open_the_result(tmp_path):
+    saved(tmp_path / "data-00000-of-00001.arrow", arrow([{"text": "a row"}]))
+    for name in ("dataset_info.json", "state.json"):
+        saved(tmp_path / name, "{}")
+    notes = []
+    (shard,) = find_shards([str(tmp_path)], RowOptions(note=notes.append))
+    assert shard.name.suffix == ".arrow" and "load_dataset('arrow'" in notes[-1]
 
 
 def test_only_the_text_of_a_kaldi_data_folder_is_read(tmp_path):

@@ -115,15 +115,13 @@ def test_any_json_gives_a_result_or_a_refusal(tmp_path, value):
 @sharing_a_folder
 @given(
     values=st.lists(json_data, max_size=5),
-    spare=st.integers(0, 30),
+    ahead=st.integers(50, 80),
     indent=st.sampled_from([None, 1]),
     escaped=st.booleans(),
 )
-def test_streaming_json_equals_loading_it(tmp_path, values, spare, indent, escaped):
+def test_streaming_json_equals_loading_it(tmp_path, values, ahead, indent, escaped):
     path = saved(tmp_path / "a.json", json.dumps(values, indent=indent, ensure_ascii=escaped))
-    # So low a limit has the buffer refilled between items.
-    longest = max((len(json.dumps(each, indent=4)) for each in values), default=0)
-    with patch.object(json_rows, "RECORD_CHARACTERS", longest + 8 + spare):
+    with patch.object(json_rows, "_AHEAD_CHARACTERS", ahead):  # Still longer than any number.
         assert json.loads(copied(path, lambda _: True)) == values
 
 

@@ -113,7 +113,7 @@ def _by_folder(found: Sequence[Found]) -> dict[Split, list[Source]]:
     """For `--data a/train a/test`: all files must lie in sibling folders named after splits."""
     labels = [os.path.abspath(each.source.label) for each in found]  # noqa: PTH100  Links stay.
     depth = len(PurePath(os.path.commonpath(labels)).parts) if labels[1:] else 0
-    tops = [PurePath(PurePath(label).parts[depth]) for label in labels]
+    tops = [PurePath(*PurePath(label).parts[depth : depth + 1]) for label in labels]
     folders = [Found(each.source, top) for each, top in zip(found, tops, strict=True)]
     splits = _by_split(folders, _WHOLE_NAME, _SPLIT_WORDS)
     return {} if _unplaced(found, splits) else splits

@@ -26,7 +26,8 @@ from cas.errors import InputError
 
 DEPTH = 100
 _DECODER = json.JSONDecoder(strict=False)  # Bare tabs in strings are common, and unambiguous.
-_NEXT_ITEM = re.compile(r"[^\s,]")
+_NEXT_ITEM = re.compile(r"[^\s,]|\Z")
+_AHEAD_CHARACTERS = 1 << 20
 
 
 class _Table(NamedTuple):
@@ -101,30 +102,33 @@ def line_values(lines: Lines, label: str, skip_bad: bool = False) -> Values:
 def streamed(file: TextFile) -> Values:
     """The items of each array in the file, and each value that is no array, in bounded memory."""
     label, remedy = file.source.label, "Save the rows as JSON Lines."
-    line, in_array, has_more, text, at = 1, False, True, "", 0
+    line, in_array, has_more = 1, False, True
+    text, at, ahead = "", 0, _AHEAD_CHARACTERS
     with file.open(newline=None) as stream:
-        while True:
-            if has_more and len(text) - at <= RECORD_CHARACTERS:  # The next item must fit.
-                more = stream.read(2 * RECORD_CHARACTERS)
+        while has_more or at < len(text):
+            start = next(_NEXT_ITEM.finditer(text, at)).start()
+            line, at = line + text.count("\n", at, start), start
+            if has_more and len(text) - at <= ahead:
+                more = stream.read(2 * ahead)
                 text, at, has_more = text[at:] + more, 0, bool(more)
-            if not (found := _NEXT_ITEM.search(text, at)):
-                break
-            line, at = line + text.count("\n", at, found.start()), found.start()
-            if found[0] == ("]" if in_array else "["):
+            elif text.startswith("]" if in_array else "[", at):
                 in_array, at = not in_array, at + 1
-                continue
-            try:
-                value, end = _DECODER.raw_decode(text, at)
-                _check_depth(value)
-            except (ValueError, RecursionError) as error:
-                end = len(text) if "Unterminated" in str(error) else getattr(error, "pos", at)
+            elif at < len(text):
+                try:
+                    value, end = _DECODER.raw_decode(text, at)
+                    _check_depth(value)
+                except (ValueError, RecursionError) as error:
+                    if has_more and ahead < RECORD_CHARACTERS:  # The item may go on.
+                        ahead *= 2
+                        continue
+                    end = getattr(error, "pos", at)
+                    is_open = "Unterminated" in str(error)
+                    check_record((len(text) if is_open else end) - at, label, line, remedy)
+                    raise _json_error(error, label, line + text.count("\n", at, end)) from error
                 check_record(end - at, label, line, remedy)
-                line += text.count("\n", at, getattr(error, "pos", at))
-                raise _json_error(error, label, line) from error
-            check_record(end - at, label, line, remedy)
-            yield line, value, ""
-            line, at = line + text.count("\n", at, end), end
-    if in_array or has_more:
+                yield line, value, ""
+                line, at = line + text.count("\n", at, end), end
+    if in_array:
         raise _json_error(ValueError("the array is not closed"), label, line)
 
 
