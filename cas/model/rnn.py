@@ -35,9 +35,9 @@ class Recurrence(nn.Module):
             nn.init.zeros_(self.out.bias)
 
     def between_blocks(self, rows: Tensor, frame: Frame, before: State, after: State) -> Tensor:
-        content, key = rows[:, frame.lead : frame.content_stop], f"{self.name}.content"
+        content, key = rows[:, frame.sinks : frame.content_stop], f"{self.name}.content"
         # The next window reads the overlap again, so it needs the state from before the overlap.
-        stride, parts = frame.options.stride, [rows[:, : frame.lead]]
+        stride, parts = frame.options.stride, [rows[:, : frame.sinks]]
         new, after[key] = self._run(content[:, :stride], before.get(key))
         if torch.compiler.is_exporting():  # A graph cannot ask whether there is any overlap.
             parts.append(self._run(content, before.get(key))[0])

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from cas.model.backbones import layers
 from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
-from cas.model.backbones.published import Config, Published
+from cas.model.backbones.published import Config, LayerNames, Published, in_blocks
 
-_BLOCK_KEYS = {
+_BLOCK_NAMES = {
     "attention.query": ["attention.self.query"],
     "attention.key_value": ["attention.self.key", "attention.self.value"],
     "attention.out": ["attention.output.dense"],
@@ -22,7 +22,6 @@ _BLOCK_KEYS = {
     "feed_norm": ["output.LayerNorm"],
 }
 SINKS = 2
-HEADLESS = "This base was saved without its language-model head, so one is learned from scratch."
 
 
 class BertConfig(Config):
@@ -38,12 +37,15 @@ class BertConfig(Config):
 
 
 class Embeddings(nn.Module):
-    def __init__(self, config: BertConfig, positions: int) -> None:
+    """The vectors of the two sinks and of the mask train apart from the vocabulary's."""
+
+    def __init__(self, width: int, norm: nn.Module, positions: int = 0) -> None:
         super().__init__()
-        self.positions = nn.Parameter(torch.empty(positions, config.hidden_size))
-        self.sinks = nn.Parameter(torch.empty(SINKS, config.hidden_size))
-        self.mask = nn.Parameter(torch.empty(config.hidden_size))
-        self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        if positions:
+            self.positions = nn.Parameter(torch.empty(positions, width))
+        self.sinks = nn.Parameter(torch.empty(SINKS, width))
+        self.mask = nn.Parameter(torch.empty(width))
+        self.norm = norm
 
 
 class Transform(nn.Module):
@@ -58,11 +60,21 @@ class Transform(nn.Module):
 
 
 def special_rows(published: Published, words: Tensor, tokens: tuple[str, ...]) -> dict[str, Tensor]:
-    """The vectors of the two sinks and of the mask, which train apart from the vocabulary's."""
     special = words[[published.token_id(token) for token in tokens]]
     return {
         "backbone.embeddings.sinks": special[:SINKS].clone(),
         "backbone.embeddings.mask": special[SINKS].clone(),
+    }
+
+
+def fresh_head(transform: nn.Module, prefix: str) -> dict[str, Tensor]:
+    """Weights that change nothing, for a base that was saved without its own."""
+    logging.getLogger("cas").warning(
+        "This base was saved without its language-model head, so one is learned from scratch."
+    )
+    return {
+        name: torch.eye(len(t)) if t.ndim == 2 else torch.full(t.shape, float("weight" in name))
+        for name, t in transform.state_dict(prefix=f"backbone.{prefix}.").items()
     }
 
 
@@ -73,8 +85,8 @@ class Bert(Backbone[BertConfig]):
     readouts = ("shift", "query")
     end_tokens: ClassVar[tuple[str, ...]] = ("[SEP]",)
     special_tokens: ClassVar[tuple[str, str, str]] = ("[CLS]", "[SEP]", "[MASK]")
-    first_position: ClassVar[int] = 0
-    block_keys: ClassVar[dict[str, list[str]]] = _BLOCK_KEYS
+    first_position, has_segments = 0, True
+    block_names: ClassVar[LayerNames] = _BLOCK_NAMES
 
     embeddings: Embeddings
 
@@ -82,13 +94,13 @@ class Bert(Backbone[BertConfig]):
         super().__init__(config, window)
         width, heads = config.hidden_size, config.num_attention_heads
         positions = config.max_position_embeddings - self.first_position
-        self.width, self.max_window = width, positions - 3
+        self.width, self.inner, self.max_window = width, config.intermediate_size, positions - 3
         make_norm = partial(nn.LayerNorm, width, config.layer_norm_eps)
-        self.embeddings = Embeddings(config, positions)
+        self.embeddings = Embeddings(width, make_norm(), positions)
         self.blocks = nn.ModuleList(
             layers.Block(
-                layers.Attention(width, heads, width // heads, heads, bias=True, out_bias=True),
-                layers.FeedForward(width, config.intermediate_size, config.hidden_act),
+                layers.Attention(width, heads, width // heads, heads, bias=True),
+                layers.FeedForward(width, self.inner, config.hidden_act),
                 make_norm,
                 pre_norm=False,
             )
@@ -96,10 +108,6 @@ class Bert(Backbone[BertConfig]):
         )
         self.output = Transform(nn.Linear(width, width), config.hidden_act, make_norm())
         self.tied = config.tie_word_embeddings
-
-    @property
-    def longest_window(self) -> int:
-        return self.window
 
     def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
         batch, inputs, _ = vectors.shape
@@ -112,7 +120,7 @@ class Bert(Backbone[BertConfig]):
         if options.query:
             queries = positions[first + options.skip + 1 : first + inputs + 1]
             rows.append((self.embeddings.mask + queries).expand(batch, -1, -1))
-        frame = layers.causal_frame(vectors, options, past, lead=0 if past else SINKS)
+        frame = layers.causal_frame(vectors, options, past, sinks=0 if past else SINKS)
         return self.embeddings.norm(torch.cat(rows, 1)), frame
 
     def convert(self, published: Published) -> dict[str, Tensor]:
@@ -122,37 +130,21 @@ class Bert(Backbone[BertConfig]):
         published.rename(r"^lm_head\.layer_norm", "head.LayerNorm")
         published.rename(r"^(cls\.predictions(\.transform)?|lm_head)\.", "head.")
         published.ignore(r"^(?!encoder|embeddings)|_ids$")
-        tables = published.tables(
-            self.tied, "embeddings.word_embeddings.weight", "head.decoder.weight"
-        )
-        positions = published.take("embeddings.position_embeddings.weight")[self.first_position :]
-        return {
-            **tables,
-            **special_rows(published, tables["vocabulary.input"], self.special_tokens),
-            "backbone.embeddings.positions": positions + self._segment(published),
-            **published.module("backbone.embeddings.norm", "embeddings.LayerNorm"),
-            **published.blocks("encoder.layer", len(self.blocks), self.block_keys),
-            **self._convert_head(published),
-        }
-
-    def _segment(self, published: Published) -> Tensor:
-        return published.take("embeddings.token_type_embeddings.weight")[0]
-
-    def _convert_head(self, published: Published) -> dict[str, Tensor]:
+        words = "embeddings.word_embeddings.weight"
+        tensors = published.tables(self.tied, words, "head.decoder.weight")
+        tensors |= special_rows(published, tensors["vocabulary.input"], self.special_tokens)
+        positions = published.take("embeddings.position_embeddings.weight").float()
+        if self.has_segments:  # Every token is in the first.
+            positions = positions + published.take("embeddings.token_type_embeddings.weight")[0]
+        tensors["backbone.embeddings.positions"] = positions[self.first_position :]
+        names = in_blocks("encoder.layer", len(self.blocks), self.block_names)
+        names["embeddings.norm"] = ["embeddings.LayerNorm"]
         if "head.dense.weight" in published or "head.LayerNorm.weight" in published:
-            return {
-                "vocabulary.bias": published.take("head.decoder.bias", "head.bias"),
-                **published.module("backbone.output.dense", "head.dense"),
-                **published.module("backbone.output.norm", "head.LayerNorm"),
-            }
-        logging.getLogger("cas").warning(HEADLESS)
-        return {
-            "vocabulary.bias": torch.zeros(self.config.vocab_size),
-            "backbone.output.dense.weight": torch.eye(self.width),
-            "backbone.output.dense.bias": torch.zeros(self.width),
-            "backbone.output.norm.weight": torch.ones(self.width),
-            "backbone.output.norm.bias": torch.zeros(self.width),
-        }
+            tensors["vocabulary.bias"] = published.take("head.decoder.bias", "head.bias")
+            names |= {"output.dense": ["head.dense"], "output.norm": ["head.LayerNorm"]}
+        else:
+            tensors |= fresh_head(self.output, "output")
+        return tensors | published.layers(names)
 
 
 class Roberta(Bert):
@@ -178,8 +170,8 @@ class DistilBert(Bert):
     """BERT under other names, and without segments."""
 
     config_type = DistilBertConfig
-    depth_key, inner_key = "n_layers", "hidden_dim"
-    block_keys: ClassVar[dict[str, list[str]]] = {
+    depth_key, inner_key, has_segments = "n_layers", "hidden_dim", False
+    block_names: ClassVar[LayerNames] = {
         "attention.query": ["attention.q_lin"],
         "attention.key_value": ["attention.k_lin", "attention.v_lin"],
         "attention.out": ["attention.out_lin"],
@@ -189,10 +181,6 @@ class DistilBert(Bert):
         "feed_norm": ["output_layer_norm"],
     }
 
-    @property
-    def inner(self) -> int:
-        return self.config.intermediate_size
-
     def convert(self, published: Published) -> dict[str, Tensor]:
         published.rename(r"^distilbert\.", "")
         published.rename(r"^transformer\.", "encoder.")
@@ -200,6 +188,3 @@ class DistilBert(Bert):
         published.rename(r"^vocab_layer_norm", "head.LayerNorm")
         published.rename(r"^vocab_projector", "head.decoder")
         return super().convert(published)
-
-    def _segment(self, published: Published) -> Tensor:
-        return torch.zeros(())

@@ -87,7 +87,7 @@ def model_class(data: Mapping[str, Any]) -> Any:
     if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedError("it is not a left-to-right language model")
     if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-        raise UnsupportedError("it is an encoder that CAS has no causal options of")
+        raise UnsupportedError("it is an encoder that CAS has no causal reading of")
     if "text_config" in data or "vocab_size" not in data:
         raise UnsupportedError("it reads more than text")
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
@@ -142,13 +142,9 @@ def _body(model: Any) -> tuple[nn.Module, nn.ModuleList]:
     raise UnsupportedError("its layers are not one stack of blocks")
 
 
-def _rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    return args[0] if args else kwargs["hidden_states"]
-
-
 def _enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     between, frame = _CALL.get()
-    rows = between(0, _rows(args, kwargs), frame)
+    rows = between(0, args[0] if args else kwargs["hidden_states"], frame)
     return ((rows, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": rows})
 
 
@@ -166,14 +162,6 @@ def _spread(_: nn.Module, args: tuple[Any, ...], result: Any) -> Any:
     return result[0, frame.distinct_rows(frame.inputs)[1]]
 
 
-def _plain_feed(block: nn.Module) -> nn.Module | None:
-    """Its feed-forward layer, if that takes rows alone and has no experts."""
-    feed = getattr(block, "mlp", None)
-    if feed is None or any(each.ndim > 2 for each in feed.parameters()):
-        return None
-    return feed if len(inspect.signature(feed.forward).parameters) == 1 else None
-
-
 class Generic(Backbone[WholeConfig]):
     config_type, is_decoder = WholeConfig, True
 
@@ -181,14 +169,11 @@ class Generic(Backbone[WholeConfig]):
         super().__init__(config, window)
         model = _build(config.data)
         body, self.blocks = _body(model)
-        for layer in self.blocks.modules():  # Falcon's would bypass a rounded matrix's product.
+        for layer in self.blocks.modules():  # Falcon's would bypass a quantised matrix's product.
             if isinstance(layer, nn.Linear) and type(layer).__name__.endswith("Linear"):
                 layer.__class__ = nn.Linear
-        table, head, settings = (
-            model.get_input_embeddings(),
-            model.get_output_embeddings(),
-            model.config,
-        )
+        table, head = model.get_input_embeddings(), model.get_output_embeddings()
+        settings = model.config
         others = {n: m for n, m in body.named_children() if m is not table and m is not self.blocks}
         early = {name: each for name, each in others.items() if _BEFORE_THE_BLOCKS.search(name)}
         self.embeddings = nn.ModuleDict(early)
@@ -201,6 +186,9 @@ class Generic(Backbone[WholeConfig]):
         self.tied, self.has_output_bias = head.weight is table.weight, head.bias is not None
         self._head = next(f"{name}.weight" for name, each in model.named_modules() if each is head)
         self._settings, self._new_cache = settings, import_transformers().DynamicCache
+        keys = (key for key in _INNER_KEYS if hasattr(type(settings), key))
+        self._inner_key = next((key for key in keys if isinstance(getattr(settings, key), int)), "")
+        self.inner = getattr(settings, self._inner_key, 0)
         self._input_scale = float(getattr(table, "embed_scale", 1))
         self._logit_scale = getattr(settings, "logit_scale", None) or 1
         self._logit_scale /= getattr(settings, "logits_scaling", None) or 1
@@ -209,7 +197,9 @@ class Generic(Backbone[WholeConfig]):
         self.blocks[0].register_forward_pre_hook(_enter, with_kwargs=True)
         for index, block in enumerate(self.blocks):
             block.register_forward_hook(partial(self._leave, index + 1), with_kwargs=True)
-            if feed := _plain_feed(block):
+            feed: Any = getattr(block, "mlp", None)
+            is_dense = feed is not None and all(each.ndim <= 2 for each in feed.parameters())
+            if is_dense and len(inspect.signature(feed.forward).parameters) == 1:
                 feed.register_forward_pre_hook(_gather)
                 feed.register_forward_hook(_spread)
 
@@ -229,15 +219,6 @@ class Generic(Backbone[WholeConfig]):
 
     def vocabulary(self, size: int) -> BaseVocabulary:
         return FlatVocabulary(size, self.feature_width, self.tied, self._logit_cap)
-
-    @property
-    def _inner_key(self) -> str | None:
-        keys = (key for key in _INNER_KEYS if hasattr(type(self._settings), key))
-        return next((key for key in keys if isinstance(getattr(self._settings, key), int)), None)
-
-    @property
-    def inner(self) -> int:
-        return getattr(self._settings, self._inner_key or "", 0)
 
     def pruned_config(
         self, config: dict[str, Any], blocks: Sequence[int], inner: int
@@ -292,7 +273,8 @@ class Generic(Backbone[WholeConfig]):
         (between, frame), is_bare = _CALL.get(), isinstance(result, Tensor)
         rows = result if is_bare else result[0]
         if self.dropout.training and self.dropout.rate:
-            rows = _rows(args, kwargs) + self.dropout(rows - _rows(args, kwargs))
+            entered = args[0] if args else kwargs["hidden_states"]
+            rows = entered + self.dropout(rows - entered)
         skip = frame.options.skip if position == len(self.blocks) else 0
         changed = between(position, rows[:, skip:], frame)
         rows = torch.cat([rows[:, :skip], changed], 1) if skip else changed

@@ -9,9 +9,16 @@ from torch import Tensor, nn
 
 from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.layers import Activation, Attention, Block, FeedForward, causal_frame
-from cas.model.backbones.published import Config, Published
+from cas.model.backbones.published import Config, Published, in_blocks, publish_layers
 
-_LINEAR_KEYS = {"attention.out": "attn.c_proj", "feed.up": "mlp.c_fc", "feed.down": "mlp.c_proj"}
+_BLOCK_NAMES = {
+    "attention.qkv": ["attn.c_attn"],
+    "attention.out": ["attn.c_proj"],
+    "attention_norm": ["ln_1"],
+    "feed.up": ["mlp.c_fc"],
+    "feed.down": ["mlp.c_proj"],
+    "feed_norm": ["ln_2"],
+}
 
 
 class Gpt2Config(Config):
@@ -39,10 +46,11 @@ class Gpt2(Backbone[Gpt2Config]):
         width, heads = config.n_embd, config.n_head
         make_norm = partial(nn.LayerNorm, width, config.layer_norm_epsilon)
         self.width, self.max_window = width, config.n_positions
+        self.inner = config.n_inner or 4 * width
         self.embeddings = nn.ParameterDict({"positions": torch.empty(config.n_positions, width)})
         self.blocks = nn.ModuleList(
             Block(
-                Attention(width, heads, width // heads, heads, bias=True, out_bias=True),
+                Attention(width, heads, width // heads, heads, bias=True),
                 FeedForward(width, self.inner, config.activation_function),
                 make_norm,
                 pre_norm=True,
@@ -50,10 +58,7 @@ class Gpt2(Backbone[Gpt2Config]):
             for _ in range(config.n_layer)
         )
         self.output, self.tied = make_norm(), config.tie_word_embeddings
-
-    @property
-    def inner(self) -> int:
-        return self.config.n_inner or 4 * self.config.n_embd
+        self._names = in_blocks("h", config.n_layer, _BLOCK_NAMES) | {"output": ["ln_f"]}
 
     def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
         if options.positions:
@@ -63,36 +68,15 @@ class Gpt2(Backbone[Gpt2Config]):
     def convert(self, published: Published) -> dict[str, Tensor]:
         published.rename(r"^transformer\.", "")
         published.ignore(r"\.attn\.(masked_)?bias$")
-        tensors = {
+        return {
             **published.tables(self.tied, "wte.weight", "lm_head.weight"),
-            "vocabulary.bias": torch.zeros(self.config.vocab_size),
+            **published.layers(self._names, transposed=True),
             "backbone.embeddings.positions": published.take("wpe.weight"),
-            **published.module("backbone.output", "ln_f"),
         }
-        for block in range(len(self.blocks)):
-            ours, theirs = f"backbone.blocks.{block}", f"h.{block}"
-            tensors |= published.module(f"{ours}.attention_norm", f"{theirs}.ln_1")
-            tensors |= published.module(f"{ours}.feed_norm", f"{theirs}.ln_2")
-            for part in ("weight", "bias"):
-                # GPT-2 stores its linear layers transposed.
-                for name, key in _LINEAR_KEYS.items():
-                    tensors[f"{ours}.{name}.{part}"] = published.take(f"{theirs}.{key}.{part}").t()
-                joined = published.take(f"{theirs}.attn.c_attn.{part}").t()
-                tensors[f"{ours}.attention.query.{part}"] = joined[: self.width]
-                tensors[f"{ours}.attention.key_value.{part}"] = joined[self.width :]
-        return tensors
 
     def publish(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        found = {"wte.weight": tensors["vocabulary.input"]}
+        found = publish_layers(tensors, self._names, transposed=True)
+        found["wte.weight"] = tensors["vocabulary.input"]
         found["wpe.weight"] = tensors["backbone.embeddings.positions"]
-        keys = _LINEAR_KEYS | {"attention_norm": "ln_1", "feed_norm": "ln_2"}
-        for part in ("weight", "bias"):
-            found[f"ln_f.{part}"] = tensors[f"backbone.output.{part}"]
-            for block in range(len(self.blocks)):
-                ours, theirs = f"backbone.blocks.{block}", f"h.{block}"
-                for name, key in keys.items():
-                    found[f"{theirs}.{key}.{part}"] = tensors[f"{ours}.{name}.{part}"].t()
-                joined = [tensors[f"{ours}.attention.{n}.{part}"] for n in ("query", "key_value")]
-                found[f"{theirs}.attn.c_attn.{part}"] = torch.cat(joined).t()
         head = {"lm_head.weight": tensors["vocabulary.output"]}
         return {f"transformer.{name}": tensor for name, tensor in found.items()} | head

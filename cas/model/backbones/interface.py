@@ -4,18 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 
 from cas.model.backbones.published import Config, Published
 from cas.model.heads import BaseVocabulary, FlatVocabulary
 from cas_spaces.coordinates.objective import Objective
 from cas_spaces.coordinates.readout import Readout
-
-if TYPE_CHECKING:
-    from torch.nn.attention.flex_attention import BlockMask
 
 C = TypeVar("C", bound=Config)
 _MOST_COMPILED = 200
@@ -26,7 +24,7 @@ State = dict[str, Tensor]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ForwardOptions:
-    """How to read one window of inputs."""
+    """How one forward pass reads its window of inputs."""
 
     query: bool = False
     skip: int = 0
@@ -57,7 +55,7 @@ def distinct(labels: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Frame:
-    """What the rows of a window are: `lead` fixed rows, the content stream, the query stream.
+    """What the rows of a window are: `sinks` fixed rows, the content stream, the query stream.
 
     The last `outputs` rows, whichever stream they are in, predict the tokens that follow the
     last `outputs` inputs.
@@ -65,10 +63,10 @@ class Frame:
 
     options: ForwardOptions
     inputs: int
-    lead: int = 0
+    sinks: int = 0
     mask: Tensor
     """[rows, keys], added to the attention scores."""
-    block_masks: "dict[int, BlockMask]" = field(default_factory=dict)
+    block_masks: dict[int, BlockMask] = field(default_factory=dict)
     """What FlexAttention takes in place of the mask, by how many of the last rows attend."""
     geometry: tuple[Tensor, ...] = ()
     """Whatever else the family's blocks need to know about positions."""
@@ -80,7 +78,7 @@ class Frame:
 
     @property
     def content_stop(self) -> int:
-        return self.lead + self.inputs
+        return self.sinks + self.inputs
 
     def once(self, layer: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """`layer`, which takes each row by itself, on the last `rows`: once for each prefix."""
@@ -92,11 +90,11 @@ class Frame:
 
     def distinct_rows(self, count: int) -> tuple[Tensor, Tensor]:
         """Among the last `count` of each text."""
+        prefixes = self.options.prefixes
+        assert prefixes is not None
         if count not in self._distinct:
-            prefixes = self.options.prefixes
-            assert prefixes is not None
-            lead = torch.arange(-self.lead, 0, device=prefixes.device).expand(len(prefixes), -1)
-            streams = [lead, 2 * prefixes]
+            sinks = torch.arange(-self.sinks, 0, device=prefixes.device).expand(len(prefixes), -1)
+            streams = [sinks, 2 * prefixes]
             streams += [2 * prefixes[:, self.options.skip :] + 1] * self.options.query
             self._distinct[count] = distinct(torch.cat(streams, 1)[:, -count:])
         return self._distinct[count]
@@ -130,6 +128,7 @@ class Backbone(nn.Module, ABC, Generic[C]):
     """Whether transformers reads it as CAS does. If so, it can `publish`."""
     depth_key: ClassVar[str] = "num_hidden_layers"
     inner_key: ClassVar[str] = "intermediate_size"
+    """The configuration's keys that pruning changes."""
 
     has_output_bias = False
     """Whether a decoder's published head has one."""
@@ -139,6 +138,8 @@ class Backbone(nn.Module, ABC, Generic[C]):
     output: nn.Module
     """From the last rows to the features that a head reads."""
     width: int
+    inner: int
+    """How many units a feed-forward layer has, or 0 if that is not known."""
     max_window: int
     memory: int = 0
     tied: bool = True
@@ -152,14 +153,10 @@ class Backbone(nn.Module, ABC, Generic[C]):
     def feature_width(self) -> int:
         return self.width
 
-    def truncate(self, depth: int) -> None:
-        """Keep only the first blocks."""
-        del self.blocks[depth:]
-
     @property
     def longest_window(self) -> int:
-        """That this model can be evaluated with, now that it is built for `window`."""
-        return self.max_window
+        """That it can be evaluated with. The position of an encoder's [SEP] follows `window`."""
+        return self.max_window if self.is_decoder or self.memory else self.window
 
     def vocabulary(self, size: int) -> BaseVocabulary:
         """The base's own input and output tables, with `size` entries."""
@@ -173,11 +170,6 @@ class Backbone(nn.Module, ABC, Generic[C]):
         """The inverse of `convert`, under the names of transformers' own model."""
         raise NotImplementedError
 
-    @property
-    def inner(self) -> int:
-        """How many units a feed-forward layer has, or 0 if that is not known."""
-        return getattr(self.config, self.inner_key, 0) or 0
-
     def pruned_config(
         self, config: dict[str, Any], blocks: Sequence[int], inner: int
     ) -> dict[str, Any]:
@@ -190,10 +182,6 @@ class Backbone(nn.Module, ABC, Generic[C]):
     def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
         """The first block's rows for token `vectors` [batch, inputs, width] after `past` keys."""
 
-    def first_past(self, vectors: Tensor, options: ForwardOptions) -> Tensor | None:
-        """Every block's `past` at a fresh start."""
-        return None
-
     def forward(
         self,
         vectors: Tensor,
@@ -204,8 +192,7 @@ class Backbone(nn.Module, ABC, Generic[C]):
     ) -> Tensor:
         """Features [batch, outputs, width]. What the next call needs is put in `after`."""
         depth = len(self.blocks)
-        start = None if "block.0" in before else self.first_past(vectors, options)
-        pasts = [before.get(f"block.{index}", start) for index in range(depth)]
+        pasts = [before.get(f"block.{index}") for index in range(depth)]
         rows, frame = self.open(vectors, options, 0 if pasts[0] is None else pasts[0].shape[1])
         run = _compiled_call() if options.compiled else _call
         for index, block in enumerate(self.blocks):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from cas.model.backbones.interface import ForwardOptions, Frame
 
@@ -20,14 +21,11 @@ _GELU_SLOPE = (8 / math.pi) ** 0.5
 
 def _tanh_gelu(rows: Tensor) -> Tensor:
     """PyTorch's `tanh` is slow on a CPU, and a sigmoid gives the same curve."""
-    if torch.is_grad_enabled() or not _is_eager_float32_on_cpu(rows):
+    is_scoring = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    if not (is_scoring and rows.is_cpu and rows.dtype == torch.float32):
         return F.gelu(rows, approximate="tanh")
     slopes = rows.new_tensor(_GELU_SLOPE).addcmul(rows, rows, value=0.044715 * _GELU_SLOPE)
     return slopes.mul_(rows).sigmoid_().mul_(rows)
-
-
-def _is_eager_float32_on_cpu(rows: Tensor) -> bool:
-    return rows.is_cpu and rows.dtype == torch.float32 and not torch.compiler.is_compiling()
 
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -48,7 +46,7 @@ def _pool(rate: float, dtype: torch.dtype) -> Tensor:
 
 
 class Dropout(nn.Module):
-    """On a CPU, drawing a mask costs more than a small layer, so masks are cut from a pool."""
+    """On a CPU, drawing a mask costs more than a small layer, so masks are slices of a pool."""
 
     rate = 0.0
 
@@ -70,38 +68,38 @@ def causal_frame(
     vectors: Tensor,
     options: ForwardOptions,
     past: int,
-    lead: int = 0,
+    sinks: int = 0,
     geometry: tuple[Tensor, ...] = (),
 ) -> Frame:
     """Content sees content up to itself. A query sees what its input's content sees, and itself.
 
-    The `lead` rows all see each other. If [CLS] cannot see [SEP], bert-large gives every position
+    The `sinks` rows all see each other. If [CLS] cannot see [SEP], bert-large gives every position
     the same state, and training may never get it out of that.
     """
     inputs = vectors.shape[1]
-    content = past + lead + inputs
+    content = past + sinks + inputs
     queries = inputs - options.skip if options.query else 0
     keys = torch.arange(content + queries, device=vectors.device)
     newest = torch.cat([keys[past:content], keys[content - queries : content]])
-    newest = newest.clamp(min=past + lead - 1)
+    newest = newest.clamp(min=past + sinks - 1)
     mask = additive((keys <= newest[:, None]) | (keys == keys[past:, None]))
-    frame = Frame(options=options, inputs=inputs, lead=lead, mask=mask, geometry=geometry)
-    if options.compiled and vectors.is_cuda and (lead or queries) and not past:
+    frame = Frame(options=options, inputs=inputs, sinks=sinks, mask=mask, geometry=geometry)
+    if options.compiled and vectors.is_cuda and (sinks or queries) and not past:
         for rows in (content + queries, frame.outputs):
-            frame.block_masks[rows] = _block_mask(lead, content, queries, rows, vectors.device)
+            frame.block_masks[rows] = _block_mask(sinks, content, queries, rows, vectors.device)
     return frame
 
 
 @cache
-def _block_mask(lead: int, content: int, queries: int, rows: int, device: torch.device) -> Any:
+def _block_mask(sinks: int, content: int, queries: int, rows: int, device: torch.device) -> Any:
     """The mask of `causal_frame` as a rule. It is never dropped: a CUDA graph may point to it."""
-    from torch.nn.attention.flex_attention import create_block_mask
-
     first = content + queries - rows
 
     def sees(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         row = row + first
-        return (key <= torch.where(row < content, row, row - queries)) | (key < lead) | (key == row)
+        return (
+            (key <= torch.where(row < content, row, row - queries)) | (key < sinks) | (key == row)
+        )
 
     return create_block_mask(sees, None, None, rows, content + queries, device)
 
@@ -116,12 +114,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, causal: bool
     return F.scaled_dot_product_attention(query, key, value, bias, is_causal=causal)
 
 
-def _flex(query: Tensor, key: Tensor, value: Tensor, block_mask: Any) -> Any:
-    from torch.nn.attention.flex_attention import flex_attention
-
-    return flex_attention(query, key, value, block_mask=block_mask)
-
-
 def split_heads(rows: Tensor, size: int) -> Tensor:
     return rows.unflatten(-1, (-1, size)).transpose(1, 2)
 
@@ -131,16 +123,14 @@ def join_heads(heads: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Self-attention whose `past` is the earlier keys and values."""
+    """Self-attention with heads of this `size`. Its `past` is the earlier keys and values."""
 
-    def __init__(
-        self, width: int, heads: int, size: int, key_heads: int, bias: bool, out_bias: bool
-    ) -> None:
+    def __init__(self, width: int, heads: int, size: int, key_heads: int, bias: bool) -> None:
         super().__init__()
         self.size, self.group = size, heads // key_heads
         self.query = nn.Linear(width, heads * size, bias)
         self.key_value = nn.Linear(width, 2 * key_heads * size, bias)
-        self.out = nn.Linear(heads * size, width, out_bias)
+        self.out = nn.Linear(heads * size, width, bias)
 
     def project(self, rows: Tensor, frame: Frame, wanted: int) -> tuple[Tensor, Tensor]:
         return frame.once(self.query, rows[:, -wanted:]), frame.once(self.key_value, rows)
@@ -153,10 +143,10 @@ class Attention(nn.Module):
         key, value = split_heads(key_value, self.size).chunk(2, 1)
         if self.group > 1:
             key, value = (part.repeat_interleave(self.group, 1) for part in (key, value))
-        causal = not (frame.options.query or frame.lead) and bool(wanted == key.shape[2])
+        causal = not (frame.options.query or frame.sinks) and bool(wanted == key.shape[2])
         query = split_heads(query, self.size)
         if frame.block_masks and self.size in _FLEX_SIZES:
-            mixed = _flex(query, key, value, frame.block_masks[wanted])
+            mixed: Any = flex_attention(query, key, value, block_mask=frame.block_masks[wanted])
         else:
             mixed = attend(query, key, value, frame.mask[-wanted:], causal)
         mixed = frame.once(self.out, join_heads(mixed))

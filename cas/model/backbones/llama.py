@@ -3,16 +3,16 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.layers import ACTIVATIONS, Activation, Attention, Block, causal_frame
-from cas.model.backbones.published import Config, Published, Section
+from cas.model.backbones.published import Config, Published, Section, in_blocks, publish_layers
 
-_BLOCK_KEYS = {
+_BLOCK_NAMES = {
     "attention.query": ["self_attn.q_proj"],
     "attention.key_value": ["self_attn.k_proj", "self_attn.v_proj"],
     "attention.out": ["self_attn.o_proj"],
@@ -60,35 +60,26 @@ class LlamaConfig(Config):
             rope = {key: value for key, value in rope.items() if key != "factor"}
         return {k: v for k, v in data.items() if k != "rope_scaling"} | {"rope_parameters": rope}
 
-    def read_rope(self) -> Rope:
-        """transformers has renamed both the section and its type key."""
-        given = self.rope_parameters or self.rope_scaling or {}
-        return Rope.read({"rope_type": given.get("type", "default")} | given)
-
 
 class RotaryAttention(Attention):
     """A frame's geometry is the cosines and the sines for its rows."""
 
-    def before_rotation(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        return query, key
+    def __init__(self, width: int, heads: int, size: int, key_heads: int, bias: bool) -> None:
+        super().__init__(width, heads, size, key_heads, bias)
+        self.query_norm: nn.Module | None = None
+        self.key_norm: nn.Module | None = None
 
     def project(self, rows: Tensor, frame: Frame, wanted: int) -> tuple[Tensor, Tensor]:
         query, key_value = super().project(rows, frame, wanted)
         key, value = key_value.chunk(2, -1)
-        query, key = self.before_rotation(query, key)
-        return self._rotate(query, frame), torch.cat([self._rotate(key, frame), value], -1)
+        key = self._rotate(key, self.key_norm, frame)
+        return self._rotate(query, self.query_norm, frame), torch.cat([key, value], -1)
 
-    def _rotate(self, rows: Tensor, frame: Frame) -> Tensor:
+    def _rotate(self, rows: Tensor, norm: nn.Module | None, frame: Frame) -> Tensor:
         cos, sin = (part[-rows.shape[1] :, None].to(rows.dtype) for part in frame.geometry)
-        one, other = rows.unflatten(-1, (-1, self.size)).chunk(2, -1)
+        heads = rows.unflatten(-1, (-1, self.size))
+        one, other = (heads if norm is None else norm(heads.float()).to(rows.dtype)).chunk(2, -1)
         return torch.cat([one * cos - other * sin, other * cos + one * sin], -1).flatten(2)
-
-
-class GroupedAttention(RotaryAttention):
-    def __init__(self, config: LlamaConfig, size: int, bias: bool, out_bias: bool) -> None:
-        heads = config.num_attention_heads
-        key_heads = config.num_key_value_heads or heads
-        super().__init__(config.hidden_size, heads, size, key_heads, bias, out_bias)
 
 
 class GatedFeedForward(nn.Module):
@@ -105,31 +96,35 @@ class GatedFeedForward(nn.Module):
 
 class Llama(Backbone[LlamaConfig]):
     config_type, is_decoder = LlamaConfig, True
-    attention_type: ClassVar[type[GroupedAttention]] = GroupedAttention
-    block_keys: ClassVar[dict[str, list[str]]] = _BLOCK_KEYS
 
     def __init__(self, config: LlamaConfig, window: int) -> None:
         super().__init__(config, window)
         width, heads = config.hidden_size, config.num_attention_heads
         make_norm = partial(nn.RMSNorm, width, config.rms_norm_eps)
-        self.width, self.head_size = width, config.head_dim or width // heads
-        # Within a sliding window's reach, attention is plainly causal.
+        self.width, self.inner = width, config.intermediate_size
+        self.head_size = config.head_dim or width // heads
+        # Within a sliding window's span, attention is plainly causal.
         self.max_window = min(config.max_position_embeddings, config.sliding_window or 1 << 30)
-        self.embeddings, self._rope = nn.Identity(), config.read_rope()
+        # transformers has renamed both the section and its type key.
+        rope = config.rope_parameters or config.rope_scaling or {}
+        self._rope = Rope.read({"rope_type": rope.get("type", "default")} | rope)
+        self.embeddings = nn.Identity()
         self.blocks = nn.ModuleList(
             Block(
-                self.attention_type(config, self.head_size, *self._biases()),
-                GatedFeedForward(width, config.intermediate_size),
+                self._attention(heads, config.num_key_value_heads or heads),
+                GatedFeedForward(width, self.inner),
                 make_norm,
                 pre_norm=True,
             )
             for _ in range(config.num_hidden_layers)
         )
         self.output, self.tied = make_norm(), config.tie_word_embeddings
+        self._names = in_blocks("layers", len(self.blocks), _BLOCK_NAMES) | {"output": ["norm"]}
 
-    def _biases(self) -> tuple[bool, bool]:
-        """Whether attention has biases going in, and coming out."""
-        return self.config.attention_bias, self.config.attention_bias
+    def _attention(self, heads: int, key_heads: int) -> RotaryAttention:
+        return RotaryAttention(
+            self.width, heads, self.head_size, key_heads, self.config.attention_bias
+        )
 
     def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
         positions = torch.arange(past, past + vectors.shape[1], device=vectors.device)
@@ -149,50 +144,32 @@ class Llama(Backbone[LlamaConfig]):
     def convert(self, published: Published) -> dict[str, Tensor]:
         published.rename(r"^model\.", "")
         published.ignore(r"\.inv_freq$")
-        tensors = {
-            **published.tables(self.tied, "embed_tokens.weight", "lm_head.weight"),
-            "vocabulary.bias": torch.zeros(self.config.vocab_size),
-            **published.module("backbone.output", "norm"),
-        }
-        return tensors | published.blocks("layers", len(self.blocks), self.block_keys)
+        tables = published.tables(self.tied, "embed_tokens.weight", "lm_head.weight")
+        return tables | published.layers(self._names)
 
     def publish(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        found = {
-            "model.embed_tokens.weight": tensors["vocabulary.input"],
-            "model.norm.weight": tensors["backbone.output.weight"],
-            "lm_head.weight": tensors["vocabulary.output"],
-        }
-        for name, tensor in self.blocks.state_dict().items():
-            block, *layer, part = name.split(".")
-            keys = self.block_keys[".".join(layer)]
-            for key, own in zip(keys, tensor.chunk(len(keys)), strict=True):
-                found[f"model.layers.{block}.{key}.{part}"] = own
-        return found
+        found = publish_layers(tensors, self._names)
+        found["embed_tokens.weight"] = tensors["vocabulary.input"]
+        head = {"lm_head.weight": tensors["vocabulary.output"]}
+        return {f"model.{name}": tensor for name, tensor in found.items()} | head
 
 
 class Qwen2(Llama):
-    def _biases(self) -> tuple[bool, bool]:
-        return True, False
+    """Llama, with biases on its queries, keys and values."""
 
-
-class NormedAttention(GroupedAttention):
-    def __init__(self, config: LlamaConfig, size: int, bias: bool, out_bias: bool) -> None:
-        super().__init__(config, size, bias, out_bias)
-        self.query_norm = nn.RMSNorm(size, config.rms_norm_eps)
-        self.key_norm = nn.RMSNorm(size, config.rms_norm_eps)
-
-    def before_rotation(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        return self._per_head(self.query_norm, query), self._per_head(self.key_norm, key)
-
-    def _per_head(self, norm: nn.RMSNorm, rows: Tensor) -> Tensor:
-        return norm(rows.float().unflatten(-1, (-1, self.size))).flatten(2).to(rows.dtype)
+    def _attention(self, heads: int, key_heads: int) -> RotaryAttention:
+        attention = RotaryAttention(self.width, heads, self.head_size, key_heads, bias=True)
+        attention.out.register_parameter("bias", None)
+        return attention
 
 
 class Qwen3(Llama):
     """Llama, with a norm on each head's queries and keys."""
 
-    attention_type = NormedAttention
-    block_keys: ClassVar[dict[str, list[str]]] = Llama.block_keys | {
-        "attention.query_norm": ["self_attn.q_norm"],
-        "attention.key_norm": ["self_attn.k_norm"],
-    }
+    def __init__(self, config: LlamaConfig, window: int) -> None:
+        super().__init__(config, window)
+        for ours, theirs in (("query_norm", "q_norm"), ("key_norm", "k_norm")):
+            names = {f"attention.{ours}": [f"self_attn.{theirs}"]}
+            self._names |= in_blocks("layers", len(self.blocks), names)
+            for block in self.blocks:
+                setattr(block.attention, ours, nn.RMSNorm(self.head_size, config.rms_norm_eps))

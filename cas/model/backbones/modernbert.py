@@ -1,6 +1,5 @@
 """ModernBERT, read as BERT is. Its positions are rotary, and most blocks see only nearby ones."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from cas.model.backbones import layers
-from cas.model.backbones.bert import HEADLESS, SINKS, Bert, Transform, special_rows
+from cas.model.backbones.bert import SINKS, Bert, Embeddings, Transform, fresh_head, special_rows
 from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.llama import GatedFeedForward, RotaryAttention
-from cas.model.backbones.published import Config, Published
+from cas.model.backbones.published import Config, Published, in_blocks
 
-_BLOCK_KEYS = {
+_BLOCK_NAMES = {
+    "attention.qkv": ["attn.Wqkv"],
+    "attention_norm": ["attn_norm"],
     "attention.out": ["attn.Wo"],
     "feed.up": ["mlp.Wi"],
     "feed.down": ["mlp.Wo"],
@@ -62,7 +63,7 @@ class LocalOrGlobalAttention(RotaryAttention):
     """A frame's geometry is the global rotation, the local rotation, and the local mask."""
 
     def __init__(self, width: int, heads: int, is_local: bool) -> None:
-        super().__init__(width, heads, width // heads, heads, bias=False, out_bias=False)
+        super().__init__(width, heads, width // heads, heads, bias=False)
         self.is_local = is_local
 
     def forward(self, rows: Tensor, frame: Frame, past: Tensor | None, wanted: int) -> layers.Step:
@@ -70,14 +71,6 @@ class LocalOrGlobalAttention(RotaryAttention):
             local = frame.geometry[2:]
             frame = replace(frame, geometry=local, mask=local[2], block_masks={})
         return super().forward(rows, replace(frame, geometry=frame.geometry[:2]), past, wanted)
-
-
-class Embeddings(nn.Module):
-    def __init__(self, width: int, norm: nn.Module) -> None:
-        super().__init__()
-        self.sinks = nn.Parameter(torch.empty(SINKS, width))
-        self.mask = nn.Parameter(torch.empty(width))
-        self.norm = norm
 
 
 class ModernBert(Backbone[ModernBertConfig]):
@@ -91,6 +84,7 @@ class ModernBert(Backbone[ModernBertConfig]):
         width, heads = config.hidden_size, config.num_attention_heads
         make_norm = partial(nn.LayerNorm, width, config.norm_eps, bias=False)
         self.width, self.max_window = width, config.max_position_embeddings - 3
+        self.inner = config.intermediate_size
         self._thetas = (
             config.theta("full_attention", config.global_rope_theta),
             config.theta("sliding_attention", config.local_rope_theta),
@@ -99,7 +93,7 @@ class ModernBert(Backbone[ModernBertConfig]):
         self.blocks = nn.ModuleList(
             layers.Block(
                 LocalOrGlobalAttention(width, heads, config.is_local(block)),
-                GatedFeedForward(width, config.intermediate_size, config.hidden_activation),
+                GatedFeedForward(width, self.inner, config.hidden_activation),
                 make_norm,
                 pre_norm=True,
             )
@@ -109,10 +103,6 @@ class ModernBert(Backbone[ModernBertConfig]):
         dense = nn.Linear(width, width, config.classifier_bias)
         transform = Transform(dense, config.classifier_activation, make_norm())
         self.output, self.tied = nn.Sequential(make_norm(), transform), config.tie_word_embeddings
-
-    @property
-    def longest_window(self) -> int:
-        return self.window
 
     def pruned_config(
         self, config: dict[str, Any], blocks: Sequence[int], inner: int
@@ -131,47 +121,29 @@ class ModernBert(Backbone[ModernBertConfig]):
         if options.query:
             rows.append(self.embeddings.mask.expand(batch, inputs - options.skip, -1))
             keys.append(span(stop - inputs + options.skip, stop) + 1)
-        frame = layers.causal_frame(vectors, options, past, lead=0 if past else SINKS)
-        geometry = self._geometry(torch.cat(keys), past, frame.mask)
-        return self.embeddings.norm(torch.cat(rows, 1)), replace(frame, geometry=geometry)
-
-    def _geometry(self, positions: Tensor, past: int, mask: Tensor) -> tuple[Tensor, ...]:
-        size, own = self.width // self.config.num_attention_heads, positions[past:, None]
-        exponents = torch.arange(0, size, 2, device=positions.device) / size
-        far, near = (own / theta**exponents for theta in self._thetas)
-        local = mask + layers.additive((own - positions).abs() <= self.config.local_attention // 2)
-        return far.cos(), far.sin(), near.cos(), near.sin(), local
+        frame = layers.causal_frame(vectors, options, past, sinks=0 if past else SINKS)
+        size, positions = self.width // self.config.num_attention_heads, torch.cat(keys)
+        own = positions[past:, None]
+        far, near = (own / theta ** (span(0, size, 2) / size) for theta in self._thetas)
+        is_near = (own - positions).abs() <= self.config.local_attention // 2
+        local = near.cos(), near.sin(), frame.mask + layers.additive(is_near)
+        frame = replace(frame, geometry=(far.cos(), far.sin(), *local))
+        return self.embeddings.norm(torch.cat(rows, 1)), frame
 
     def convert(self, published: Published) -> dict[str, Tensor]:
         published.rename(r"^model\.", "")
         published.ignore(r"^classifier\.")
         tensors = published.tables(self.tied, "embeddings.tok_embeddings.weight", "decoder.weight")
         tensors |= special_rows(published, tensors["vocabulary.input"], Bert.special_tokens)
-        tensors |= published.module("backbone.embeddings.norm", "embeddings.norm")
-        tensors |= published.module("backbone.output.0", "final_norm")
-        tensors |= published.blocks("layers", len(self.blocks), _BLOCK_KEYS)
-        for block in range(len(self.blocks)):
-            ours, theirs = f"backbone.blocks.{block}.attention", f"layers.{block}.attn"
-            joined = published.stored(f"{theirs}.Wqkv.weight")
-            tensors[f"{ours}.query.weight"] = joined[: self.width]
-            tensors[f"{ours}.key_value.weight"] = joined[self.width :]
-            if block:
-                tensors |= published.module(f"{ours}_norm", f"{theirs}_norm")
-        return tensors | self._convert_head(published)
-
-    def _convert_head(self, published: Published) -> dict[str, Tensor]:
-        tensors = {"vocabulary.bias": torch.zeros(self.config.vocab_size)}
+        names = in_blocks("layers", len(self.blocks), _BLOCK_NAMES)
+        del names["blocks.0.attention_norm"]
+        names |= {"embeddings.norm": ["embeddings.norm"], "output.0": ["final_norm"]}
         if any(
             key in published for key in ("decoder.bias", "head.dense.weight", "head.norm.weight")
         ):
             if self.config.decoder_bias and "classifier.weight" not in published:
                 tensors["vocabulary.bias"] = published.take("decoder.bias")
-            dense = published.module("backbone.output.1.dense", "head.dense")
-            return tensors | dense | published.module("backbone.output.1.norm", "head.norm")
-        logging.getLogger("cas").warning(HEADLESS)
-        if self.config.classifier_bias:
-            tensors["backbone.output.1.dense.bias"] = torch.zeros(self.width)
-        return tensors | {
-            "backbone.output.1.dense.weight": torch.eye(self.width),
-            "backbone.output.1.norm.weight": torch.ones(self.width),
-        }
+            names |= {"output.1.dense": ["head.dense"], "output.1.norm": ["head.norm"]}
+        else:
+            tensors |= fresh_head(self.output.get_submodule("1"), "output.1")
+        return tensors | published.layers(names)

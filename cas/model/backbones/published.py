@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, TypeVar, dataclass_transform
+from itertools import product
+from typing import Any, Self, dataclass_transform
 
 import torch
 from huggingface_hub.dataclasses import strict
@@ -16,7 +17,11 @@ MAX_BLOCKS = 512
 MAX_SIZE = 10_000_000
 UNQUANTISED = "CAS trains on weights of 16 or 32 bits: choose the model that it was made from."
 
-S = TypeVar("S", bound="Section")
+LayerNames = dict[str, list[str]]
+"""For each of a backbone's layers, the published ones that are stacked to make it.
+
+A published layer that projects queries, keys and values at once stands under `qkv`.
+"""
 
 
 @dataclass_transform(kw_only_default=True)
@@ -31,27 +36,25 @@ class Section:
         strict(dataclass(kw_only=True)(cls))
 
     @classmethod
-    def read(cls: type[S], data: Mapping[str, Any]) -> S:
+    def read(cls, data: Mapping[str, Any]) -> Self:
         """Other keys are passed over. A ValueError names the first key at fault."""
         given = {}
         for field in fields(cls):  # type: ignore[arg-type]
-            value = data.get(field.name, field.default)
-            if value is MISSING:
-                raise ValueError(f"{field.name} is missing")
-            if field.name in data:
-                given[field.name] = value
-            if field.type is int and field.default is MISSING:
-                _check_size(field.name, value)
+            key, is_required = field.name, field.default is MISSING
+            if key in data:
+                given[key] = value = data[key]
+                most = MAX_BLOCKS if "layer" in key else MAX_SIZE
+                is_size = isinstance(value, int) and 0 < value <= most
+                if is_required and field.type is int and not is_size:
+                    raise ValueError(
+                        f"{key} must be a whole number from 1 to {most:,}, not {value!r:.40}"
+                    )
+            elif is_required:
+                raise ValueError(f"{key} is missing")
         try:
             return cls(**given)
         except StrictDataclassError as error:
             raise ValueError(str(error.__cause__).rstrip(".")) from None
-
-
-def _check_size(key: str, value: object) -> None:
-    most = MAX_BLOCKS if "layer" in key else MAX_SIZE
-    if not (isinstance(value, int) and 0 < value <= most):
-        raise ValueError(f"{key} must be a whole number from 1 to {most:,}, not {value!r:.40}")
 
 
 class Config(Section):
@@ -62,6 +65,32 @@ class Config(Section):
     def corrected(cls, data: dict[str, Any]) -> dict[str, Any]:
         """A published configuration, put so that `read` takes it as transformers does."""
         return data
+
+
+def in_blocks(prefix: str, depth: int, names: LayerNames) -> LayerNames:
+    """The names of one block's layers, for each block of a stack that is published as `prefix`."""
+    return {
+        f"blocks.{block}.{ours}": [f"{prefix}.{block}.{name}" for name in theirs]
+        for block in range(depth)
+        for ours, theirs in names.items()
+    }
+
+
+def _our_names(layer: str, part: str) -> list[str]:
+    layers = [layer.replace("qkv", each) for each in ("query", "key_value")]
+    return [f"backbone.{each}.{part}" for each in dict.fromkeys(layers)]
+
+
+def publish_layers(
+    tensors: Mapping[str, Tensor], names: LayerNames, transposed: bool = False
+) -> dict[str, Tensor]:
+    """The inverse of `Published.layers`."""
+    found = {}
+    for (ours, theirs), part in product(names.items(), ("weight", "bias")):
+        if own := [tensors[name] for name in _our_names(ours, part) if name in tensors]:
+            for name, piece in zip(theirs, torch.cat(own).chunk(len(theirs)), strict=True):
+                found[f"{name}.{part}"] = piece.t() if transposed else piece
+    return found
 
 
 class Published:
@@ -102,38 +131,30 @@ class Published:
 
     def take(self, *keys: str) -> Tensor:
         """The first of `keys` that is present. Tied weights are often stored only once."""
-        return self.stored(*keys).float()
-
-    def stored(self, *keys: str) -> Tensor:
-        """As `take`, in the precision that it was published in."""
         self._taken.update(keys)
         for key in keys:
             if key in self._tensors:
                 return self._tensors[key]
         raise self.mismatch(f"lacks the weight {keys[0]}")
 
-    def module(self, ours: str, *theirs: str) -> dict[str, Tensor]:
-        """One layer's weight and any bias. Several linear layers are stacked into one."""
+    def layers(self, names: LayerNames, transposed: bool = False) -> dict[str, Tensor]:
+        """Each layer's weight and any bias, under our names."""
         found = {}
-        for part in ("weight", "bias") if f"{theirs[0]}.bias" in self else ("weight",):
-            tensors = [self.stored(f"{name}.{part}") for name in theirs]
-            found[f"{ours}.{part}"] = torch.cat(tensors) if theirs[1:] else tensors[0]
-        return found
-
-    def blocks(self, prefix: str, depth: int, keys: Mapping[str, list[str]]) -> dict[str, Tensor]:
-        """Each block's layers, given their published names under ours."""
-        found: dict[str, Tensor] = {}
-        for block in range(depth):
-            for ours, theirs in keys.items():
-                names = (f"{prefix}.{block}.{name}" for name in theirs)
-                found |= self.module(f"backbone.blocks.{block}.{ours}", *names)
+        for ours, theirs in names.items():
+            for part in ("weight", "bias") if f"{theirs[0]}.bias" in self else ("weight",):
+                tensors = [self.take(f"{name}.{part}") for name in theirs]
+                tensors = [each.t() for each in tensors] if transposed else tensors
+                joined = torch.cat(tensors) if theirs[1:] else tensors[0]
+                own = _our_names(ours, part)
+                pieces = joined.tensor_split([len(joined) // 3]) if own[1:] else [joined]
+                found |= dict(zip(own, pieces, strict=True))
         return found
 
     def tables(self, tied: bool, inputs: str, outputs: str) -> dict[str, Tensor]:
-        """The vocabulary's. A tied one may be stored under either name."""
-        if tied:
-            return {"vocabulary.input": self.take(inputs, outputs)}
-        return {"vocabulary.input": self.take(inputs), "vocabulary.output": self.take(outputs)}
+        """The vocabulary's, with no bias. A tied one may be stored under either name."""
+        table = self.take(inputs, outputs) if tied else self.take(inputs)
+        found = {"vocabulary.input": table, "vocabulary.bias": torch.zeros(table.shape[:1])}
+        return found if tied else found | {"vocabulary.output": self.take(outputs)}
 
     def check_all_taken(self) -> None:
         if stray := sorted(self._tensors.keys() - self._taken):

@@ -1,16 +1,17 @@
 """Attention by relative position over a memory of earlier windows (Transformer-XL and XLNet)."""
 
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from cas.model.backbones import layers
-from cas.model.backbones.interface import ForwardOptions, Frame
+from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.layers import Activation, Step, additive, attend, join_heads, split_heads
-from cas.model.backbones.published import Config
+from cas.model.backbones.published import Config, Published
 
-MAX_WINDOW = 4096
+C = TypeVar("C", bound="RelativeConfig")
 
 
 class RelativeConfig(Config):
@@ -49,7 +50,13 @@ class RelativeAttention(nn.Module):
         query = self.query(rows[:, -wanted:])
         by_content = split_heads(query + self.content_bias.to(query.dtype), self.size)
         mixed = attend(by_content, key, value, self._by_distance(query, frame))
-        return self.out(join_heads(mixed)), _memory(seen.detach(), frame)
+        memory, options = seen.detach(), frame.options
+        if options.order is not None:  # The memory keeps the text's own order.
+            older, newer = memory.tensor_split([memory.shape[1] - frame.inputs], 1)
+            memory = torch.cat([older, newer[:, options.order[:-1].argsort()]], 1)
+        if not options.cache:
+            memory = memory[:, -options.memory :]
+        return self.out(join_heads(mixed)), memory if options.cache or options.memory else None
 
     def _by_distance(self, query: Tensor, frame: Frame) -> Tensor:
         """[batch, heads, rows, keys]: the position terms of the score, and the mask."""
@@ -62,52 +69,49 @@ class RelativeAttention(nn.Module):
         return scores + frame.mask[-wanted:].to(scores.dtype)
 
 
-def _memory(seen: Tensor, frame: Frame) -> Tensor | None:
-    options = frame.options
-    if options.order is not None:
-        older, newer = seen.tensor_split([seen.shape[1] - frame.inputs], 1)
-        seen = torch.cat([older, newer[:, options.order[:-1].argsort()]], 1)
-    if options.cache:
-        return seen
-    return seen[:, -options.memory :] if options.memory else None
+class Relative(Backbone[C]):
+    depth_key, inner_key, max_window = "n_layer", "d_inner", 4096
 
-
-def relative_blocks(config: RelativeConfig, activation: Activation, eps: float) -> nn.ModuleList:
-    return nn.ModuleList(
-        layers.Block(
-            RelativeAttention(config),
-            layers.FeedForward(config.d_model, config.d_inner, activation),
-            partial(nn.LayerNorm, config.d_model, eps),
-            pre_norm=False,
+    def __init__(self, config: C, window: int, activation: Activation, eps: float) -> None:
+        super().__init__(config, window)
+        self.width, self.inner, self.output = config.d_model, config.d_inner, nn.Identity()
+        self.blocks = nn.ModuleList(
+            layers.Block(
+                RelativeAttention(config),
+                layers.FeedForward(self.width, self.inner, activation),
+                partial(nn.LayerNorm, self.width, eps),
+                pre_norm=False,
+            )
+            for _ in range(config.n_layer)
         )
-        for _ in range(config.n_layer)
-    )
 
+    def frame(self, vectors: Tensor, options: ForwardOptions, past: int, span: int = 0) -> Frame:
+        """Each row sees the memory and the inputs up to its own, or only the last `span`."""
+        inputs, arange = vectors.shape[1], partial(torch.arange, device=vectors.device)
+        steps = arange(-past, inputs + 1)
+        places = steps if options.order is None else torch.cat([steps[:past], options.order])
+        row_steps, row_places = steps[past:-1], places[past:-1]
+        if options.query:
+            row_steps = torch.cat([row_steps, row_steps[options.skip :]])
+            row_places = torch.cat([row_places, places[past + options.skip + 1 :]])
+        ago = row_steps[:, None] - steps[:-1]
+        mask = additive((ago >= 0) & (ago < span) if span else ago >= 0)
 
-def relative_frame(
-    config: RelativeConfig, vectors: Tensor, options: ForwardOptions, past: int, reach: int = 0
-) -> Frame:
-    """Each row sees the memory and the inputs up to its own, or only the last `reach` of those."""
-    inputs, device = vectors.shape[1], vectors.device
-    steps = torch.arange(-past, inputs + 1, device=device)
-    places = steps if options.order is None else torch.cat([steps[:past], options.order])
-    row_steps, row_places = steps[past:-1], places[past:-1]
-    if options.query:
-        row_steps = torch.cat([row_steps, row_steps[options.skip :]])
-        row_places = torch.cat([row_places, places[past + options.skip + 1 :]])
-    ago = row_steps[:, None] - steps[:-1]
-    visible = (ago >= 0) & (ago < reach) if reach else ago >= 0
+        limit = self.config.clamp_len if self.config.clamp_len > 0 else past + inputs
+        nearest = 0 if options.order is None else -min(inputs, limit)
+        farthest = min(past + inputs, limit)
+        index = (row_places[:, None] - places[:-1]).clamp(nearest, farthest) - nearest
+        rates = 1 / 10000 ** (arange(0, self.width, 2) / self.width)
+        angles = arange(nearest, farthest + 1)[:, None] * rates
+        encodings = torch.cat([angles.sin(), angles.cos()], -1)
+        return Frame(options=options, inputs=inputs, mask=mask, geometry=(encodings, index))
 
-    limit = config.clamp_len if config.clamp_len > 0 else past + inputs
-    nearest = 0 if options.order is None else -min(inputs, limit)
-    farthest = min(past + inputs, limit)
-    index = (row_places[:, None] - places[:-1]).clamp(nearest, farthest) - nearest
-    encodings = _sinusoids(torch.arange(nearest, farthest + 1, device=device), config.d_model)
-    mask = additive(visible)
-    return Frame(options=options, inputs=inputs, mask=mask, geometry=(encodings, index))
-
-
-def _sinusoids(distances: Tensor, width: int) -> Tensor:
-    rates = 1 / 10000 ** (torch.arange(0, width, 2, device=distances.device) / width)
-    angles = distances[:, None] * rates
-    return torch.cat([angles.sin(), angles.cos()], -1)
+    def _biases(self, published: Published, layer: str) -> dict[str, Tensor]:
+        """`layer` is the published name of a block's attention, with {} for the block's number."""
+        return {
+            f"backbone.blocks.{n}.attention.{ours}": published.take(
+                f"{layer.format(n)}.{key}"
+            ).ravel()
+            for n in range(len(self.blocks))
+            for ours, key in (("content_bias", "r_w_bias"), ("distance_bias", "r_r_bias"))
+        }

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
-from cas.model.backbones.published import Published
-from cas.model.backbones.relative import MAX_WINDOW, RelativeConfig, relative_blocks, relative_frame
+from cas.model.backbones.interface import Between, ForwardOptions, Frame, State
+from cas.model.backbones.published import Published, in_blocks
+from cas.model.backbones.relative import Relative, RelativeConfig
 from cas.model.heads import BaseVocabulary, Side, Tail, Vocabulary
 from cas.model.softmax import cross_entropy, linear_nats, row_slices
 
-_BLOCK_KEYS = {
+_BLOCK_NAMES = {
+    "attention.qkv": ["dec_attn.qkv_net"],
     "attention.distance": ["dec_attn.r_net"],
     "attention.out": ["dec_attn.o_net"],
     "attention_norm": ["dec_attn.layer_norm"],
@@ -130,17 +131,13 @@ class TransfoXlConfig(RelativeConfig):
     tie_weight: Literal[True] = True
 
 
-class TransfoXl(Backbone[TransfoXlConfig]):
+class TransfoXl(Relative[TransfoXlConfig]):
     config_type = TransfoXlConfig
     end_tokens = ("<eos>",)
-    depth_key, inner_key = "n_layer", "d_inner"
 
     def __init__(self, config: TransfoXlConfig, window: int) -> None:
-        super().__init__(config, window)
-        self.width, self.max_window = config.d_model, MAX_WINDOW
-        self.memory = config.mem_len or 64
-        self.embeddings, self.output = nn.Identity(), nn.Identity()
-        self.blocks = relative_blocks(config, "relu", config.layer_norm_epsilon)
+        super().__init__(config, window, "relu", config.layer_norm_epsilon)
+        self.memory, self.embeddings = config.mem_len or 64, nn.Identity()
         self._projected = config.div_val > 1 or config.d_embed != config.d_model
         self._flat = not (config.cutoffs or self._projected)
 
@@ -152,29 +149,29 @@ class TransfoXl(Backbone[TransfoXlConfig]):
         widths = [config.d_embed // config.div_val**i for i in range(len(bounds) - 1)]
         return AdaptiveVocabulary(bounds, widths, self.width)
 
-    def first_past(self, vectors: Tensor, options: ForwardOptions) -> Tensor | None:
+    def forward(
+        self,
+        vectors: Tensor,
+        options: ForwardOptions,
+        before: State,
+        after: State,
+        between: Between,
+    ) -> Tensor:
         """The published model starts from a memory of zeros, and attends to it."""
         size = self.width if self.training else 2 * self.config.n_head * self.config.d_head
-        return vectors.new_zeros(vectors.shape[0], options.memory, size)
+        zeros = vectors.new_zeros(vectors.shape[0], options.memory, size)
+        before = {f"block.{index}": zeros for index in range(len(self.blocks))} | before
+        return super().forward(vectors, options, before, after, between)
 
     def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
-        reach = options.memory if self.config.same_length else 0
-        return vectors * self.width**0.5, relative_frame(self.config, vectors, options, past, reach)
+        span = options.memory if self.config.same_length else 0
+        return vectors * self.width**0.5, self.frame(vectors, options, past, span)
 
     def convert(self, published: Published) -> dict[str, Tensor]:
         published.rename(r"^transformer\.", "")
         published.ignore(r"\.inv_freq$")
-        tensors = published.blocks("layers", len(self.blocks), _BLOCK_KEYS)
-        inner = self.config.n_head * self.config.d_head
-        for block in range(len(self.blocks)):
-            ours, theirs = f"backbone.blocks.{block}.attention", f"layers.{block}.dec_attn"
-            joined = published.take(f"{theirs}.qkv_net.weight")
-            tensors |= {
-                f"{ours}.query.weight": joined[:inner],
-                f"{ours}.key_value.weight": joined[inner:],
-                f"{ours}.content_bias": published.take(f"{theirs}.r_w_bias").flatten(),
-                f"{ours}.distance_bias": published.take(f"{theirs}.r_r_bias").flatten(),
-            }
+        tensors = published.layers(in_blocks("layers", len(self.blocks), _BLOCK_NAMES))
+        tensors |= self._biases(published, "layers.{}.dec_attn")
         if self._flat:
             table, bias = self._table(published, 0)
             return tensors | {"vocabulary.input": table, "vocabulary.bias": bias}

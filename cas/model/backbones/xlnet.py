@@ -5,12 +5,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
+from cas.model.backbones.interface import ForwardOptions, Frame
 from cas.model.backbones.layers import Activation
-from cas.model.backbones.published import Published
-from cas.model.backbones.relative import MAX_WINDOW, RelativeConfig, relative_blocks, relative_frame
+from cas.model.backbones.published import Published, in_blocks
+from cas.model.backbones.relative import Relative, RelativeConfig
 
-_BLOCK_KEYS = {
+_BLOCK_NAMES = {
     "attention_norm": ["rel_attn.layer_norm"],
     "feed.up": ["ff.layer_1"],
     "feed.down": ["ff.layer_2"],
@@ -28,25 +28,21 @@ class XlnetConfig(RelativeConfig):
     tie_word_embeddings: Literal[True] = True
 
 
-class Xlnet(Backbone[XlnetConfig]):
+class Xlnet(Relative[XlnetConfig]):
     config_type = XlnetConfig
     readouts = ("shift", "query")
     objectives = ("causal", "permutation")
     end_tokens = ("</s>", "<eos>")
-    depth_key, inner_key = "n_layer", "d_inner"
 
     embeddings: nn.ParameterDict
 
     def __init__(self, config: XlnetConfig, window: int) -> None:
-        super().__init__(config, window)
-        self.width, self.max_window = config.d_model, MAX_WINDOW
+        super().__init__(config, window, config.ff_activation, config.layer_norm_eps)
         self.memory = config.mem_len or _USUAL_MEMORY
         self.embeddings = nn.ParameterDict({"mask": torch.zeros(config.d_model)})
-        self.blocks = relative_blocks(config, config.ff_activation, config.layer_norm_eps)
-        self.output = nn.Identity()
 
     def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
-        frame = relative_frame(self.config, vectors, options, past)
+        frame = self.frame(vectors, options, past)
         if not options.query:
             return vectors, frame
         queries = self.embeddings["mask"].expand(vectors.shape[0], frame.outputs, -1)
@@ -60,7 +56,8 @@ class Xlnet(Backbone[XlnetConfig]):
             "vocabulary.input": published.take("word_embedding.weight", "lm_loss.weight"),
             "vocabulary.bias": published.take("lm_loss.bias"),
             "backbone.embeddings.mask": published.take("mask_emb").flatten(),
-            **published.blocks("layer", len(self.blocks), _BLOCK_KEYS),
+            **published.layers(in_blocks("layer", len(self.blocks), _BLOCK_NAMES)),
+            **self._biases(published, "layer.{}.rel_attn"),
         }
         for block in range(len(self.blocks)):
             ours, theirs = f"backbone.blocks.{block}.attention", f"layer.{block}.rel_attn"
@@ -70,7 +67,5 @@ class Xlnet(Backbone[XlnetConfig]):
                 f"{ours}.key_value.weight": torch.cat([k.T, v.T]),
                 f"{ours}.distance.weight": r.T,
                 f"{ours}.out.weight": o,
-                f"{ours}.content_bias": published.take(f"{theirs}.r_w_bias").flatten(),
-                f"{ours}.distance_bias": published.take(f"{theirs}.r_r_bias").flatten(),
             }
         return tensors
