@@ -69,7 +69,6 @@ def parts(options):
     end_id = model.spec.conventions.end_id
     blends = {
         "network": None,
-        "with_ngrams": fit_blend(held, ngrams, end_id, with_cache=False),
         "with_cache": fit_blend(held, None, end_id),
         "blend": model.blend,
     }

@@ -12,6 +12,7 @@ from cas.values import check_format, from_json, to_json
 
 FORMAT = 3
 _GROUPS = ("weights", "optimiser", "state")
+_NOTED = ("step", "tokens", "progress")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,7 +35,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         for group in _GROUPS
         for name, tensor in getattr(checkpoint, group).items()
     }
-    note = {name: getattr(checkpoint, name) for name in ("step", "tokens", "progress")}
+    note = {name: getattr(checkpoint, name) for name in _NOTED}
     write_tensors(path, tensors, note | {"format": FORMAT, "spec": to_json(checkpoint.spec)})
 
 
@@ -45,10 +46,5 @@ def read_checkpoint(path: Path) -> Checkpoint:
     for key, tensor in tensors.items():
         group, _, name = key.partition("/")
         groups[group][name] = tensor
-    return Checkpoint(
-        spec=from_json(ModelSpec, note["spec"], str(path)),
-        step=note["step"],
-        tokens=note["tokens"],
-        progress=note["progress"],
-        **groups,
-    )
+    facts = {name: note[name] for name in _NOTED}
+    return Checkpoint(spec=from_json(ModelSpec, note["spec"], str(path)), **facts, **groups)

@@ -37,15 +37,28 @@ class Cursor:
     @torch.no_grad()
     def read(self, ids: Tensor) -> tuple[Tensor, "Cursor"]:
         """Features [batch, tokens, width] for the token after each of `ids`, and the new place."""
-        cursor, window, rest, parts = self, self.model.spec.window, ids, []
+        model, cursor, rest, parts = self.model, self, ids, []
+        window, stride = model.spec.window, model.spec.stride
         while rest.shape[1]:
             if cursor.ids.shape[1] == window:
-                cursor = cursor._next_window()
-            fitting, rest = rest.tensor_split([window - cursor.ids.shape[1]], 1)
-            features, cursor = cursor._within_window(fitting)
+                # The cache has run past the overlap, so the full window is read again in one pass.
+                options = model.options(skip=cursor.skip, stride=stride)
+                opening, overlap = (
+                    model(cursor.ids, cursor.opening, options)[1],
+                    cursor.ids[:, stride:],
+                )
+                cursor = Cursor(model=model, ids=overlap, skip=window - stride, opening=opening)
+            new, rest = rest.tensor_split([window - cursor.ids.shape[1]], 1)
+            read = torch.cat([cursor.ids, new], 1)
+            if cursor.cache is None:
+                options = model.options(cache=True, skip=cursor.skip)
+                features, cache = model(read, cursor.opening, options)
+            else:
+                features, cache = model(new, cursor.cache, model.options(cache=True))
+            cursor = replace(cursor, ids=read, cache=cache)
             parts.append(features)
         features = torch.cat(parts, 1)
-        return features, replace(cursor, text=self.model.remember(self.text, ids, features))
+        return features, replace(cursor, text=model.remember(self.text, ids, features))
 
     def read_in_parts(self, ids: Tensor) -> Iterator[tuple[Tensor, "Cursor"]]:
         """As `read`, a window's length at a time, so that a long text takes flat memory."""
@@ -73,21 +86,6 @@ class Cursor:
         )
         text = None if self.text is None else self.text.select(rows)
         return replace(self, ids=self.ids[rows], opening=opening, cache=cache or None, text=text)
-
-    def _within_window(self, new: Tensor) -> tuple[Tensor, "Cursor"]:
-        model, ids = self.model, torch.cat([self.ids, new], 1)
-        if self.cache is None:
-            features, cache = model(ids, self.opening, model.options(cache=True, skip=self.skip))
-        else:
-            features, cache = model(new, self.cache, model.options(cache=True))
-        return features, replace(self, ids=ids, cache=cache)
-
-    def _next_window(self) -> "Cursor":
-        """The cache has run past the overlap, so the full window is read again in one pass."""
-        model, stride = self.model, self.model.spec.stride
-        _, opening = model(self.ids, self.opening, model.options(skip=self.skip, stride=stride))
-        overlap = self.ids[:, stride:]
-        return Cursor(model=model, ids=overlap, skip=overlap.shape[1], opening=opening)
 
 
 def read_prompt(loaded: Loaded, ids: Sequence[int]) -> tuple[Tensor, Cursor]:

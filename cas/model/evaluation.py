@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from cas.data.lexicon import NATS_PER_BYTE
 from cas.data.tokens import Ids, Tokens
@@ -22,6 +21,7 @@ _PASSAGE_WORDS = 250
 _MAX_PASSAGES = 32
 _LONG_PASSAGE_WORDS, _FEWEST_LONG_PASSAGES = 3000, 4
 _GROUP = 4096
+_PROBED_TOKENS, _LEAK_NATS = 8, 1e-3
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,26 +95,24 @@ class Sample:
         counted = np.cumsum(spans["words"])
         block_of = (counted - 1).clip(0) * _BLOCKS // counted[-1]
         blocks = np.bincount(block_of, nats)[np.unique(block_of)]
+        is_complete, margin = len(spans) == len(self._tokens.spans), None
+        if not is_complete and (count := len(self._passages)) > 1:
+            # Passages are what is sampled: the words of one are alike, so they count as one draw.
+            starts = np.cumsum([0, *map(len, self._passages[:-1])])
+            residuals = np.add.reduceat(nats - spans["words"] * nats.sum() / counted[-1], starts)
+            unseen = 1 - counted[-1] / self._tokens.words
+            error = residuals.std(ddof=1) * (count * unseen) ** 0.5 / counted[-1]
+            margin = float(students_t(count) * error)
         metrics = Metrics(
             nats=float(nats.sum()),
             words=int(counted[-1]),
             tokens=self.targets,
             bytes=int(spans["bytes"].sum()),
-            complete=(complete := len(spans) == len(self._tokens.spans)),
-            margin=None if complete else self._margin(nats, spans["words"]),
+            complete=is_complete,
+            margin=margin,
         )
         per_word = (blocks * len(blocks) / metrics.words).round(5)
         return Evaluation(metrics, tuple(per_word.tolist()), own)
-
-    def _margin(self, nats: NDArray[np.float64], words: NDArray[np.int64]) -> float | None:
-        """Passages are what is sampled: the words of one are alike, so they count as one draw."""
-        if (count := len(self._passages)) < 2:
-            return None
-        starts = np.cumsum([0, *map(len, self._passages[:-1])])
-        residuals = np.add.reduceat(nats - words * nats.sum() / words.sum(), starts)
-        unseen = 1 - words.sum() / self._tokens.words
-        error = residuals.std(ddof=1) * (count * unseen) ** 0.5 / words.sum()
-        return float(students_t(count) * error)
 
 
 def _passages(tokens: Tokens, words: int, long: bool) -> list[range]:
@@ -140,25 +138,21 @@ def _passages(tokens: Tokens, words: int, long: bool) -> list[range]:
     return passages
 
 
-_LENGTH = 8
-_TOLERANCE = 1e-3
-
-
 class LeakError(CasError):
-    """A prediction depends on a later token, so the model's figures would be meaningless."""
+    """A prediction depends on a later token, so the model's perplexity would be meaningless."""
 
 
 @torch.no_grad()
 def probe_for_leaks(model: LanguageModel) -> None:
     """Change later tokens, at several places: earlier log-probabilities must not move."""
     model.eval()
-    length, size = min(_LENGTH, model.spec.window), model.spec.vocabulary_size
+    length, size = min(_PROBED_TOKENS, model.spec.window), model.spec.vocabulary_size
     plain = torch.randint(size, (length,), generator=torch.Generator().manual_seed(0))
-    cuts = torch.tensor([length, 1, length // 2, length - 1])
-    same = torch.arange(length) < cuts[:, None]
+    changes = torch.tensor([length, 1, length // 2, length - 1])
+    same = torch.arange(length) < changes[:, None]
     ids = torch.where(same, plain, (plain + size // 2) % size).to(model.device)
     features, _ = model(ids)
     log_probs = model.log_probs(features, model.remember(None, ids, features))
     moved = (log_probs - log_probs[0]).abs().amax(-1).cpu()[same].max()
-    if moved > _TOLERANCE:
+    if moved > _LEAK_NATS:
         raise LeakError(f"The model sees later tokens: earlier scores moved by {moved:.3g} nats.")

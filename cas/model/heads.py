@@ -200,7 +200,7 @@ class Shortlist(Vocabulary):
 
     def _centred(self, rows: Tensor) -> Tensor:
         """The same softmax from smaller logits: GPT-2's are near -100, too coarse in 16 bits."""
-        is_narrow = torch.is_autocast_enabled(rows.device.type) and not self.cap
+        is_narrow = torch.is_autocast_enabled(self.bias.device.type) and not self.cap
         return rows - rows.detach().mean(0) if is_narrow else rows
 
     def _rest_logits(self, features: Tensor) -> Tensor:

@@ -34,10 +34,11 @@ class _Float64Kernels(TorchFunctionMode):
         name, kwargs = function.__name__, kwargs or {}
         # A quantised matrix, which is no tensor, takes care of its own product.
         if name in _SUMS and all(issubclass(each, Tensor) for each in types):
-            args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
+            args, kwargs = tree_map_only(_is_float, Tensor.double, (args, kwargs))
             return tree_map_only(Tensor, Tensor.float, function(*args, **kwargs))
-        if name == "_grouped_mm":
-            return _expert_products(args[0], args[1], kwargs["offs"])
+        if name == "_grouped_mm":  # With which transformers runs experts. It takes no float64.
+            groups = zip(args[0].tensor_split(kwargs["offs"].tolist()[:-1]), args[1], strict=True)
+            return torch.cat([(own.double() @ w.double()).float() for own, w in groups if len(own)])
         # ONNX Runtime treats the tail of a loop like the rest.
         if name in _ACTIVATIONS and args[0].ndim > 1 and not torch.compiler.is_exporting():
             rows, *others = args
@@ -49,14 +50,8 @@ class _Float64Kernels(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
-
-
-def _expert_products(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """PyTorch's grouped product, with which transformers runs experts, takes no float64."""
-    groups = zip(rows.tensor_split(ends.tolist()[:-1]), weights, strict=True)
-    return torch.cat([(own.double() @ w.double()).float() for own, w in groups if len(own)])
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def batch_invariant(precision: Precision) -> AbstractContextManager[object]:

@@ -60,41 +60,42 @@ class Matrix(nn.Module):
     is_hidden = False
     """Whether its products go on to other layers, and are not logits."""
 
-    def __init__(self, **parts: Tensor) -> None:
+    def __init__(self, *parts: Tensor) -> None:
         super().__init__()
-        for name in _PARTS:
-            self.register_buffer(name, parts[name])
+        for name, part in zip(_PARTS, parts, strict=True):
+            self.register_buffer(name, part)
         self._wide: Tensor | None = None
         self._packed: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
         sums = self.values.sum(1, dtype=torch.float32) * self.scales
         self.register_buffer("sums", sums[:, None], persistent=False)
+        self.shape = self.values.shape
 
     @classmethod
     def of(cls, weight: Tensor, seen: Tensor | None, precision: Precision) -> "Matrix":
         """`seen` are rows that it has multiplied, unless it is only looked up."""
-        directions = _main_directions(weight, seen)
+        found = [weight.mean(0, keepdim=True)]  # The mean row is most of a token table.
+        if seen is not None:
+            principal = torch.linalg.eigh(seen @ seen.T).eigenvectors.T
+            found.append(principal[-_directions_of(weight.shape[1]) :] @ seen)
+        directions = torch.linalg.qr(torch.cat(found).T).Q.T.contiguous()
         images, smoothing = weight @ directions.T, weight.new_ones(weight.shape[1])
-        rest, scales = weight.addmm(images, directions, alpha=-1), weight.new_ones(len(weight), 1)
+        rest = weight.addmm(images, directions, alpha=-1)
         if precision == "bfloat16":
-            values = rest.bfloat16()
-        else:
-            if seen is not None:
-                smoothing = (
-                    _spread(seen - seen @ directions.T @ directions) / _spread(rest)
-                ).sqrt()
-            values, scales = to_int8(rest.mul_(smoothing))
-        parts = values, scales[:, 0], smoothing, directions, images
-        return cls(**dict(zip(_PARTS, parts, strict=True)))
+            return cls(rest.bfloat16(), weight.new_ones(len(weight)), smoothing, directions, images)
+        if seen is not None:
+            smoothing = (_spread(seen - seen @ directions.T @ directions) / _spread(rest)).sqrt()
+        lowest, highest = rest.mul_(smoothing).aminmax(dim=1)
+        scales = highest.maximum(-lowest).clamp(min=1e-12) / _LARGEST
+        values = rest.mul_(1 / scales[:, None]).round_().to(torch.int8)
+        return cls(values, scales, smoothing, directions, images)
 
     @classmethod
     def stand_in(cls, weight: Tensor, precision: Precision) -> "Matrix":
         """As large and as slow as `of` would give, and made at once."""
-        outputs, inputs = weight.shape
-        few = _directions_of(inputs) + 1
+        (outputs, inputs), few = weight.shape, _directions_of(weight.shape[1]) + 1
         values = weight.new_ones(weight.shape, dtype=getattr(torch, precision))
         vectors = weight.new_full((outputs,), 1e-3), weight.new_ones(inputs)
-        parts = values, *vectors, weight.new_zeros(few, inputs), weight.new_zeros(outputs, few)
-        return cls(**dict(zip(_PARTS, parts, strict=True)))
+        return cls(values, *vectors, weight.new_zeros(few, inputs), weight.new_zeros(outputs, few))
 
     @classmethod
     def __torch_function__(
@@ -106,14 +107,6 @@ class Matrix(nn.Module):
             return args[1].linear(args[0], *args[2:], **kwargs or {})
         return NotImplemented
 
-    @property
-    def shape(self) -> torch.Size:
-        return self.values.shape
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
-
     def __getitem__(self, ids: Tensor | slice) -> Tensor:
         dtype = torch.float32 if isinstance(ids, slice) else torch.float64  # A slice may be huge.
         rest = (self.values[ids] * self.scales[ids][..., None] / self.smoothing).to(dtype)
@@ -122,74 +115,62 @@ class Matrix(nn.Module):
 
     def linear(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
         flat, outputs = rows.reshape(-1, rows.shape[-1]), self.shape[0]
-        if not self.is_hidden:
+        if not self.is_hidden or torch.compiler.is_exporting():
             (result,) = self.tiles(flat, bias, outputs)
-        elif torch.compiler.is_exporting():
-            result = self._hidden_linear(flat, self._images(bias).double()).float()
         else:
-            result, images = flat.new_empty(len(flat), outputs), self._images(bias).double()
+            result = flat.new_empty(len(flat), outputs)
             for part, out in zip(flat.split(_ROWS), result.split(_ROWS), strict=True):
-                out.copy_(self._hidden_linear(part, images))
-        return result.view(*rows.shape[:-1], outputs)
-
-    def _hidden_linear(self, rows: Tensor, images: Tensor) -> Tensor:
-        """As one of `tiles`, but in float64, since a later layer quantises the result."""
-        rest, scales, along = self._quantise(rows)
-        result = self.product(rest, slice(0, self.shape[0]))
-        if scales is not None:
-            result = result.mul_(scales).mul_(self.scales)
-        return result.double().addmm_(along.double(), images.T)
+                out.copy_(*self.tiles(part, bias, outputs))
+        return result.float().view(*rows.shape[:-1], outputs)
 
     def tiles(self, rows: Tensor, bias: Tensor | None, size: int) -> Iterator[Tensor]:
-        """The product with `rows` [count, inputs], `size` outputs at a time."""
-        (rest, scales, along), images = self._quantise(rows), self._images(bias)
-        for part in (slice(start, start + size) for start in range(0, len(images), size)):
-            result = self.product(rest, part)
-            if scales is not None:
-                result = result.mul_(scales).mul_(self.scales[part])
-            yield result.addmm_(along, images[part].T)
+        """The product with `rows` [count, inputs], `size` outputs at a time.
 
-    def _quantise(self, rows: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The rows less their outlier directions, any scales, and the weights of `_images`."""
+        A hidden layer's is in float64, since a later layer quantises it.
+        """
         wide, directions = rows.double(), self.directions.double()
         along = (directions @ wide.T).T.float()  # Twice as fast this way round.
-        rest, scales = wide.addmm_(along.double(), directions, alpha=-1).float(), None
-        if self.values.dtype == torch.int8:
-            rest, scales, lows = _to_7_bits(rest.div_(self.smoothing))
-            along = torch.cat([along, lows], 1)
-        return rest, scales, F.pad(along, (0, 1), value=1)
-
-    def _images(self, bias: Tensor | None) -> Tensor:
-        """[outputs, few]: of each direction, of the 7-bit range's offset, and the bias."""
-        sums = [self.sums] if self.values.dtype == torch.int8 else []
+        rest, images = wide.addmm_(along.double(), directions, alpha=-1).float(), [self.images]
+        if is_int8 := self.values.dtype == torch.int8:
+            lows = rest.div_(self.smoothing).amin(-1, keepdim=True)
+            scales = (rest.amax(-1, keepdim=True) - lows).clamp(min=1e-12) / _LARGEST
+            rest = rest.sub_(lows).mul_(1 / scales).round_().to(torch.int8)
+            along, images = torch.cat([along, lows], 1), [self.images, self.sums]
+        # The outlier directions, the offset of the 7-bit range and the bias are one small product.
+        dtype = torch.float64 if self.is_hidden else torch.float32
         last = torch.zeros_like(self.sums) if bias is None else bias[:, None]
-        return torch.cat([self.images, *sums, last], 1)
+        along, exact = (
+            F.pad(along, (0, 1), value=1).to(dtype),
+            torch.cat([*images, last], 1).to(dtype),
+        )
+        for part in (slice(start, start + size) for start in range(0, len(exact), size)):
+            result = self._product(rest, part)
+            if is_int8:
+                result = result.mul_(scales).mul_(self.scales[part])
+            yield result.to(dtype).addmm_(along, exact[part].T)
 
-    def product(self, rows: Tensor, outputs: slice) -> Tensor:
+    def _product(self, rows: Tensor, outputs: slice) -> Tensor:
         """With `values`, in float32."""
+        values = self.values[outputs].contiguous()
         if torch.compiler.is_exporting():
-            return _onnx_product(rows, self.values[outputs])
+            return _onnx_product(rows, values)
         kernel = int8_kernel() if rows.dtype == torch.int8 and rows.is_cpu and len(rows) else None
-        if kernel == "packed":
-            return self._packed_product(rows, outputs)
-        if kernel:
-            whole = torch._int_mm(rows, self.values[outputs].T)
+        if kernel == "plain":
+            whole = torch._int_mm(rows, values.T)
             return whole.view(torch.float32).copy_(whole)
-        if rows.is_cpu and self.values.dtype == training_precision(rows.device):
-            padded = F.pad(rows.to(self.values.dtype), (0, 0, 0, -len(rows) % _ALIGNED_ROWS))
-            return F.linear(padded, self.values[outputs])[: len(rows)].float()
+        if kernel == "packed":
+            if (key := (outputs.start, outputs.stop)) not in self._packed:
+                neutral = torch.ones(len(values)), torch.zeros(len(values), dtype=torch.long)
+                self._packed[key] = torch.ops.onednn.qlinear_prepack(values, None), *neutral
+            unscaled: Any = None, 1.0, 0, torch.float32, "none", [], ""
+            unsigned = rows.contiguous().view(torch.uint8), 1.0, 0
+            return torch.ops.onednn.qlinear_pointwise(*unsigned, *self._packed[key], *unscaled)
+        if rows.is_cpu and values.dtype == training_precision(rows.device):
+            padded = F.pad(rows.to(values.dtype), (0, 0, 0, -len(rows) % _ALIGNED_ROWS))
+            return F.linear(padded, values)[: len(rows)].float()
         if self._wide is None or self._wide.device != rows.device:
             self._wide = self.values.float()
         return F.linear(rows.float(), self._wide[outputs])
-
-    def _packed_product(self, rows: Tensor, outputs: slice) -> Tensor:
-        if (key := (outputs.start, outputs.stop)) not in self._packed:
-            values = self.values[outputs].contiguous()
-            neutral = torch.ones(len(values)), torch.zeros(len(values), dtype=torch.long)
-            self._packed[key] = torch.ops.onednn.qlinear_prepack(values, None), *neutral
-        unscaled: Any = None, 1.0, 0, torch.float32, "none", [], ""
-        unsigned = rows.contiguous().view(torch.uint8)
-        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 0, *self._packed[key], *unscaled)
 
 
 def _onnx_product(rows: Tensor, values: Tensor) -> Tensor:
@@ -207,29 +188,6 @@ def _directions_of(inputs: int) -> int:
     return min(_MOST_DIRECTIONS, 1 + inputs // 96)
 
 
-def _main_directions(weight: Tensor, seen: Tensor | None) -> Tensor:
-    """The inputs' principal ones, and the weights' mean row, which is most of a token table."""
-    found = [weight.mean(0, keepdim=True)]
-    if seen is not None:
-        count = _directions_of(weight.shape[1])
-        found.append(torch.linalg.eigh(seen @ seen.T).eigenvectors[:, -count:].T @ seen)
-    return torch.linalg.qr(torch.cat(found).T).Q.T.contiguous()
-
-
-def to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Overwrites `rows`. The scales are [rows, 1]."""
-    largest = rows.amax(-1, keepdim=True).maximum(-rows.amin(-1, keepdim=True))
-    scales = largest.clamp(min=1e-12) / _LARGEST
-    return rows.mul_(1 / scales).round_().to(torch.int8), scales
-
-
-def _to_7_bits(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Overwrites `rows`, which are about the first result times the second, plus the third."""
-    lows = rows.amin(-1, keepdim=True)
-    scales = (rows.amax(-1, keepdim=True) - lows).clamp(min=1e-12) / _LARGEST
-    return rows.sub_(lows).mul_(1 / scales).round_().to(torch.int8), scales, lows
-
-
 def _spread(rows: Tensor) -> Tensor:
     """Of each column. One that was silent in calibration may not be so in use."""
     spread = torch.linalg.vector_norm(rows, dim=0)
@@ -237,9 +195,9 @@ def _spread(rows: Tensor) -> Tensor:
 
 
 def take_matrices(tensors: dict[str, Tensor]) -> dict[str, Matrix]:
-    """Those that are stored among `tensors`, where each leaves a blank of its shape."""
+    """Remove the stored matrices from `tensors`, and leave a placeholder of each one's shape."""
     found = {}
     for name in [name.removesuffix(".values") for name in tensors if name.endswith(".values")]:
-        found[name] = Matrix(**{part: tensors.pop(f"{name}.{part}") for part in _PARTS})
+        found[name] = Matrix(*(tensors.pop(f"{name}.{part}") for part in _PARTS))
         tensors[name] = found[name].scales.new_zeros(()).expand(found[name].shape)
     return found

@@ -91,11 +91,11 @@ class LanguageModel(nn.Module):
 
     def _add_head(self, tuned: dict[str, Tensor]) -> None:
         self.head = self.first_table("output")
-        parted = any(name.startswith("inputs.") for name in tuned)
-        was_parted = any(name.startswith("inputs.") for name in self.earlier)
-        if parted or was_parted or self.spec.architecture.frozen_embeddings or not self.head.tied:
+        untied = any(name.startswith("inputs.") for name in tuned)
+        was_untied = any(name.startswith("inputs.") for name in self.earlier)
+        if untied or was_untied or self.spec.architecture.frozen_embeddings or not self.head.tied:
             self.inputs = self.first_table("input")
-            if not parted:
+            if not untied:
                 # Until now the head's table was the input table too.
                 shared = self.inputs.state_dict().keys() if self.head.tied else ()
                 tuned |= {f"inputs.{n}": tuned[f"head.{n}"] for n in shared if f"head.{n}" in tuned}
@@ -179,7 +179,7 @@ class LanguageModel(nn.Module):
         return view
 
     def options(self, **changes: Any) -> ForwardOptions:
-        """How this architecture reads a window."""
+        """Those of this architecture, with any `changes`."""
         architecture = self.spec.architecture
         # In the paper, an LSTM before the blocks takes the place of position embeddings.
         replaced = any(rnn.position == 0 and not rnn.residual for rnn in architecture.rnns)

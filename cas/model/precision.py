@@ -30,7 +30,7 @@ def _matrices(model: LanguageModel) -> Iterator[tuple[str, nn.Parameter]]:
 
 
 class _Listener(TorchFunctionMode):
-    """Keeps the first rows that each weight multiplies."""
+    """Keeps the first rows that each weight multiplies, by the weight's identity."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,11 +61,17 @@ def set_precision(model: LanguageModel, precision: Precision | None = None) -> N
     It needs no text, so the same weights are always quantised in the same way.
     """
     precision = precision or model.spec.architecture.precision
-    if precision != model.precision:
+    if precision != model.precision:  # First back to float32, which may be all that is asked.
         quantised = {name: each for name, each in model.named_modules() if type(each) is Matrix}
         install(model, {name: nn.Parameter(each[:], False) for name, each in quantised.items()})
     if precision != model.precision:
-        seen = _inputs(model)
+        ids = synthetic_ids(model, _CALIBRATION_TEXTS, min(_CALIBRATION_TOKENS, model.spec.window))
+        with _Listener() as body:
+            features = model.eval()(ids)[0].flatten(0, 1)
+        with _Listener() as head:  # One row shows which tables multiply the features.
+            model.softmax.log_probs(features[:1])
+        tables = (key for key, row in head.seen.items() if row.shape[1] == features.shape[1])
+        seen = body.seen | dict.fromkeys(tables, features)
         install(model, {n: Matrix.of(w, seen.get(id(w)), precision) for n, w in _matrices(model)})
     architecture = replace(model.spec.architecture, precision=precision)
     model.spec = replace(model.spec, architecture=architecture)
@@ -75,17 +81,6 @@ def mimic_precision(model: LanguageModel) -> None:
     """Give it the size and the speed that its architecture's would, and meaningless scores."""
     if (precision := model.spec.architecture.precision) != "float32":
         install(model, {name: Matrix.stand_in(w, precision) for name, w in _matrices(model)})
-
-
-def _inputs(model: LanguageModel) -> dict[int, Tensor]:
-    """What each weight multiplies, by the weight's identity."""
-    ids = synthetic_ids(model, _CALIBRATION_TEXTS, min(_CALIBRATION_TOKENS, model.spec.window))
-    with _Listener() as body:
-        features = model.eval()(ids)[0].flatten(0, 1)
-    with _Listener() as head:
-        model.softmax.log_probs(features[:1])
-    read = {key: features for key, row in head.seen.items() if row.shape[1] == features.shape[1]}
-    return body.seen | read
 
 
 def install(model: LanguageModel, weights: Mapping[str, Matrix | nn.Parameter]) -> None:

@@ -24,7 +24,7 @@ BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _CHUNK_TOKENS = 4096
 _CHUNK_MEMORIES = 16
 _RUN_TOKENS = {"cpu": 4096, "cuda": 32768}
-_KIN_TOKENS = 3
+_FAMILY_TOKENS = 3
 """Sequences that open with the same so many tokens, the end mark included, share a batch."""
 _WORTH_SHARING = 0.85
 """Distinct prefixes as a share of a padded batch, below which picking them out saves time."""
@@ -45,16 +45,14 @@ def token_nats(
     sequences: Sequence[Ids],
     protocol: Protocol | None = None,
     batch_tokens: int | None = None,
-    on_window: OnWindow | None = None,
 ) -> list[Nats]:
     """For each sequence, the nats of every token but the first, which is only context.
 
-    A start that several sequences have in common is worked out once. The result does not depend
+    A prefix that several sequences have in common is computed once. The result does not depend
     on `batch_tokens`, or on which sequences are scored together.
     """
     bounds = np.cumsum([0, *(len(ids) - 1 for ids in sequences)])
-    features = model.blend is not None
-    runs = network_runs(model, sequences, protocol, batch_tokens, on_window, features=features)
+    runs = network_runs(model, sequences, protocol, batch_tokens, features=model.blend is not None)
     return np.split(collect_nats(runs, model.blend, bounds[-1]), bounds[1:])[:-1]
 
 
@@ -77,7 +75,12 @@ def network_runs(
 ) -> Iterator[Scored]:
     """The network's own scores, in an order that suits it, and with its `features` if asked."""
     protocol = protocol or model.spec.protocol
-    chunks = _in_order(split_into_chunks(sequences, protocol))
+    # Sequences that begin alike go side by side, and such families from the longest down.
+    families: dict[bytes, list[list[Chunk]]] = {}
+    for own in sorted(split_into_chunks(sequences, protocol), key=lambda each: -len(each[0].ids)):
+        families.setdefault(own[0].ids[:_FAMILY_TOKENS].tobytes(), []).append(own)
+    ordered = (sorted(each, key=lambda own: own[0].ids.tobytes()) for each in families.values())
+    chunks = [chunk for family in ordered for own in family for chunk in own]
     spans = np.array([min(len(chunk.ids) - 1, protocol.window) for chunk in chunks])
     batch_tokens = batch_tokens or BATCH_TOKENS[model.device.type]
     model.eval()
@@ -85,10 +88,9 @@ def network_runs(
     while start < len(chunks):
         widths = np.maximum.accumulate(spans[start : start + batch_tokens]) + protocol.memory // 2
         count = max(1, int((widths * np.arange(1, len(widths) + 1) <= batch_tokens).sum()))
+        batch = chunks[start : start + count]
         try:
-            runs = _score_chunks(
-                model, chunks[start : start + count], protocol, on_window, features
-            )
+            runs = _score_chunks(model, batch, protocol, on_window, features)
         except (RuntimeError, MemoryError) as error:
             if count == 1 or not is_out_of_memory(error):
                 raise
@@ -96,15 +98,6 @@ def network_runs(
             continue
         yield from runs
         start += count
-
-
-def _in_order(sequences: Iterable[list[Chunk]]) -> list[Chunk]:
-    """Those that begin alike side by side, and such families from the longest down."""
-    families: dict[bytes, list[list[Chunk]]] = {}
-    for chunks in sorted(sequences, key=lambda each: -len(each[0].ids)):
-        families.setdefault(chunks[0].ids[:_KIN_TOKENS].tobytes(), []).append(chunks)
-    kin = (sorted(each, key=lambda own: own[0].ids.tobytes()) for each in families.values())
-    return [chunk for family in kin for chunks in family for chunk in chunks]
 
 
 def _prefixes(padded: NDArray[np.int64], lengths: NDArray[np.int64]) -> Tensor | None:
@@ -124,13 +117,13 @@ def _prefixes(padded: NDArray[np.int64], lengths: NDArray[np.int64]) -> Tensor |
 
 
 def split_into_chunks(sequences: Iterable[Ids], protocol: Protocol) -> Iterator[list[Chunk]]:
-    """Cut each long sequence on the window grid, so that its parts can be scored side by side.
+    """Split each long sequence on the window grid, so that its parts can be scored side by side.
 
     Each part first reads enough of the one before to fill its memory.
     """
     overlap = protocol.window - protocol.stride
-    length = _round_up(max(_CHUNK_TOKENS, _CHUNK_MEMORIES * protocol.memory), protocol.stride)
-    lead_in = _round_up(protocol.memory, protocol.stride)
+    least = max(_CHUNK_TOKENS, _CHUNK_MEMORIES * protocol.memory)
+    length, lead_in = (tokens + -tokens % protocol.stride for tokens in (least, protocol.memory))
     offset = 0
     for ids in (ids for ids in sequences if len(ids) > 1):
         targets, chunks = len(ids) - 1, []
@@ -139,10 +132,6 @@ def split_into_chunks(sequences: Iterable[Ids], protocol: Protocol) -> Iterator[
             chunks.append(Chunk(ids[max(0, start - lead_in) : scored.stop + 1], scored, offset))
         yield chunks
         offset += targets
-
-
-def _round_up(tokens: int, stride: int) -> int:
-    return -(-tokens // stride) * stride
 
 
 def read_windows(

@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatch
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -158,12 +159,12 @@ def _locate_folder(name: str, check: Check) -> Source:
         return Source(folder.resolve())
     if name not in ALIASES and (not name or name.startswith((".", "/", "~")) or folder.exists()):
         raise InputError(f"The base {name!r} is not a folder. Give the folder with config.json.")
-    folder = _in_caches(name) or _download(name, check)
+    folder = _cached(name) or _download(name, check)
     return Source(folder, revision=folder.name)
 
 
 def is_at_hand(name: str) -> bool:
-    return _in_caches(name) is not None
+    return _cached(name) is not None
 
 
 def _address(name: str) -> tuple[str, str | None]:
@@ -173,26 +174,19 @@ def _address(name: str) -> tuple[str, str | None]:
     return repository, revision or _REVISIONS.get(repository)
 
 
-def _in_caches(name: str) -> Path | None:
-    return _cached(name, None) or _cached(name, _own_cache())
-
-
-def _cached(name: str, cache: Path | None) -> Path | None:
+def _cached(name: str) -> Path | None:
+    """Its folder in the Hub's usual cache or in ours, if all its files are there."""
     repository, revision = _address(name)
-    try:
-        model, adapter = (
-            hub.try_to_load_from_cache(repository, file, cache, revision)
-            for file in ("config.json", _ADAPTER_CONFIG)
-        )
-    except ValueError:
-        return None
-    if not (found := [file for file in (model, adapter) if isinstance(file, str)]):
-        return None
-    folder = Path(found[0]).parent
-    is_whole = not isinstance(model, str) or (_has_tokenizer(folder) and weight_files(folder))
-    if isinstance(adapter, str):
-        is_whole = is_whole and any((folder / file).is_file() for file in _ADAPTER_WEIGHTS)
-    return folder if is_whole else None
+    for cache, marker in product((None, _own_cache()), ("config.json", _ADAPTER_CONFIG)):
+        with suppress(ValueError, InputError):  # An invalid name, or half an adapter.
+            file = hub.try_to_load_from_cache(repository, marker, cache, revision)
+            if isinstance(file, str):
+                if ((folder := Path(file).parent) / _ADAPTER_CONFIG).is_file():
+                    adapter_weights(folder)
+                has_model = (folder / "config.json").is_file()
+                if not has_model or (_has_tokenizer(folder) and weight_files(folder)):
+                    return folder
+    return None
 
 
 def _has_tokenizer(folder: Path) -> bool:
@@ -213,41 +207,34 @@ def _download(name: str, check: Check) -> Path:
 
     repository, revision = _address(name)
     fetch = partial(hub.hf_hub_download, repository, cache_dir=_own_cache())
-    with _explained(name):
+    try:
         try:
             folder = Path(fetch("config.json", revision=revision)).parent
+            empty_backbone(config := read_config(folder))  # Refuses it before its weights come.
+            check(config)
         except errors.RemoteEntryNotFoundError:
             folder = Path(fetch(_ADAPTER_CONFIG, revision=revision)).parent
         listed = hub.model_info(repository, revision=revision).siblings or ()
-    files = [each.rfilename for each in listed]
-    if "config.json" in files:
-        empty_backbone(config := read_config(folder))  # Refuses it before its weights come.
-        check(config)
-    first = (*_SMALL_FILES, *_ADAPTER_WEIGHTS, "model*.safetensors")
-    for patterns in (first, ("pytorch_model*.bin",)):
-        with _explained(name):
-            for file in files:
-                if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns):
-                    fetch(file, revision=folder.name)
-        if weight_files(folder):
-            break
-    return folder
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
+        files = [each.rfilename for each in listed if "/" not in each.rfilename]
+        first = (*_SMALL_FILES, *_ADAPTER_WEIGHTS, "model*.safetensors")
+        for patterns in (first, ("pytorch_model*.bin",)):
+            for file in (file for file in files if any(fnmatch(file, each) for each in patterns)):
+                fetch(file, revision=folder.name)
+            if weight_files(folder):
+                break
+    except InputError:
+        raise
     except Exception as error:  # The client raises its own errors, and those of its HTTP library.
         is_plain = "/" not in name and name.partition("@")[0] not in ALIASES
         absent = f"There is no study or folder named {name!r}: it may have been deleted. "
         raise InputError(
             f"{absent * is_plain}Cannot get the base {name!r} from the Hugging Face Hub. "
-            f"{_cause(name, error)}"
+            f"{_explanation(name, error)}"
         ) from None
+    return folder
 
 
-def _cause(name: str, error: Exception) -> str:
+def _explanation(name: str, error: Exception) -> str:
     close = get_close_matches(name, ALIASES.keys() - {name}, n=1, cutoff=0.75)
     hint = f"Did you mean {close[0]}? " if close and name not in ALIASES else ""
     others = f"give a local folder, or use one of: {', '.join([*ALIASES, *SCRATCH])}."

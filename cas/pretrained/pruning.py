@@ -1,7 +1,7 @@
-"""A part of a base, as a base of its own: fewer blocks, narrower layers or a smaller vocabulary."""
+"""Pruning a base to fewer blocks, narrower feed-forward layers or a smaller vocabulary."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +16,10 @@ from cas.model.backbones import empty_backbone
 from cas.model.model import EARLIER, ModelSpec, Tensors
 from cas.model.tensor_files import write_tensors
 from cas.pretrained.base import write_manifest
-from cas.pretrained.weights import blank_tensors
+from cas.pretrained.weights import TABLES, blank_tensors
 from cas_spaces.architecture import Architecture
 
 _BLOCKS = "backbone.blocks."
-_TABLES = ("vocabulary.input", "vocabulary.output", "vocabulary.bias")
 
 
 class PrunedVocabulary(NamedTuple):
@@ -32,15 +31,13 @@ class PrunedVocabulary(NamedTuple):
 def prune_vocabulary(
     tokenizer: Tokenizer, used: set[int], conventions: Conventions
 ) -> PrunedVocabulary:
-    """It spells a text of the `used` pieces as before, and all else that could be spelled."""
+    """Text made of the `used` pieces is tokenised as before, and any other can still be spelled."""
     data, pieces = json.loads(tokenizer.to_str()), tokenizer.get_vocab()
     model = data["model"]
     if model["type"] not in ("BPE", "WordPiece", "Unigram"):
-        raise InputError("A list of whole words cannot be cut: leave out --vocabulary.")
-    marks = {conventions.end_id, conventions.unknown_id, conventions.begin_id}
-    used = (
-        used | {each["id"] for each in data["added_tokens"]} | {n for n in marks if n is not None}
-    )
+        raise InputError("A list of whole words cannot be pruned: leave out --vocabulary.")
+    used = used | {conventions.end_id, conventions.unknown_id, conventions.first_id}
+    used |= {each["id"] for each in data["added_tokens"]}
     joint = model.get("continuing_subword_prefix") or ""
     kept = {
         piece
@@ -77,7 +74,7 @@ def prune(
     """A model of this `shape`, from one with all the base's blocks. Whole tensors are shared.
 
     `units` ranks each block's feed-forward units, the most useful first. Without it the first are
-    kept. `vocabulary` is used if the shape asks for a cut one.
+    kept. `vocabulary` is used if the shape asks for a pruned one.
     """
     backbone, spec = empty_backbone(whole.config), replace(whole, architecture=shape)
     blocks, inner = shape.keep_blocks or range(len(backbone.blocks)), backbone.inner
@@ -90,8 +87,15 @@ def prune(
         assert vocabulary
         spec = _with_vocabulary(spec, vocabulary.ids.tolist())
         ids = vocabulary.ids.to(weights["vocabulary.bias"].device)
-        weights = {**weights, **{name: weights[name][ids] for name in _TABLES if name in weights}}
-    tensors = dict(_earlier(weights, whole.architecture, shape))
+        weights = {**weights, **{name: weights[name][ids] for name in TABLES if name in weights}}
+    # A trained base keeps its head, and its RNNs under the names of their new positions.
+    rnns = whole.architecture.rnns
+    moved = {str(rnn): str(replace(rnn, position=min(rnn.position, shape.depth))) for rnn in rnns}
+    tensors = {
+        ".".join(moved.get(part, part) for part in name.split(".")): tensor
+        for name, tensor in weights.items()
+        if name.startswith(EARLIER)
+    }
     for name, blank in blank_tensors(spec.config, spec.vocabulary_size).items():
         source, ranked = name, torch.arange(inner)
         if name.startswith(_BLOCKS):
@@ -109,7 +113,7 @@ def prune(
 
 def _unprunable(shape: Architecture) -> InputError:
     return InputError(
-        f"The layers of {shape.base} cannot be cut in this way. Leave out --feed-forward or "
+        f"The layers of {shape.base} cannot be pruned in this way. Leave out --feed-forward or "
         "--keep-blocks, or choose another base."
     )
 
@@ -144,18 +148,6 @@ def _with_vocabulary(spec: ModelSpec, ids: list[int]) -> ModelSpec:
             begin_id=renumbered.get(own.begin_id),
         ),
     )
-
-
-def _earlier(
-    weights: Tensors, whole: Architecture, shape: Architecture
-) -> Iterator[tuple[str, Tensor]]:
-    """A trained base's head, and its RNNs under the names of their new places."""
-    moved = {
-        str(rnn): str(replace(rnn, position=min(rnn.position, shape.depth))) for rnn in whole.rnns
-    }
-    for name, tensor in weights.items():
-        if name.startswith(EARLIER):
-            yield ".".join(moved.get(part, part) for part in name.split(".")), tensor
 
 
 def write_pruned(folder: Path, spec: ModelSpec, tensors: Tensors, **facts: Any) -> None:

@@ -1,6 +1,7 @@
 """A base's tokenizer: as published, in whichever form, or made from a corpus for random weights."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -40,7 +41,12 @@ def load_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
     else:
         tokenizer = _convert(folder, config["model_type"])
     _follow_case(tokenizer, folder, is_guess="tokenizer.json" not in present)
-    tokenizer = _within(tokenizer, rows := config["vocab_size"])
+    # Gemma 3's tokenizer has special tokens for images, which its text models have no rows for.
+    rows, added = config["vocab_size"], tokenizer.get_added_tokens_decoder()
+    if spare := {index for index, token in added.items() if token.special and index >= rows}:
+        data = json.loads(tokenizer.to_str())
+        data["added_tokens"] = [token for token in data["added_tokens"] if token["id"] not in spare]
+        tokenizer = Tokenizer.from_str(json.dumps(data))
     size = max(tokenizer.get_vocab().values(), default=-1) + 1
     if not rows / 2 <= size <= rows:
         raise InputError(
@@ -54,20 +60,9 @@ def named_end_id(tokenizer: Tokenizer, folder: Path) -> int | None:
     """That of the `eos_token` in the tokenizer's settings."""
     for file in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
         if token := file.is_file() and read_json(file).get("eos_token"):
-            return tokenizer.token_to_id(
-                str(token.get("content") if isinstance(token, dict) else token)
-            )
+            name = token.get("content") if isinstance(token, dict) else token
+            return tokenizer.token_to_id(str(name))
     return None
-
-
-def _within(tokenizer: Tokenizer, rows: int) -> Tokenizer:
-    """Without special tokens that the model has no rows for, as Gemma 3's for images."""
-    added = tokenizer.get_added_tokens_decoder()
-    if not (spare := {index for index, token in added.items() if token.special and index >= rows}):
-        return tokenizer
-    data = json.loads(tokenizer.to_str())
-    data["added_tokens"] = [token for token in data["added_tokens"] if token["id"] not in spare]
-    return Tokenizer.from_str(json.dumps(data))
 
 
 def _follow_case(tokenizer: Tokenizer, folder: Path, is_guess: bool) -> None:
@@ -77,11 +72,7 @@ def _follow_case(tokenizer: Tokenizer, folder: Path, is_guess: bool) -> None:
     file = folder / "tokenizer_config.json"
     lowers = read_json(file).get("do_lower_case") if file.is_file() else None
     if lowers is None and is_guess:
-        lowers = not any(
-            piece.istitle() and piece.isalpha()
-            for piece in tokenizer.get_vocab()
-            if piece.isascii()
-        )
+        lowers = not any(re.fullmatch("[A-Z][a-z]*", piece) for piece in tokenizer.get_vocab())
     if isinstance(lowers, bool):
         tokenizer.normalizer.lowercase = lowers
 

@@ -18,7 +18,8 @@ from cas.model.tensor_files import read_tensors
 from cas.pretrained.base import Base
 from cas_spaces.architecture import Architecture, Traits
 
-_ADDED_TOKEN_CHANCE = 1e-5
+TABLES = ("vocabulary.input", "vocabulary.output", "vocabulary.bias")
+_ADDED_TOKEN_PROBABILITY = 1e-5
 
 
 def load_weights(base: Base, device: torch.device | str = "cpu") -> dict[str, Tensor]:
@@ -86,13 +87,13 @@ def traits_of(
     name: str, config: dict[str, Any], vocabulary_size: int, pretrained: bool = True
 ) -> Traits:
     backbone = empty_backbone(config)
-    layers = [each for each in backbone.blocks[-1].modules() if isinstance(each, nn.Linear)]
+    blocks = backbone.blocks
+    layers = [each for each in blocks[-1].modules() if isinstance(each, nn.Linear)]
     return Traits(
         name=name,
-        depth=len(backbone.blocks),
+        depth=len(blocks),
         width=backbone.width,
-        block_parameters=sum(p.numel() for p in backbone.blocks.parameters())
-        // len(backbone.blocks),
+        block_parameters=sum(p.numel() for p in blocks.parameters()) // len(blocks),
         vocabulary_size=vocabulary_size,
         max_window=backbone.max_window,
         readouts=backbone.readouts,
@@ -127,19 +128,13 @@ def convert(config: dict[str, Any], published: Published, size: int) -> dict[str
             raise published.mismatch(f"has no fitting weight for {name}")
         if not (name.startswith("backbone.blocks.") and tensors[name].ndim == 2):
             tensors[name] = tensors[name].to(wanted[name].dtype)
-    return _with_unknown(tensors) if size > backbone.config.vocab_size else tensors
-
-
-def _with_unknown(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Add `<unk>` as the average token, too unlikely to move the other tokens' scores."""
-    grown = {
-        name: torch.cat([tensors[name], tensors[name].mean(0, keepdim=True)])
-        for name in tensors.keys() & {"vocabulary.input", "vocabulary.output", "vocabulary.bias"}
-    }
-    bias = grown["vocabulary.bias"]
-    # The average of n logits never gets more than 1/n of the probability.
-    bias[-1] += min(0, math.log(_ADDED_TOKEN_CHANCE * len(bias)))
-    return tensors | grown
+    if size > backbone.config.vocab_size:
+        # `<unk>` is added as the average token, too unlikely to move the other tokens' scores.
+        for name in tensors.keys() & set(TABLES):
+            tensors[name] = torch.cat([tensors[name], tensors[name].mean(0, keepdim=True)])
+        # The average of n logits never gets more than 1/n of the probability.
+        tensors["vocabulary.bias"][-1] += min(0, math.log(_ADDED_TOKEN_PROBABILITY * size))
+    return tensors
 
 
 def random_tensors(config: dict[str, Any], seed: int) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from cas.model.precision import mimic_precision, set_precision
 from tests import tiny
 from tests.model.models import pin, predictions, shaken, tunable
 
-ROUNDED = ["int8", "bfloat16"]
+QUANTISED = ["int8", "bfloat16"]
 
 
 def with_outliers():
@@ -24,46 +24,46 @@ def with_outliers():
     return rows, torch.randn(300, 192) + 5 * torch.randn(192)
 
 
-@pytest.mark.parametrize("precision", ROUNDED)
+@pytest.mark.parametrize("precision", QUANTISED)
 def test_outliers_do_not_drown_the_rest(precision):
     rows, weight = with_outliers()
-    rounded, bias = Matrix.of(weight, rows[:100], precision), torch.randn(300)
-    error = F.linear(rows[100:], rounded, bias) - F.linear(rows[100:], weight, bias)
+    quantised, bias = Matrix.of(weight, rows[:100], precision), torch.randn(300)
+    error = F.linear(rows[100:], quantised, bias) - F.linear(rows[100:], weight, bias)
     assert error.std() < 0.03 * 192**0.5
-    assert (F.embedding(torch.arange(300), rounded) - weight).std() < 0.02
+    assert (F.embedding(torch.arange(300), quantised) - weight).std() < 0.02
 
 
 def test_a_processor_without_the_instructions_gets_the_same_numbers(monkeypatch):
     rows, weight = with_outliers()
-    rounded, found = Matrix.of(weight, rows, "int8"), []
+    quantised, found = Matrix.of(weight, rows, "int8"), []
     for kernel in (None, "plain", "packed" if matrix.int8_kernel() else None):
         monkeypatch.setattr(matrix, "int8_kernel", lambda kernel=kernel: kernel)
-        found.append(F.linear(rows, rounded))
+        found.append(F.linear(rows, quantised))
     assert all(torch.equal(found[0], each) for each in found)
 
 
 @pytest.mark.parametrize("family", tiny.MAKERS)
-def test_every_family_rounds_and_widens_again(tiny_base, family):
+def test_every_family_quantises_and_widens_again(tiny_base, family):
     model = shaken(tunable(pin(tiny_base(family)), rnns=["gru:8@1"]))
     exact = predictions(model)
-    for precision in (*ROUNDED, "float32"):
+    for precision in (*QUANTISED, "float32"):
         set_precision(model, precision)
         assert model.precision == precision
         assert 0 < (exact.exp() * (exact - predictions(model)).abs()).sum(-1).mean() < 0.08
 
 
-@pytest.mark.parametrize("precision", ROUNDED)
+@pytest.mark.parametrize("precision", QUANTISED)
 @pytest.mark.quick_for("int8")
-def test_an_export_is_smaller_and_scores_as_rounding_does(
+def test_an_export_is_smaller_and_scores_as_quantising_does(
     saved, tmp_path, corpus_folder, precision
 ):
     folder, lines = saved("gpt2", blend=True, rnns=["lstm:8@3"]), tiny.sentences(5)
     exported = cas.export(folder, tmp_path / "small", precision=precision, data=corpus_folder)
-    stored, rounded = (
+    stored, quantised = (
         [each["logprob"] for each in model.score(lines)]
         for model in (cas.load(tmp_path / "small"), cas.load(folder, precision=precision))
     )
-    assert stored == pytest.approx(rounded, abs=1e-4)  # Sums depend on where in memory they lie.
+    assert stored == pytest.approx(quantised, abs=1e-4)  # Sums depend on where in memory they lie.
     for name, model in (("before", folder), ("after", tmp_path / "small")):
         figure = cas.evaluate(model, corpus_folder)["nats"]
         assert exported["change"][name]["nats"] == pytest.approx(figure, rel=1e-5)
@@ -81,10 +81,10 @@ def test_a_stand_in_is_as_large_as_the_real_thing(saved):
 def test_scoring_shows_the_change_and_leaves_the_callers_model_alone(saved, corpus_folder, caplog):
     model = cas.load(saved("bert"))
     with caplog.at_level(logging.WARNING, "cas"):
-        rounded = cas.evaluate(model, corpus_folder, precision="int8")
+        quantised = cas.evaluate(model, corpus_folder, precision="int8")
     assert "In int8, perplexity on the first" in caplog.text
-    assert 0 < abs(rounded["nats"] / cas.evaluate(model, corpus_folder)["nats"] - 1) < 0.01
+    assert 0 < abs(quantised["nats"] / cas.evaluate(model, corpus_folder)["nats"] - 1) < 0.01
     with pytest.raises(cas.InputError, match="cannot learn"):
         cas.evaluate(model, corpus_folder, precision="int8", adapt=True)
-    with pytest.raises(cas.InputError, match="no precision 'int4'"):
+    with pytest.raises(cas.InputError, match="precision.*'int8'"):
         cas.load("bert-tiny", precision="int4")

@@ -8,7 +8,7 @@ import inspect
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
@@ -148,18 +148,11 @@ def _enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return ((rows, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": rows})
 
 
-def _gather(_: nn.Module, args: tuple[Any, ...]) -> Any:
-    """A feed-forward layer takes each row by itself, so it needs each prefix only once."""
+def _once_per_prefix(feed: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """A feed-forward layer takes each row by itself."""
     if (frame := _CALL.get()[1]).options.prefixes is None:
-        return None
-    firsts = frame.distinct_rows(frame.inputs)[0]
-    return tuple(rows.flatten(0, 1)[None, firsts] for rows in args)
-
-
-def _spread(_: nn.Module, args: tuple[Any, ...], result: Any) -> Any:
-    if (frame := _CALL.get()[1]).options.prefixes is None:
-        return None
-    return result[0, frame.distinct_rows(frame.inputs)[1]]
+        return feed(rows)
+    return frame.once(lambda own: feed(own[None])[0], rows)
 
 
 class Generic(Backbone[WholeConfig]):
@@ -200,8 +193,7 @@ class Generic(Backbone[WholeConfig]):
             feed: Any = getattr(block, "mlp", None)
             is_dense = feed is not None and all(each.ndim <= 2 for each in feed.parameters())
             if is_dense and len(inspect.signature(feed.forward).parameters) == 1:
-                feed.register_forward_pre_hook(_gather)
-                feed.register_forward_hook(_spread)
+                feed.forward = partial(_once_per_prefix, feed.forward)
 
     def _our_names(self, model: Any, table: nn.Module, head: nn.Module) -> dict[str, str]:
         """For each of transformers' names."""

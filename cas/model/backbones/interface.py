@@ -47,9 +47,7 @@ def distinct(labels: Tensor) -> tuple[Tensor, Tensor]:
     """One flat index for each different label, and for every label its place among those."""
     found, owners = labels.unique(return_inverse=True)
     places = torch.arange(labels.numel(), device=labels.device)
-    firsts = torch.empty_like(found).scatter_reduce_(
-        0, owners.flatten(), places, "amin", include_self=False
-    )
+    firsts = torch.full_like(found, len(places)).scatter_reduce_(0, owners.ravel(), places, "amin")
     return firsts, owners
 
 
@@ -82,22 +80,16 @@ class Frame:
 
     def once(self, layer: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """`layer`, which takes each row by itself, on the last `rows`: once for each prefix."""
-        if self.options.prefixes is None:
+        if (prefixes := self.options.prefixes) is None:
             return layer(rows)
-        firsts, owners = self.distinct_rows(rows.shape[1])
-        result = layer(rows.flatten(0, 1).index_select(0, firsts))
-        return result.index_select(0, owners.flatten()).unflatten(0, owners.shape)
-
-    def distinct_rows(self, count: int) -> tuple[Tensor, Tensor]:
-        """Among the last `count` of each text."""
-        prefixes = self.options.prefixes
-        assert prefixes is not None
-        if count not in self._distinct:
+        if (count := rows.shape[1]) not in self._distinct:
             sinks = torch.arange(-self.sinks, 0, device=prefixes.device).expand(len(prefixes), -1)
             streams = [sinks, 2 * prefixes]
             streams += [2 * prefixes[:, self.options.skip :] + 1] * self.options.query
             self._distinct[count] = distinct(torch.cat(streams, 1)[:, -count:])
-        return self._distinct[count]
+        firsts, owners = self._distinct[count]
+        result = layer(rows.flatten(0, 1).index_select(0, firsts))
+        return result.index_select(0, owners.flatten()).unflatten(0, owners.shape)
 
 
 Between = Callable[[int, Tensor, Frame], Tensor]

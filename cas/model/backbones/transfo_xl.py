@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from itertools import pairwise
-from typing import Literal, cast
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -60,38 +60,35 @@ class AdaptiveVocabulary(BaseVocabulary):
     def __init__(self, bounds: list[int], narrow_widths: list[int], width: int) -> None:
         super().__init__()
         self.size, self.width = bounds[-1], width
-        self.clusters = nn.ModuleList(
+        self.clusters: Any = nn.ModuleList(
             Cluster(start, stop, narrow, width)
             for (start, stop), narrow in zip(pairwise(bounds), narrow_widths, strict=True)
         )
         self.gate = nn.Parameter(torch.empty(len(narrow_widths) - 1, narrow_widths[0]))
         self.gate_bias = nn.Parameter(torch.empty(len(narrow_widths) - 1))
 
-    def _clusters(self) -> list[Cluster]:
-        return cast(list[Cluster], list(self.clusters))
-
     def embed(self, ids: Tensor) -> Tensor:
         return self._project(ids, "into")
 
     def output_rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        bias = torch.cat([cluster.bias for cluster in self._clusters()])
+        bias = torch.cat([cluster.bias for cluster in self.clusters])
         return self._project(ids, "out"), bias[ids]
 
     def _project(self, ids: Tensor, through: Literal["into", "out"]) -> Tensor:
         vectors = self.gate.new_zeros(*ids.shape, self.width)
-        for cluster in self._clusters():
+        for cluster in self.clusters:
             narrow = F.embedding(cluster.places(ids), cluster.table)
             own = F.linear(narrow, getattr(cluster, through)).float()
             vectors = own.where(cluster.holds(ids)[..., None], vectors)
         return vectors
 
     def _first_logits(self, features: Tensor) -> Tensor:
-        first = self._clusters()[0]
+        first = self.clusters[0]
         gates = F.linear(features @ first.out, self.gate, self.gate_bias).float()
         return torch.cat([first.logits(features), gates], -1)
 
     def log_probs(self, features: Tensor) -> Tensor:
-        first, *others = self._clusters()
+        first, *others = self.clusters
         classes = self._first_logits(features).log_softmax(-1)
         tails = [
             classes[:, index, None] + cluster.logits(features).log_softmax(-1)
@@ -100,10 +97,10 @@ class AdaptiveVocabulary(BaseVocabulary):
         return torch.cat([classes[:, : first.stop], *tails], -1)
 
     def tails(self) -> list[Tail]:
-        return [Tail(each.holds, each.nats, len(each.bias)) for each in self._clusters()[1:]]
+        return [Tail(each.holds, each.nats, len(each.bias)) for each in self.clusters[1:]]
 
     def class_nats(self, features: Tensor, targets: Tensor) -> Tensor:
-        first, *others = self._clusters()
+        first, *others = self.clusters
         classes = first.places(targets) + sum(targets >= cluster.start for cluster in others)
         parts = row_slices(features, first.stop)
         return torch.cat(
@@ -173,24 +170,18 @@ class TransfoXl(Relative[TransfoXlConfig]):
         tensors = published.layers(in_blocks("layers", len(self.blocks), _BLOCK_NAMES))
         tensors |= self._biases(published, "layers.{}.dec_attn")
         if self._flat:
-            table, bias = self._table(published, 0)
+            table = published.take("word_emb.emb_layers.0.weight", "crit.out_layers.0.weight")
+            bias = published.take("crit.out_layers.0.bias")
             return tensors | {"vocabulary.input": table, "vocabulary.bias": bias}
-        return tensors | self._convert_clusters(published)
-
-    def _table(self, published: Published, index: int) -> tuple[Tensor, Tensor]:
-        out = f"crit.out_layers.{index}"
-        table = published.take(f"word_emb.emb_layers.{index}.weight", f"{out}.weight")
-        return table, published.take(f"{out}.bias")
-
-    def _convert_clusters(self, published: Published) -> dict[str, Tensor]:
         config = self.config
-        tensors: dict[str, Tensor] = {}
         bounds = [0, *config.cutoffs, config.vocab_size]
         for index in range(len(bounds) - 1):
             # With div_val 1, all clusters are slices of one table and share its projection.
             own = index if config.div_val > 1 else 0
             rows = slice(None) if config.div_val > 1 else slice(bounds[index], bounds[index + 1])
-            table, bias = self._table(published, own)
+            layer = f"crit.out_layers.{own}"
+            table = published.take(f"word_emb.emb_layers.{own}.weight", f"{layer}.weight")
+            bias = published.take(f"{layer}.bias")
             into = out = torch.eye(self.width)
             if self._projected:
                 keys = [f"word_emb.emb_projs.{own}", f"crit.out_projs.{index}"]

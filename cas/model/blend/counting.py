@@ -81,8 +81,7 @@ def count_ngrams(
             for index, each in enumerate(branches):
                 branches[index] = _pruned(each, severity)
             beat()
-    tables = _estimate(unigrams, branches, spectra, beat)
-    return Ngrams(tables, private=not public_text)
+    return Ngrams(_estimate(unigrams, branches, spectra, beat), private=not public_text)
 
 
 def _excerpts(ids: Ids, most: int, end_id: int, whole_lines: bool) -> Ids:
@@ -108,8 +107,8 @@ def _branch_starts(ids: Ids, vocabulary_size: int) -> Iterator[Array]:
     counts = np.zeros(vocabulary_size, np.int64)
     for start in range(0, len(firsts), 1 << 22):
         counts += np.bincount(firsts[start : start + (1 << 22)], minlength=vocabulary_size)
-    cuts = np.flatnonzero(np.diff(counts.cumsum() // _BRANCH_TOKENS)) + 1
-    for low, high in pairwise(np.unique([0, *cuts, vocabulary_size]).tolist()):
+    bounds = np.flatnonzero(np.diff(counts.cumsum() // _BRANCH_TOKENS)) + 1
+    for low, high in pairwise(np.unique([0, *bounds, vocabulary_size]).tolist()):
         yield np.flatnonzero((firsts >= low) & (firsts < high))
 
 

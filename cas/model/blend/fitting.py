@@ -1,6 +1,7 @@
 """Choosing a blend's parts, and fitting its gate, on the network's scores of held-out text."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -32,11 +33,12 @@ _MIN_GAIN = 0.002
 """Nats a token, for which it is worth carrying a part."""
 
 Beat = Callable[[], None]
-_Parts = tuple[str, ...]
 
 
 class _Fit(NamedTuple):
-    parts: _Parts
+    total: float
+    parts: tuple[str, ...]
+    hidden: int
     gate: Gate
     nats: Tensor
     """[tokens], cross-fitted."""
@@ -45,13 +47,9 @@ class _Fit(NamedTuple):
 def fitting_seconds(tokens: int, token_seconds: float) -> float:
     """About how long `fit_blend` takes, where the cache takes `token_seconds` for a token."""
     gates = 0.5 + min(tokens, 15_000) * 1.1e-4  # Measured on two slow cores, with room to spare.
-    gates += (tokens > _AMPLE_TOKENS) * 0.5 * _length(tokens)
+    gates += (tokens > _AMPLE_TOKENS) * 0.5 * min(_MOST_LENGTH, tokens / _AMPLE_TOKENS)
     voting = 1.5 * min(tokens, _MOST_TOKENS) + 4 * min(tokens, _SHARPNESS_TOKENS)
     return gates + voting * token_seconds
-
-
-def _length(tokens: int) -> float:
-    return min(_MOST_LENGTH, tokens / _AMPLE_TOKENS)
 
 
 def enough_to_fit(runs: Iterable[Scored]) -> list[Scored]:
@@ -66,33 +64,39 @@ def enough_to_fit(runs: Iterable[Scored]) -> list[Scored]:
 
 
 def fit_blend(
-    runs: Sequence[Scored],
-    ngrams: Ngrams | None,
-    end_id: int,
-    beat: Beat = lambda: None,
-    with_cache: bool = True,
+    runs: Sequence[Scored], ngrams: Ngrams | None, end_id: int, beat: Beat = lambda: None
 ) -> Blend | None:
     """The best blend by cross-fitted nats, or None if none clearly beats the network alone."""
-    tokens = sum(len(run.ids) for run in runs)
-    everything = ("ngrams",) * (ngrams is not None) + ("cache",) * with_cache
-    if tokens < _MIN_TOKENS or not everything:
+    if (tokens := sum(len(run.ids) for run in runs)) < _MIN_TOKENS:
         return None
-    ngrams = ngrams and ngrams.rescaled(_BACKOFF_SCALE)
-    cache = _fit_cache(runs, beat) if with_cache else None
-    choices = list(dict.fromkeys([everything, *((part,) for part in everything)]))
-    examples = _examples(runs, end_id, ngrams, cache, choices, beat)
+    ngrams, cache = ngrams and ngrams.rescaled(_BACKOFF_SCALE), _fit_cache(runs, beat)
+    everything = ("cache",) if ngrams is None else ("ngrams", "cache")
+    # The gate sees every token as it was read, and then some as if from a fresh start.
+    gathered = []
+    for view in (runs, _with_fresh_starts(runs[: -(-len(runs) // 2)], end_id)):
+        for whole, (run, evidence) in zip(runs, gather_evidence(view, ngrams, cache), strict=False):
+            # A token keeps its fold, or the gate that serves it would have been fitted on it.
+            gathered.append((run, evidence, folds_of(whole.ids, whole.positions)))
+            beat()
 
-    def fit(parts: _Parts, hidden: int, length: float = 1) -> _Fit:
-        gate = fit_gate(examples[parts], hidden, beat, length)
-        return _Fit(parts, gate, examples[parts].nats(gate)[:tokens])
+    def fit(parts: tuple[str, ...], hidden: int, length: float = 1) -> _Fit:
+        pieces = (
+            examples_of(run, {part: evidence[part] for part in parts})._replace(folds=folds)
+            for run, evidence, folds in gathered
+        )
+        examples = Examples(*(torch.cat(field).cpu() for field in zip(*pieces, strict=True)))
+        gate = fit_gate(examples, hidden, beat, length)
+        nats = examples.nats(gate)[:tokens]
+        return _Fit(float(nats.sum()), parts, hidden, gate, nats)
 
-    sizes = (0, _HIDDEN) if tokens >= _MIN_GATED_TOKENS else (0,)
-    best = min((fit(everything, hidden) for hidden in sizes), key=_total)
-    if fewer := [fit(parts, best.gate.inner.shape[1]) for parts in choices[1:]]:
-        single = min(fewer, key=_total)
+    total, sizes = attrgetter("total"), (0, _HIDDEN) if tokens >= _MIN_GATED_TOKENS else (0,)
+    best = min((fit(everything, hidden) for hidden in sizes), key=total)
+    if ngrams is not None:
+        single = min((fit((part,), best.hidden) for part in everything), key=total)
         best = best if _helps(best.nats, single.nats) else single
     if tokens > _AMPLE_TOKENS:
-        best = min(best, fit(best.parts, 2 * _HIDDEN, _length(tokens)), key=_total)
+        length = min(_MOST_LENGTH, tokens / _AMPLE_TOKENS)
+        best = min(best, fit(best.parts, 2 * _HIDDEN, length), key=total)
     if not _helps(best.nats, torch.cat([run.nats for run in runs]).cpu()):
         return None
     return Blend(
@@ -100,10 +104,6 @@ def fit_blend(
         ngrams if "ngrams" in best.parts else None,
         cache if "cache" in best.parts else None,
     )
-
-
-def _total(fit: _Fit) -> float:
-    return float(fit.nats.sum())
 
 
 def _helps(nats: Tensor, without: Tensor) -> bool:
@@ -114,8 +114,8 @@ def _helps(nats: Tensor, without: Tensor) -> bool:
 
 def _fit_cache(runs: Sequence[Scored], beat: Beat) -> Cache:
     """With the sharpness that best helps the network, at the best of some fixed weights."""
-    centre = torch.cat([run.features.sum(0, keepdim=True) for run in runs]).sum(0)
-    centre /= (tokens := sum(len(run.ids) for run in runs))
+    tokens = sum(len(run.ids) for run in runs)
+    centre = torch.stack([run.features.sum(0) for run in runs]).sum(0) / tokens
     sample = runs[: -(-_SHARPNESS_TOKENS // len(runs[0].ids))]
     shares = torch.tensor([0.02, 0.05, 0.1, 0.2, 0.4], device=centre.device)
 
@@ -137,31 +137,7 @@ def _fit_cache(runs: Sequence[Scored], beat: Beat) -> Cache:
     return Cache.around(centre, min(_SHARPNESSES, key=nats), axes[:count].contiguous())
 
 
-def _examples(
-    runs: Sequence[Scored],
-    end_id: int,
-    ngrams: Ngrams | None,
-    cache: Cache | None,
-    choices: list[_Parts],
-    beat: Beat,
-) -> dict[_Parts, Examples]:
-    """For each choice of parts: every token as it was read, then some as if from a fresh start."""
-    cut = _cut_short(runs[: -(-len(runs) // 2)], end_id)
-    pieces: dict[_Parts, list[Examples]] = {parts: [] for parts in choices}
-    for view in (runs, cut):
-        for whole, (run, evidence) in zip(runs, gather_evidence(view, ngrams, cache), strict=False):
-            for parts, each in pieces.items():
-                examples = examples_of(run, {part: evidence[part] for part in parts})
-                # A token keeps its fold, or the gate that serves it would have been fitted on it.
-                each.append(examples._replace(folds=folds_of(whole.ids, whole.positions)))
-            beat()
-    return {
-        parts: Examples(*(torch.cat(field).cpu() for field in zip(*each, strict=True)))
-        for parts, each in pieces.items()
-    }
-
-
-def _cut_short(runs: Sequence[Scored], end_id: int) -> list[Scored]:
+def _with_fresh_starts(runs: Sequence[Scored], end_id: int) -> list[Scored]:
     """The same scores with fresh starts put in: half by line, half by page. Empty if not needed.
 
     A stream has one fresh start, but `cas score` makes one for each text. A gate that has never
