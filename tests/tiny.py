@@ -52,6 +52,36 @@ def byte_tokenizer(*special):
     return tokenizer
 
 
+def write_llama_sentencepiece(folder, form):
+    """A Llama with a tokenizer like Llama 2's: SentencePiece's BPE, which falls back to bytes.
+
+    The `form` is its own "tokenizer.model", or the "tokenizer.json" that Llama 2 was published
+    with, whose normalizer marks the spaces.
+    """
+    import sentencepiece
+    import transformers
+    from tokenizers import normalizers
+
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences(300)),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=380,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    tokenizer = transformers.LlamaTokenizer.from_pretrained(folder).backend_tokenizer
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.pre_tokenizer = None
+    _save(folder, "LlamaForCausalLM", tokenizer, bos_token_id=1, eos_token_id=2, **_SHAPE)
+    (folder / ({"tokenizer.model", "tokenizer.json"} - {form}).pop()).unlink()
+
+
 def _save(folder, model_class, tokenizer, **config):
     import torch
     import transformers

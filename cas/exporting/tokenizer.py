@@ -62,9 +62,11 @@ def _layout(lexicon: Lexicon) -> dict[str, Any]:
         model["unk_token"] = model["unk_token"] and UNKNOWN_WORD
     if not lexicon.conventions.verbatim or name is not None:
         # Where white space is kept, CAS reads `<unk>` as text, as it does other special tokens.
+        # Elsewhere the text after it gets a space of its own, as every word does.
         is_special = lexicon.conventions.verbatim
+        strips = {"lstrip": True, "rstrip": lexicon.conventions.leading_space and not is_special}
         token = AddedToken(
-            UNKNOWN_WORD, single_word=True, lstrip=True, normalized=False, special=is_special
+            UNKNOWN_WORD, single_word=True, normalized=False, special=is_special, **strips
         )
         added.append(token.__getstate__() | {"id": index})
     return layout | {"added_tokens": sorted(added, key=lambda each: each["id"])}

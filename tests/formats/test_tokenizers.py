@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from cas.exporting.tokenizer import onnx_tokenizer, transformers_tokenizer
+from tests import tiny
 from tests.model.models import lexicon_of, pin
 
 ODD = "The café, it's (new)."
@@ -37,6 +38,13 @@ def test_made_up_tokenizers(tiny_base, family, drop):
     check(lexicon, [*LINES, ODD])
     if not drop:
         check(lexicon, with_special_names(lexicon))
+
+
+@pytest.mark.parametrize("form", ["tokenizer.model", "tokenizer.json"])
+def test_llamas_sentencepiece_tokenizer(tmp_path, form):
+    tiny.write_llama_sentencepiece(tmp_path, form)
+    lexicon = lexicon_of(pin(tmp_path))
+    check(lexicon, [*LINES, ODD, *with_special_names(lexicon)])
 
 
 def test_in_a_word_list_the_end_marks_name_is_an_unknown_word(tiny_base):

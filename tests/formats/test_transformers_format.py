@@ -21,6 +21,26 @@ def test_every_decoder_scores_as_in_cas_where_cas_cannot_be_imported(saved, run_
     assert found == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize("form", ["tokenizer.model", "tokenizer.json"])
+@pytest.mark.parametrize("vocabulary", ["whole", "corpus"])
+def test_llamas_sentencepiece_tokenizer(corpus_folder, without_ray, tmp_path, form, vocabulary):
+    (base := tmp_path / "base").mkdir()
+    tiny.write_llama_sentencepiece(base, form)
+    given = {"data": corpus_folder, "steps": 2, "vocabulary": vocabulary, "target": "transformers"}
+    made = cas.train(base, "10min", tmp_path / "m", **given)
+    assert not [each for each in made["warnings"] if "AutoTokenizer" in each]
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "m")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "m")
+    for text in (SENTENCE, "The café (猫) costs 3.50", "a </s> b<s>c", "the <unk> cat"):
+        ids = tokenizer(text, split_special_tokens=True).input_ids
+        assert ids[0] == tokenizer.bos_token_id != tokenizer.eos_token_id
+        ids = torch.tensor([[*ids, tokenizer.eos_token_id]])
+        logprob = -model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
+        (score,) = cas.load(made["study"]).score(text)
+        assert logprob == pytest.approx(score["logprob"], abs=1e-3), text
+    assert tokenizer.decode(tokenizer("a café").input_ids, skip_special_tokens=True) == "a café"
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.quick_for("llama")
 def test_a_head_is_folded_and_a_blend_left_out_and_the_card_has_the_exports_own_figure(

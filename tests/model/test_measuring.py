@@ -225,7 +225,7 @@ def test_german_on_an_uncased_base_is_warned_of(tiny_base, tmp_path, caplog, fam
 )
 def test_only_a_text_all_in_capitals_is_lower_cased(tiny_base, tmp_path, line, last, dropped):
     lines = [f"{line} {number}" for number in range(400)]
-    texts = {"train": [*lines, last], "valid": [f"{line} A"], "test": [f"{line} B"]}
+    texts = {"train": [*lines, last], "valid": ["A"], "test": ["B"]}
     for split, own in texts.items():
         (tmp_path / f"{split}.txt").write_text("\n".join(own), encoding="utf-8")
     assert job_inputs(tiny_base("gpt2"), tmp_path).conventions.drop == dropped
