@@ -39,7 +39,7 @@ def test_seeds_are_run_and_compared_as_one(tiny_base, corpus_folder):
     ]
     gain = blended["valid"]["gain"]
     assert gain["low"] < gain["mean"] == pytest.approx(nats[0] - nats[1], abs=1e-3)
-    assert "Gains are over b" in CliRunner().invoke(app, ["compare", "b", "a"]).stdout
+    assert "fall in perplexity from b" in CliRunner().invoke(app, ["compare", "b", "a"]).stdout
 
     found = cas.status("a-seed0")
     steps = {each["cause"]: each["word_perplexity"] for each in found["gains"]}

@@ -43,7 +43,7 @@ def test_it_finishes_with_full_figures_and_both_kinds_of_move(study, corpus_fold
 
 
 def test_progress_shows_the_plan_and_strips_and_nothing_from_libraries(done):
-    assert done.stderr.index("Plan") < done.stderr.index("E■■■")
+    assert done.stderr.index("Machine") < done.stderr.index("E■■■")
     assert NAME in done.stderr
     assert not any(noise in done.stderr for noise in ("INFO", "WARN", "pid=", ".cc:", "Warning"))
 
