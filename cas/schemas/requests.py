@@ -6,6 +6,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -34,7 +35,8 @@ _SHARE = r"(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?\s*%?"
 
 
 def _several(given: Any) -> tuple[Any, ...]:
-    values = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    is_one = isinstance(given, str | dict) or not isinstance(given, Iterable)
+    values = [] if given is None else [given] if is_one else given
     return tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in values)
 
 

@@ -349,7 +349,9 @@ def test_refusals_show_where_they_can_be_mended(studies, page, corpus_folder):
         page.get_by_role("button", name="Edit and try again").click()
         for name, value in (("data", "valid.txt"), ("study", "failed start"), ("budget", "10min")):
             expect(page.locator(f"[name={name}]")).to_have_value(value)
-        expect(page.locator(".field:has([name=max_size])")).to_contain_text("Give “Size limit” more")
+        expect(page.locator(".field:has([name=max_size])")).to_contain_text(
+            "Give “Size limit” more"
+        )
         page.keyboard.press("Escape")
         visit(page, client, "moved")
         page.get_by_role("button", name="Add budget").click()
