@@ -86,7 +86,7 @@ def evaluate_model(
         observer.scoring(min(done, total), total)
 
     metrics = evaluate(loaded.model, tokens, None, protocol, on_window).metrics
-    adapted = evaluate_adapting(loaded.model, tokens, None, protocol, on_window) if adapt else None
+    adapted = evaluate_adapting(loaded.model, tokens, protocol, on_window) if adapt else None
     lossy = [*lexicon.losses, *["whitespace"] * loses_layout(corpus, lexicon)]
     read = asdict(protocol) | {"layout": corpus.layout, "unit": corpus.unit, "lossy": lossy}
     more = {"data": corpus.name, "split": name, "protocol": read, "adapted": adapted}

@@ -26,7 +26,6 @@ _AVERAGED_STEPS = 500
 def evaluate_adapting(
     model: LanguageModel,
     tokens: Tokens,
-    words: int | None = None,
     protocol: Protocol | None = None,
     on_window: OnWindow | None = None,
     rate: float | None = None,
@@ -37,7 +36,7 @@ def evaluate_adapting(
     blend is mixed in as it stands. By default the step size, `rate`, follows from the width.
     """
     rate = _RATE_TIMES_WIDTH / model.backbone.width if rate is None else rate
-    sample = Sample(tokens, words)
+    sample = Sample(tokens)
     runs = _adapting_runs(model, sample, protocol or model.spec.protocol, rate, on_window)
     return sample.evaluation(collect_nats(runs, model.blend, sample.targets)).metrics
 

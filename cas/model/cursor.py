@@ -14,7 +14,7 @@ from cas.model.model import LanguageModel, Loaded
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cursor:
-    """A place in each of a batch of equally long texts. Moving on leaves this cursor as it was.
+    """A position in each of a batch of equally long texts. Moving on leaves this cursor as it was.
 
     Windows fall where scoring puts them, so both give the same probabilities.
     """
@@ -36,7 +36,7 @@ class Cursor:
 
     @torch.no_grad()
     def read(self, ids: Tensor) -> tuple[Tensor, "Cursor"]:
-        """Features [batch, tokens, width] for the token after each of `ids`, and the new place."""
+        """Features [batch, tokens, width] for the token after each of `ids`, and the new cursor."""
         model, cursor, rest, parts = self.model, self, ids, []
         window, stride = model.spec.window, model.spec.stride
         while rest.shape[1]:
@@ -78,7 +78,7 @@ class Cursor:
         return cursor.log_probs(features[:, -1:])[:, 0].cpu(), cursor
 
     def select(self, rows: Tensor) -> "Cursor":
-        """The places in these texts, which may repeat."""
+        """A cursor for these rows, which may repeat."""
         rows = rows.to(self.model.device)
         opening, cache = (
             {key: value[rows] for key, value in state.items()}

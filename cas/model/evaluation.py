@@ -144,7 +144,7 @@ class LeakError(CasError):
 
 @torch.no_grad()
 def probe_for_leaks(model: LanguageModel) -> None:
-    """Change later tokens, at several places: earlier log-probabilities must not move."""
+    """Change later tokens, from several positions on: earlier log-probabilities must not move."""
     model.eval()
     length, size = min(_PROBED_TOKENS, model.spec.window), model.spec.vocabulary_size
     plain = torch.randint(size, (length,), generator=torch.Generator().manual_seed(0))

@@ -253,7 +253,7 @@ class Shortlist(Vocabulary):
         self._sampled = most if 2 * most <= len(self.bias) else 0  # Else it saves too little.
 
     def loss_shape(self, targets: Tensor) -> LossShape:
-        """Classes are sampled only if the targets leave a quarter of the places to others."""
+        """Classes are sampled only if the targets fill at most three quarters of the sample."""
         distinct = len(np.unique(self._host_classes[targets].numpy()))
         return super().loss_shape(targets)._replace(is_sampled=distinct <= 0.75 * self._sampled)
 

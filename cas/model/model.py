@@ -27,7 +27,7 @@ from cas_spaces.coordinates.precision import Precision
 
 Tensors = Mapping[str, Tensor]
 EARLIER = "earlier."
-"""Where a base is a trained model, this leads the names of its head's and its RNNs' tensors."""
+"""Where a base is a trained model, the prefix of its head's and its RNNs' tensors."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -207,7 +207,8 @@ class LanguageModel(nn.Module):
             return rnn.between_blocks(rows, frame, before, after)
 
         with batch_invariant(self.precision):
-            return self.dropout(self.backbone(vectors, options, before, after, between)), after
+            features, carried = self.backbone(vectors, options, before, between)
+        return self.dropout(features), carried | after
 
     def remember(self, text: Text | None, ids: Tensor, features: Tensor) -> Text | None:
         """What the blend knows after `text`, or a fresh start, and then `ids`."""

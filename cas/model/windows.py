@@ -101,7 +101,7 @@ def network_runs(
 
 
 def _prefixes(padded: NDArray[np.int64], lengths: NDArray[np.int64]) -> Tensor | None:
-    """A number for each place, the same where the ids up to it are, and 0 for all padding.
+    """A number for each position, the same where the ids up to it are, and 0 for all padding.
 
     None if there is too little to gain.
     """
@@ -184,7 +184,7 @@ def _score_chunks(
         rows, targets = features[scored], ids[:, 1:][part][scored]
         if prefixes is None:
             nats[part][scored] = model.softmax.nats(rows, targets)
-        else:  # Places with the same number after them have the same features and target.
+        else:  # Positions with the same number after them have the same features and target.
             firsts, owners = distinct(prefixes[:, 1:][part][scored])
             nats[part][scored] = model.softmax.nats(rows[firsts], targets[firsts])[owners]
         if kept is None:
@@ -199,7 +199,7 @@ def _score_chunks(
 def as_runs(
     chunks: list[Chunk], rows: Sequence[int], ids: Tensor, features: Tensor, nats: Tensor
 ) -> Iterator[Scored]:
-    """The scored places of `chunks`, which are in these `rows` of tensors [chunks, time, ...]."""
+    """The scored tokens of `chunks`, which are in these `rows` of tensors [chunks, time, ...]."""
     counts = np.array([len(chunk.scored) for chunk in chunks])
     owners = np.repeat(np.arange(len(chunks)), counts)
     from_end = np.arange(len(owners)) - counts.cumsum()[owners]

@@ -232,10 +232,10 @@ def save_onnx(folder: Path, loaded: Loaded) -> float:
         features, cursor = Cursor.fresh(model, len(ids)).read(ids)
         ours = cursor.log_probs(features[:, -5:])
         theirs = torch.from_numpy(session.run(None, {"input_ids": ids.numpy()})[0][:, -5:])
-        error = float((ours.exp() * (ours - theirs).abs()).sum(-1).mean())
-        if not error <= _TOLERANCE_NATS[model.precision]:
+        gap = float((ours.exp() * (ours - theirs).abs()).sum(-1).mean())
+        if not gap <= _TOLERANCE_NATS[model.precision]:
             raise CasError(
-                f"ONNX Runtime's scores differ from CAS's by {error:.3g} nats a token, so nothing "
+                f"ONNX Runtime's scores differ from CAS's by {gap:.3g} nats a token, so nothing "
                 "is exported. Use --format cas."
             )
     text = {"input_ids": timed_text(model)[None, :-1].astype("int64")}

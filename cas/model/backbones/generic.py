@@ -173,7 +173,7 @@ class Generic(Backbone[WholeConfig]):
         self.output = nn.ModuleDict({n: m for n, m in others.items() if n not in early})
         self.dropout, self._body = Dropout(), (body,)  # In a tuple, so that it is not saved twice.
         self._names = self._our_names(model, table, head)
-        self.width, self._table_width = settings.hidden_size, table.embedding_dim
+        self.width, self.feature_width = settings.hidden_size, table.embedding_dim
         limits = (getattr(settings, key, None) for key in _WINDOW_KEYS)
         self.max_window = min((each for each in limits if each and each > 0), default=2048)
         self.tied, self.has_output_bias = head.weight is table.weight, head.bias is not None
@@ -205,10 +205,6 @@ class Generic(Backbone[WholeConfig]):
             raise UnsupportedError(f"CAS has no place for its weight {stray[0]}")
         return {name: ours[id(tensor)] for name, tensor in theirs.items()}
 
-    @property
-    def feature_width(self) -> int:
-        return self._table_width
-
     def vocabulary(self, size: int) -> BaseVocabulary:
         return FlatVocabulary(size, self.feature_width, self.tied, self._logit_cap)
 
@@ -239,14 +235,9 @@ class Generic(Backbone[WholeConfig]):
         return vectors * self._input_scale, frame
 
     def forward(
-        self,
-        vectors: Tensor,
-        options: ForwardOptions,
-        before: State,
-        after: State,
-        between: Between,
-    ) -> Tensor:
-        cache = self._new_cache() if options.cache or "block.0" in before else None
+        self, vectors: Tensor, options: ForwardOptions, before: State, between: Between
+    ) -> tuple[Tensor, State]:
+        cache: Any = self._new_cache() if options.cache or "block.0" in before else None
         for index in range(len(self.blocks) if "block.0" in before else 0):
             cache.update(before[f"block.{index}"], before[f"block.{index}.values"], index)
         rows, frame = self.open(vectors, options, 0)
@@ -255,9 +246,10 @@ class Generic(Backbone[WholeConfig]):
             result = self._body[0](inputs_embeds=rows, cache=cache, use_cache=cache is not None)
         finally:
             _CALL.reset(call)
+        after: State = {}
         for index, layer in enumerate(cache.layers if options.cache else ()):
             after[f"block.{index}"], after[f"block.{index}.values"] = layer.keys, layer.values
-        return result[0][:, options.skip :] * self._logit_scale
+        return result[0][:, options.skip :] * self._logit_scale, after
 
     def _leave(
         self, position: int, _: nn.Module, args: Any, kwargs: dict[str, Any], result: Any
@@ -274,6 +266,7 @@ class Generic(Backbone[WholeConfig]):
 
     def convert(self, published: Published) -> dict[str, Tensor]:
         """transformers renames and joins the weights, as it does when it loads them for itself."""
+        published.ignore("")  # transformers does its own checking.
         stored = {name: each for name, each in published.tensors.items() if not _MASKS.search(name)}
         data, dtype = self.config.data, max(stored.values(), key=Tensor.numel).dtype
         model, found = with_weights(model_class(data), data, stored, dtype)
@@ -301,11 +294,10 @@ class Generic(Backbone[WholeConfig]):
             twin = nn.ModuleDict({"backbone": Generic(self.config, self.window)})
             twin["vocabulary"] = vocabulary = self.vocabulary(self.config.vocab_size)
         twin.load_state_dict(tensors, assign=True)
-        ids, states, parts = torch.arange(1, 7)[None] * vocabulary.size // 8, [State()], []
+        ids, state, parts = torch.arange(1, 7)[None] * vocabulary.size // 8, State(), []
         for part in ids.split(4, 1):
-            states.append({})
             vectors, options = vocabulary.embed(part), ForwardOptions(cache=True)
-            features = twin.eval()["backbone"](vectors, options, *states[-2:], lambda _, x, __: x)
+            features, state = twin.eval()["backbone"](vectors, options, state, lambda _, x, __: x)
             parts.append(vocabulary.log_probs(features[0]))
         theirs = model(ids).logits[0].float().log_softmax(-1)
         # Each row's mean is taken out, so that the error can be set against the spread.

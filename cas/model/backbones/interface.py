@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -36,7 +36,7 @@ class ForwardOptions:
     """Keep keys and values, so that the next call can go on within the same window."""
     positions: bool = True
     order: Tensor | None = None
-    """[inputs + 1]: each input's place in the text, then the last target's, if not ascending."""
+    """[inputs + 1]: each input's position in the text, then the last target's, if not ascending."""
     prefixes: Tensor | None = None
     """[batch, inputs]: a number for the text up to each input, where texts have a common start."""
     compiled: bool = False
@@ -44,7 +44,7 @@ class ForwardOptions:
 
 
 def distinct(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """One flat index for each different label, and for every label its place among those."""
+    """One flat index for each different label, and for every label its index among those."""
     found, owners = labels.unique(return_inverse=True)
     places = torch.arange(labels.numel(), device=labels.device)
     firsts = torch.full_like(found, len(places)).scatter_reduce_(0, owners.ravel(), places, "amin")
@@ -141,7 +141,7 @@ class Backbone(nn.Module, ABC, Generic[C]):
         super().__init__()
         self.config, self.window = config, window
 
-    @property
+    @cached_property
     def feature_width(self) -> int:
         return self.width
 
@@ -175,15 +175,10 @@ class Backbone(nn.Module, ABC, Generic[C]):
         """The first block's rows for token `vectors` [batch, inputs, width] after `past` keys."""
 
     def forward(
-        self,
-        vectors: Tensor,
-        options: ForwardOptions,
-        before: State,
-        after: State,
-        between: Between,
-    ) -> Tensor:
-        """Features [batch, outputs, width]. What the next call needs is put in `after`."""
-        depth = len(self.blocks)
+        self, vectors: Tensor, options: ForwardOptions, before: State, between: Between
+    ) -> tuple[Tensor, State]:
+        """Features [batch, outputs, width], and the state that the next call needs."""
+        depth, after = len(self.blocks), State()
         pasts = [before.get(f"block.{index}") for index in range(depth)]
         rows, frame = self.open(vectors, options, 0 if pasts[0] is None else pasts[0].shape[1])
         run = _compiled_call() if options.compiled else _call
@@ -193,4 +188,4 @@ class Backbone(nn.Module, ABC, Generic[C]):
             rows, past = run(block, rows, frame, pasts[index], wanted)
             if past is not None:
                 after[f"block.{index}"] = past
-        return frame.once(self.output, between(depth, rows, frame))
+        return frame.once(self.output, between(depth, rows, frame)), after

@@ -99,20 +99,14 @@ class Published:
     def __init__(
         self, tensors: Mapping[str, Tensor], token_ids: Callable[[str], int | None], source: str
     ) -> None:
-        self._tensors, self._token_ids, self.source = dict(tensors), token_ids, source
+        self.tensors, self._token_ids, self.source = dict(tensors), token_ids, source
         self._taken: set[str] = set()
         for key, tensor in tensors.items():
             if key.endswith(".weight") and tensor.itemsize == 1:
                 raise InputError(f"{source} is quantised, to {tensor.dtype}. {UNQUANTISED}")
 
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        """All of them, for a family that does its own checking."""
-        self._taken.update(self._tensors)
-        return self._tensors
-
     def __contains__(self, key: str) -> bool:
-        return key in self._tensors
+        return key in self.tensors
 
     def token_id(self, token: str) -> int:
         if (found := self._token_ids(token)) is None:
@@ -123,23 +117,23 @@ class Published:
         return found
 
     def rename(self, pattern: str, replacement: str) -> None:
-        self._tensors = {re.sub(pattern, replacement, k): v for k, v in self._tensors.items()}
+        self.tensors = {re.sub(pattern, replacement, k): v for k, v in self.tensors.items()}
 
     def ignore(self, pattern: str) -> None:
         """Allow keys that match, such as another task's head, to go unused."""
-        self._taken.update(key for key in self._tensors if re.search(pattern, key))
+        self._taken.update(key for key in self.tensors if re.search(pattern, key))
 
     def take(self, *keys: str) -> Tensor:
         """The first of `keys` that is present. Tied weights are often stored only once."""
         self._taken.update(keys)
         for key in keys:
-            if key in self._tensors:
-                return self._tensors[key]
+            if key in self.tensors:
+                return self.tensors[key]
         raise self.mismatch(f"lacks the weight {keys[0]}")
 
     def layers(self, names: LayerNames, transposed: bool = False) -> dict[str, Tensor]:
         """Each layer's weight and any bias, under our names."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for ours, theirs in names.items():
             for part in ("weight", "bias") if f"{theirs[0]}.bias" in self else ("weight",):
                 tensors = [self.take(f"{name}.{part}") for name in theirs]
@@ -157,7 +151,7 @@ class Published:
         return found if tied else found | {"vocabulary.output": self.take(outputs)}
 
     def check_all_taken(self) -> None:
-        if stray := sorted(self._tensors.keys() - self._taken):
+        if stray := sorted(self.tensors.keys() - self._taken):
             raise self.mismatch(f"has the unexpected weight {stray[0]}")
 
     def mismatch(self, problem: str) -> InputError:

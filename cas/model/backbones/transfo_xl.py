@@ -147,18 +147,13 @@ class TransfoXl(Relative[TransfoXlConfig]):
         return AdaptiveVocabulary(bounds, widths, self.width)
 
     def forward(
-        self,
-        vectors: Tensor,
-        options: ForwardOptions,
-        before: State,
-        after: State,
-        between: Between,
-    ) -> Tensor:
+        self, vectors: Tensor, options: ForwardOptions, before: State, between: Between
+    ) -> tuple[Tensor, State]:
         """The published model starts from a memory of zeros, and attends to it."""
         size = self.width if self.training else 2 * self.config.n_head * self.config.d_head
         zeros = vectors.new_zeros(vectors.shape[0], options.memory, size)
         before = {f"block.{index}": zeros for index in range(len(self.blocks))} | before
-        return super().forward(vectors, options, before, after, between)
+        return super().forward(vectors, options, before, between)
 
     def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
         span = options.memory if self.config.same_length else 0

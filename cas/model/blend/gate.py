@@ -19,12 +19,12 @@ _PRIOR_ROWS = 4.0
 
 
 def folds_of(ids: Tensor, positions: Tensor) -> Tensor:
-    """Which of a gate's copies serves each place. It follows from the context alone."""
+    """Which of a gate's copies serves each position. It follows from the context alone."""
     return (ids + positions) % FOLDS
 
 
 class Gate(Tables):
-    """`FOLDS` copies of a network with one hidden layer, each fitted without the places it serves.
+    """`FOLDS` copies of a network with one hidden layer, each fitted without the tokens it serves.
 
     So the text that the gate was fitted on gets a cross-fitted perplexity from ordinary scoring.
     With no hidden units the weights are constants.

@@ -47,13 +47,13 @@ class Ngrams(Tables):
         return Ngrams(tables, self.private, backoff_scale)
 
     def holds(self, text: Text, targets: Tensor) -> Tensor:
-        """For each place of one row: whether the longest n-gram that ends in its target is here."""
+        """For each target of one row: whether the longest n-gram that ends in it is here."""
         longest = text.positions.clamp(max=ORDER - 2)[:, None]
         contexts = self.contexts(text, len(targets)).gather(1, longest)[:, 0]
         return self._find(contexts, targets) < len(self.keys) - 1
 
     def contexts(self, text: Text, count: int) -> Tensor:
-        """[batch × count, ORDER - 1]: the nodes of the last 1, 2, … tokens at the last places."""
+        """[batch × count, ORDER - 1]: at the last positions, the nodes of the last 1, 2, … ids."""
         text = text.part(-count - ORDER)
         found, missing = [text.ids], len(self.keys) - 1
         for _ in range(ORDER - 2):  # Each extends the next shorter context of the position before.
