@@ -9,7 +9,7 @@ import pytest
 
 # Every dependency of CAS that installing torch and transformers does not bring.
 ABSENT = (
-    "alembic chardet fastapi jiwer json_stream optuna platformdirs plotly pooch psutil pyarrow "
+    "alembic chardet fastapi jiwer optuna platformdirs plotly psutil pyarrow "
     "pydantic ray requests sentencepiece sqlalchemy uvicorn"
 )
 

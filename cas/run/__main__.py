@@ -3,16 +3,29 @@
 import sys
 
 from cas import clock
+from cas.errors import InputError
+from cas.run import manage
+from cas.store.studies import Studies, open_studies
 
-_BEGAN = clock.now()
+
+def drive(studies: Studies, name: str, seeds: list[int], began: float) -> None:
+    with studies.driving(studies.get(name).key) as held:
+        # This imports torch. Until the lock is taken, the study looks stopped if the server dies.
+        from cas.run.study import carry_out
+
+        if (first := studies.get(name)).state != "starting":
+            return
+        is_finished = carry_out(studies, first, held, clock.now() - began)
+    for seed in seeds:
+        if is_finished:
+            with studies.driving(key := manage.new_key()) as held:
+                study = manage.create_sibling(studies, first, seed, key)
+                is_finished = carry_out(studies, study, held, 0)
+
 
 if __name__ == "__main__":
-    from cas.errors import InputError
-    from cas.run.study import carry_out
-    from cas.store.studies import open_studies
-
     try:
-        with open_studies() as studies:
-            carry_out(sys.argv[1], studies, clock.now() - _BEGAN, [*map(int, sys.argv[2:])])
+        with open_studies() as opened:
+            drive(opened, sys.argv[1], [*map(int, sys.argv[2:])], clock.now())
     except InputError:
         sys.exit(2)

@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -90,23 +90,8 @@ def resume(
     return studies.get(name)
 
 
-def carry_out(
-    name: str, studies: Studies, spent_seconds: float = 0, seeds: Sequence[int] = ()
-) -> None:
-    """Run a study that another process has stored as `starting`, and then any further `seeds`."""
-    with studies.driving(studies.get(name).key) as held:
-        if (first := studies.get(name)).state != "starting":
-            return
-        is_finished = _carry_out(studies, first, held, spent_seconds)
-    for seed in seeds:
-        if is_finished:
-            with studies.driving(key := manage.new_key()) as held:
-                study = manage.create_sibling(studies, first, seed, key)
-                is_finished = _carry_out(studies, study, held, 0)
-
-
-def _carry_out(studies: Studies, study: Study, held: Held, spent_seconds: float) -> bool:
-    """Whether it finished. A refusal is stored too."""
+def carry_out(studies: Studies, study: Study, held: Held, spent_seconds: float) -> bool:
+    """Run a study that is `starting`. Returns whether it finished. A refusal is stored."""
     try:
         _Run(studies, study, held, Observer(), spent_seconds).to_the_end()
     except Exception as error:

@@ -20,12 +20,12 @@ if __name__ == "__main__":
         if moment == when:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def dying(optuna, trial):
+    def dying(optuna, trial, serving):
         if not (trial.finished and trial.number >= number):
-            return record(optuna, trial)
+            return record(optuna, trial, serving)
         die_if("before")
         RDBStorage.set_trial_intermediate_value = lambda *a: (set_value(*a), die_if("within"))
-        record(optuna, trial)
+        record(optuna, trial, serving)
         return die_if("after")
 
     OptunaRecord.record = dying

@@ -50,6 +50,7 @@ def kill_between_the_two_commits(scene, moments=("before", "within", "after")):
         number = len(scene.finished) + scene.rng.randint(0, 2)
         scene.start(wrapper=("tests.faults.dying", when, str(number)))
         assert scene.end()["state"] == "interrupted"
+        assert scene.driver.returncode == -signal.SIGKILL, scene.said()
     return len(moments)
 
 

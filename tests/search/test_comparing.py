@@ -7,9 +7,11 @@ import pytest
 from typer.testing import CliRunner
 
 import cas
+from cas import clock
 from cas.cli.main import app
 from cas.controller.reporting.gains import reason
-from cas.run import manage, study
+from cas.run import manage
+from cas.run.__main__ import drive
 from cas.schemas.requests import StudyRequest
 from cas.store.studies import open_studies
 from tests.service.records import add_study, make_trial
@@ -30,7 +32,7 @@ def test_seeds_are_run_and_compared_as_one(tiny_base, corpus_folder):
         with studies.driving(launch := "key-launch"):
             budget, settings = manage.parse_budget("10min"), manage.settings_for(request)
             manage.create(studies, "b-seed5", budget, settings, launch.removesuffix("-launch"))
-            study.carry_out("b-seed5", studies, seeds=[6])
+            drive(studies, "b-seed5", [6], clock.now())
         assert studies.get("b-seed6").state == "finished"
     plain, blended = cas.compare("b", "a")["groups"]
     nats = [

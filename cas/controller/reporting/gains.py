@@ -81,6 +81,8 @@ def reason(trial: Trial) -> str | None:
     change = perplexity(-gain.mean) - 1
     direction = "lower" if change < 0 else "higher"
     found = f"its perplexity was {abs(change):.1%} {direction} than trial {proposal.control}'s"
+    if trial.state == "pruned":  # Only in studies of formats 1 to 4.
+        return f"Stopped early: {found}."
     if proposal.shuffle and not verdict.kept:
         return f"A repeat, for averaging: {found}."
     if verdict.kept or change >= 0:

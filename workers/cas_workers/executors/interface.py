@@ -1,7 +1,7 @@
 """The driver's side of an executor, which is the same for all of them.
 
 An executor runs in a child process. So it starts while the driver prepares the text, the driver
-imports neither torch nor Ray, and whatever hangs can be killed without harm to the caller.
+never imports Ray or opens a GPU, and whatever hangs can be killed without harm to the caller.
 """
 
 import logging
