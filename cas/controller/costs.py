@@ -3,7 +3,7 @@
 import math
 
 from cas.errors import InputError
-from cas.records.plans import BasePlan, Recipe, Workload
+from cas.records.plans import BasePlan, Plan, Recipe, Workload
 from cas_spaces.architecture import Architecture, Traits
 
 _RUNTIME_BYTES = 700_000_000
@@ -80,6 +80,9 @@ class Cost:
         """To score the validation sample and write a checkpoint."""
         words = min(sample_words, self._workload.valid_words)
         return self.scoring_seconds(words) + self._checkpoint_seconds
+
+    def run_seconds(self, steps: int, checks: int, sample_words: int) -> float:
+        return steps * self.step_seconds + checks * self.check_seconds(sample_words)
 
     def averaging_seconds(self, sample_words: int, runs: int) -> float:
         """To add so many runs to an average, and check it."""
@@ -159,6 +162,10 @@ class Cost:
 def cost(base: BasePlan, architecture: Architecture | None = None) -> Cost:
     """Of the base's start, unless another architecture is given."""
     return Cost(base.workload, base.recipe, architecture or base.start)
+
+
+def planned_cost(plan: Plan, architecture: Architecture) -> Cost:
+    return cost(plan.of(architecture), architecture)
 
 
 def check_room(traits: Traits, memory_bytes: int) -> None:

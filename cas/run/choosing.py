@@ -18,10 +18,9 @@ from cas.pretrained.pinning import pin_published
 from cas.progress import Observer
 from cas.records.plans import Machine
 from cas.records.studies import Settings
-from cas.run.planning import ask_machine
 from cas.run.preparation import shared_conventions
 from cas_workers.executors.interface import Executor
-from cas_workers.jobs import JobInputs, UntunedJob
+from cas_workers.jobs import Job, JobInputs, UntunedJob
 
 _log = logging.getLogger("cas")
 _SAMPLE_WORDS, _INSPECTED_WORDS = 600, 20_000
@@ -36,11 +35,17 @@ _CASED_SHARE = 0.02
 class Chooser:
     """It goes by rough speeds. Where the plan then refuses its choice, it makes a smaller one."""
 
-    def __init__(self, executor: Executor, meter: Meter, observer: Observer) -> None:
+    def __init__(self, executor: Executor, meter: Meter, observer: Observer, device: str) -> None:
         self._executor, self._meter, self._observer = executor, meter, observer
+        self._device = device
         self._chosen: Candidate | None = None
         self._refusal: InputError | None = None
         self._missing: list[Candidate] = []
+
+    def machine(self) -> Machine:
+        machine = self._executor.answer(Job(device=self._device)).machine
+        assert machine
+        return machine
 
     def refused(self, refusal: InputError) -> None:
         """Raises it, unless the choice was this one's."""
@@ -50,8 +55,7 @@ class Chooser:
 
     def __call__(self, settings: Settings, corpus: Corpus) -> Settings:
         """With the base, and the reason for it."""
-        text, device = describe(corpus), settings.hardware.device
-        machine, seconds = ask_machine(self._executor, device), self._meter.wall_seconds_left()
+        text, machine, seconds = describe(corpus), self.machine(), self._meter.wall_seconds_left()
         reasons = [f"{self._chosen.name} does not fit after all."] if self._chosen else []
         self._chosen, *smaller = listed = self._shortlist(settings, text, machine, seconds)
         reasons.append(

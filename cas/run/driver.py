@@ -88,12 +88,15 @@ class Driver:
 
     def _propose(self) -> bool:
         """Judge the round that has ended, and store the next one's trials, if there are any."""
-        log, settings = self._log, self._settings
+        log, settings, plan = self._log, self._settings, self._jobs.plan
         if unjudged := [trial for trial in log.trials if trial.verdict is None]:
-            log.put(*judge(unjudged, log.trials, self._jobs.plan), stamp=False)
+            log.put(*judge(unjudged, log.trials, plan), stamp=False)
         if self._has_more_budget:
-            self._extend_plan()
-        plan = self._jobs.plan
+            terms = self._strategy, settings.space, self._meter.budget, self._jobs.time_left()
+            plan = extended_plan(plan, log.best_trial, len(log.trials), *terms)
+            self._jobs = replace(self._jobs, plan=plan)
+            log.update(plan=plan)
+            self._observer.planned(Plan.of(plan))
         state = SearchState(
             trials=tuple(log.trials),
             checkpoints=log.folder.checkpoints(),
@@ -110,16 +113,6 @@ class Driver:
         on_front = front(log.trials, settings, log.best) if settings.limits else []
         log.folder.keep_only(state.worth_keeping.union(on_front, *(p.needs for p in proposals)))
         return bool(proposals)
-
-    def _extend_plan(self) -> None:
-        log, jobs = self._log, self._jobs
-        earlier = jobs.plan, log.best_trial, len(log.trials)
-        plan = extended_plan(
-            *earlier, self._strategy, self._settings.space, self._meter.budget, jobs.time_left()
-        )
-        self._jobs = replace(jobs, plan=plan)
-        log.set_plan(plan)
-        self._observer.planned(Plan.of(plan))
 
     def _run_round(self) -> None:
         executor, pool, waiting = self._executor, self._jobs.pool, self._having("waiting")
@@ -180,19 +173,18 @@ class Driver:
         if trial.state == "failed" and trial.proposal.stage == "final" and number in self._paused:
             # It trained before, so the fault is today's machine. It gets one more chance.
             trial = replace(trial, state="waiting")
-        self._put(self._salvaged(trial) if trial.state == "failed" else trial)
+        elif trial.state == "failed" and (saved := self._log.folder.saved(number)):
+            # Any weights that a failed trial has saved count, with their own perplexity.
+            progress = max(trial.progress, saved, key=lambda each: len(each.curve))
+            progress = replace(progress, metrics=saved.metrics)
+            trial = replace(trial, state="complete", progress=progress)
+        self._put(trial)
         if trial.state == "waiting" and trial.error:
             self.ending = "stopped", f"{trial.error.rstrip('.')}. {_ADVICE}"
 
-    def _salvaged(self, trial: Trial) -> Trial:
-        """Any weights that a failed trial has saved count, with their own perplexity."""
-        if not (saved := self._log.folder.saved(trial.number)):
-            return trial
-        progress = max(trial.progress, saved, key=lambda each: len(each.curve))
-        return replace(trial, state="complete", progress=replace(progress, metrics=saved.metrics))
-
     def _obey_any_stop(self) -> None:
         """Running trials save themselves, unless that takes too long or a stop is asked again."""
+        self._check_lock()
         if not (stops := self._supervisor.stops):
             return
         executor, began = self._executor, clock.now()
@@ -218,17 +210,13 @@ class Driver:
         if not log.folder.is_scored(log.best, job.words):  # As under an earlier plan.
             self._observer.doing("Scoring the winner")
             self._meter.hold(1)
-            report = self._executor.run(job, while_waiting=self._stay_alert)
+            report = self._executor.run(job, while_waiting=self._obey_any_stop)
             if not report.held_out:
                 cause = (report.error or f"its worker {report.lost}").rstrip(".")
                 self.ending = "stopped", f"Scoring the winner failed: {cause}. {_ADVICE}"
                 return
             log.set_results(report)
         self._conclude(log.trials[-1])
-
-    def _stay_alert(self) -> None:
-        self._check_lock()
-        self._obey_any_stop()
 
     def _conclude(self, last: Trial) -> None:
         log, plan, best = self._log, self._jobs.plan, self._log.best
@@ -253,6 +241,5 @@ class Driver:
 
     def _put(self, *trials: Trial) -> None:
         self._log.put(*trials)
-        self._observer.trials(
-            self._log.trials, self._meter.spent_seconds, self._meter.budget.seconds
-        )
+        meter = self._meter
+        self._observer.trials(self._log.trials, meter.spent_seconds, meter.budget.seconds)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cas.controller.budget import Meter, TimeLeft
-from cas.controller.costs import Cost, cost
+from cas.controller.costs import planned_cost
 from cas.controller.planning.evaluation import FinalEvaluation, final_evaluation
 from cas.controller.planning.plan import pays_in_parallel
 from cas.controller.planning.recipe import warmup_steps
@@ -17,11 +17,8 @@ from cas_spaces.architecture import Architecture
 from cas_workers.executors.link import Pool
 from cas_workers.jobs import AverageJob, JobInputs, ScoreJob, TrainJob
 
-_MAX_LOSS_SECONDS, _MAX_LOSS_SHARE = 60, 0.02
-"""A crash may lose so much training, or this share of the budget if that is more."""
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class JobMaker:
     settings: Settings
     plan: Plan
@@ -45,19 +42,19 @@ class JobMaker:
 
     def train(self, trial: Trial, best: Architecture | None, running: int, group: int) -> TrainJob:
         """For one of `running` workers, or for a `group` of them."""
-        proposal, price = trial.proposal, self._cost(trial.architecture)
+        proposal, price = trial.proposal, planned_cost(self.plan, trial.architecture)
         words, recipe = self.plan.sample_words, self.plan.of(trial.architecture).recipe
         if proposal.is_short:
             recipe = replace(recipe, warmup_steps=warmup_steps(proposal.schedule.steps))
         left = self.time_left(trial.architecture, best or trial.architecture)
-        seconds = left.alone_seconds / (self.pool.devices(running) if self._is_by_device else 1)
+        is_by_device = self.meter.budget.kind == "device"
+        seconds = left.alone_seconds / (self.pool.devices(running) if is_by_device else 1)
         if proposal.stage == "rerun":
             seconds -= price.averaging_seconds(words, running)
-        inherits = proposal.inherits and proposal.parent is not None
         return TrainJob(
             **self._shared(trial, running * group),
             snapshot=self.folder.snapshot(trial.number),
-            parent=self.folder.checkpoint(proposal.parent or 0) if inherits else None,
+            parent=self.folder.checkpoint(proposal.parent or 0) if proposal.inherits else None,
             architecture=trial.architecture,
             recipe=recipe,
             schedule=proposal.schedule,
@@ -66,7 +63,6 @@ class JobMaker:
             sample_words=words,
             check_seconds=price.check_seconds(words),
             seconds=seconds,
-            max_loss_seconds=max(_MAX_LOSS_SECONDS, _MAX_LOSS_SHARE * seconds),
             exact=self.plan.steps is not None,
             checks_on_stop=self.settings.training is not None,
         )
@@ -83,8 +79,8 @@ class JobMaker:
     def score(self, trial: Trial) -> ScoreJob:
         """As planned. The untuned base is scored too if time is left over."""
         evaluation, words = self._evaluation(trial.architecture), self.plan.sample_words
-        spare_seconds = self.time_left(trial.architecture).alone_seconds
-        has_time = spare_seconds > self._cost(trial.architecture).untuned_seconds(words)
+        needed = planned_cost(self.plan, trial.architecture).untuned_seconds(words)
+        has_time = self.time_left(trial.architecture).alone_seconds > needed
         return ScoreJob(
             **self._shared(trial, 1),
             words=evaluation.words,
@@ -94,13 +90,6 @@ class JobMaker:
             limits=self.settings.limits,
             seen_bytes=self.folder.seen_bytes if self.settings.target == "cas" else 0,
         )
-
-    @property
-    def _is_by_device(self) -> bool:
-        return self.meter.budget.kind == "device"
-
-    def _cost(self, architecture: Architecture) -> Cost:
-        return cost(self.plan.of(architecture), architecture)
 
     def _evaluation(self, winner: Architecture) -> FinalEvaluation:
         plan = self.plan
@@ -112,5 +101,5 @@ class JobMaker:
             "device": self.settings.hardware.device,
             "sharing": self.pool.sharing(running),
             "checkpoint": self.folder.checkpoint(trial.number),
-            "patience_seconds": self._cost(trial.architecture).patience_seconds,
+            "patience_seconds": planned_cost(self.plan, trial.architecture).patience_seconds,
         }

@@ -1,11 +1,15 @@
-"""Measuring the workers, and making a plan that fits the budget and the machine."""
+"""From a request to a plan: pruning the bases, timing the workers, and fitting the budget."""
 
 import logging
+import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from cas.controller.budget import Meter
+from cas.controller.budget import Meter, TimeLeft
+from cas.controller.planning.limits import MOST_SHAPES, format_serving, limited
 from cas.controller.planning.plan import (
     check_affordable,
     extended_plan,
@@ -14,99 +18,178 @@ from cas.controller.planning.plan import (
 )
 from cas.controller.search.state import best_trial
 from cas.controller.search.strategies import strategy_of
-from cas.errors import CasError, InputError, about
+from cas.errors import InputError, about
+from cas.exporting.as_base import Database
 from cas.files import home
+from cas.pretrained.base import Base
 from cas.progress import Observer
-from cas.records.plans import Machine, Plan, Workload
-from cas.records.studies import Hardware, Settings
+from cas.records.metrics import ServingCost
+from cas.records.plans import Plan, Workload
+from cas.records.studies import Settings, Shape, Study
 from cas.records.trials import Trial
+from cas.run.choosing import Chooser
+from cas.run.preparation import prepare
 from cas.schemas.plans import Plan as PlanView
+from cas.store.folder import StudyFolder, folder_of
+from cas_spaces.architecture import Architecture, parse_flags
+from cas_spaces.coordinates import COORDINATES
 from cas_workers.executors.interface import Executor
-from cas_workers.jobs import Job, JobInputs, MeasureJob, Report
+from cas_workers.jobs import JobInputs, MeasureJob, ShapeJob
 
 _log = logging.getLogger("cas")
 _EXPORT_BYTES_PER_SECOND = 2e8
 """Measured, for `cas train` to read its weights and write them as an export."""
+_RANKING_SHARE = 0.02
+"""Of the budget, for ranking a base's blocks before some are pruned."""
+
+Planned = tuple[Settings, list[JobInputs], Plan]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Earlier:
-    """What a study that is resumed has done so far."""
+@dataclass(frozen=True, slots=True)
+class Planner:
+    executor: Executor
+    meter: Meter
+    observer: Observer
 
-    plan: Plan
-    trials: Sequence[Trial]
-    checkpoints: frozenset[int]
-    hardware: Hardware
-    has_ended: bool
-    """Whether that plan has been carried out, so that another is needed."""
-    spent_seconds: float
+    def first(self, asked: Settings, folder: StudyFolder | None, database: Database) -> Planned:
+        """For a new study. If the plan refuses what `--base auto` chose, a smaller is tried."""
+        meter, observer = self.meter, self.observer
+        choose = Chooser(self.executor, meter, observer, asked.hardware.device)
+        shape = partial(self._shaped, folder) if folder and needs_shaping(asked) else None
+        while True:
+            settings, inputs = prepare(
+                asked, folder, meter, observer, database, choose.machine, choose, shape
+            )
+            try:
+                return settings, inputs, self._first_plan(settings, inputs)
+            except InputError as refusal:
+                choose.refused(refusal)
+            if folder:
+                folder.drop_bases()
 
+    def resumed(self, study: Study, asked: Settings, trials: Sequence[Trial]) -> Planned:
+        """For a `study` that has a plan. It is timed again only on other hardware."""
+        assert study.plan and study.start
+        plan, folder, budget = study.plan, folder_of(study), self.meter.budget
+        settings, inputs = prepare(asked, folder, self.meter, self.observer)
+        self.observer.doing("Starting the workers")
+        has_same_device = self.executor.pool.gpus == plan.bases[0].workload.gpu
+        if not has_same_device or settings.hardware != study.settings.hardware:
+            timed = self._workloads(settings, inputs)
+            bases = (replace(b, workload=timed[settings.place_of(b.start)]) for b in plan.bases)
+            plan = replace(plan, bases=tuple(bases))
+        left = self._time_left(settings, plan.bases[0].workload)
+        if study.start.after in ("finished", "failed"):
+            best, strategy = best_trial(trials, folder.checkpoints()), strategy_of(settings)
+            plan = extended_plan(plan, best, len(trials), strategy, settings.space, budget, left)
+            self._announce(plan, budget.seconds - study.spent_seconds)
+        elif plan.steps or settings.training:  # The driver extends any other, between two rounds.
+            plan = replace(plan, budget=budget)
+        return settings, inputs, plan
 
-def make_plan(
-    settings: Settings,
-    inputs: Sequence[JobInputs],
-    executor: Executor,
-    meter: Meter,
-    observer: Observer,
-    earlier: Earlier | None = None,
-) -> Plan:
-    workloads = _workloads(settings, inputs, executor, observer, earlier)
-    pool, budget = executor.pool, meter.budget
-    if budget.kind == "device" and not pool.gpus:
-        _log.warning(
-            "No GPU is in use, so this machine counts as one device: the budget is %.3g hours of "
-            "wall time, and buys far less training than it would on a GPU.",
-            budget.seconds / 3600,
-        )
-    if executor.group > 1:
-        meter.hold(1, group=pool.devices(executor.group))
-        pool = replace(pool, workers=1)
-    if settings.training:
-        meter.reserved_seconds = 1 + 4 * workloads[0].traits.parameters / _EXPORT_BYTES_PER_SECOND
-    terms = strategy_of(settings), settings.space, budget, pool.time_left(meter)
-    if earlier is None:
-        plan = first_plan(workloads, *terms, settings.steps)
+    def _first_plan(self, settings: Settings, inputs: Sequence[JobInputs]) -> Plan:
+        self.observer.doing("Starting the workers")
+        workloads = self._workloads(settings, inputs)
+        left = self._time_left(settings, workloads[0])
+        plan = self._divided(settings, workloads, left)
         while settings.limits and plan.bases[1:] and lacking_seconds(plan) > 0:
-            plan = first_plan(workloads[: len(plan.bases) - 1], *terms, settings.steps)
+            plan = self._divided(settings, workloads[: len(plan.bases) - 1], left)
         _check_fits(plan)
-    else:
-        bases = [
-            replace(base, workload=workloads[settings.place_of(base.start)])
-            for base in earlier.plan.bases
-        ]
-        plan = replace(earlier.plan, bases=tuple(bases))
-        if not earlier.has_ended:  # The driver extends it, once the paused trials have ended.
-            return replace(plan, budget=budget) if plan.steps or settings.training else plan
-        best = best_trial(earlier.trials, earlier.checkpoints)
-        plan = extended_plan(plan, best, len(earlier.trials), *terms)
-    with about("budget"):
-        check_affordable(plan, budget.seconds - (earlier.spent_seconds if earlier else 0))
-    observer.planned(PlanView.of(plan))
-    return plan
+        self._announce(plan, plan.budget.seconds)
+        return plan
+
+    def _divided(self, settings: Settings, workloads: Sequence[Workload], left: TimeLeft) -> Plan:
+        strategy, budget = strategy_of(settings), self.meter.budget
+        return first_plan(workloads, strategy, settings.space, budget, left, settings.steps)
+
+    def _workloads(self, settings: Settings, inputs: Sequence[JobInputs]) -> list[Workload]:
+        group = self.executor.group
+        self.observer.doing("Measuring throughput")
+        alone = (measured(each, settings, self.executor) for each in inputs)
+        return [replace(each, training_speed=group * each.training_speed) for each in alone]
+
+    def _time_left(self, settings: Settings, workload: Workload) -> TimeLeft:
+        """Once the meter has been told of any data-parallel group, and of any export to come."""
+        meter, pool, group = self.meter, self.executor.pool, self.executor.group
+        if meter.budget.kind == "device" and not pool.gpus:
+            _log.warning(
+                "No GPU is in use, so this machine counts as one device: the budget is %.3g hours "
+                "of wall time, and buys far less training than it would on a GPU.",
+                meter.budget.seconds / 3600,
+            )
+        meter.hold(1, group=pool.devices(group))
+        if settings.training:
+            meter.reserved_seconds = 1 + 4 * workload.traits.parameters / _EXPORT_BYTES_PER_SECOND
+        return replace(pool, workers=pool.workers // group).time_left(meter)
+
+    def _announce(self, plan: Plan, budget_seconds: float) -> None:
+        with about("budget"):
+            check_affordable(plan, budget_seconds)
+        self.observer.planned(PlanView.of(plan))
+
+    def _shaped(
+        self, folder: StudyFolder, settings: Settings, whole: Sequence[JobInputs]
+    ) -> tuple[Settings, list[Base]]:
+        """With a base in `folder` for each shape. A limit that none can meet is refused."""
+        limits = settings.limits
+        shapes, conventions, bases, least = list[Shape](), [], list[Base](), list[ServingCost]()
+        task = "Finding the shapes that meet the limits" if limits else "Pruning the base"
+        self.observer.doing(task)
+        for inputs in whole:
+            places = range(len(bases), len(bases) + max(1, MOST_SHAPES // len(whole)))
+            seconds = math.inf if settings.steps else self.meter.wall_seconds_left()
+            job = ShapeJob(
+                inputs=inputs,
+                device=settings.hardware.device,
+                settled=self._largest_shape(settings, inputs) if limits else _settled(settings),
+                space=settings.space,
+                limits=limits,
+                blend=settings.blend,
+                seen_bytes=folder.seen_bytes if settings.target == "cas" else 0,
+                ranking_seconds=_RANKING_SHARE * seconds,
+                folders=tuple(map(folder.base, places)),
+            )
+            report = self.executor.answer(job)
+            least.append(report.serving)
+            shapes += report.shapes
+            for shape, path in zip(report.shapes, job.folders, strict=False):
+                bases.append(base := Base(inputs.base.name, path))
+                is_pruned = shape.architecture.is_pruned
+                conventions.append(base.manifest.conventions if is_pruned else inputs.conventions)
+        if not shapes:
+            nearest = limited(min(least, key=lambda each: max(each.against(limits))), limits)
+            raise InputError(
+                f"No model pruned from {' or '.join(settings.bases)} can keep to "
+                f"{format_serving(limits)}. The least that can be met here is "
+                f"{format_serving(nearest, up=True)}: raise the limit, or choose a smaller base."
+            )
+        if settings.old_data and any(shape.architecture.is_pruned for shape in shapes):
+            raise InputError(
+                "The base has to be pruned, so it has no perplexity before: leave out --old-data."
+            )
+        settings = replace(settings, bases=tuple(base.name for base in bases))
+        return replace(settings, conventions=tuple(conventions), shapes=tuple(shapes)), bases
+
+    def _largest_shape(self, settings: Settings, inputs: JobInputs) -> dict[str, Any]:
+        """Its fields: the layers that this budget would start from if there were no limit."""
+        workload, settled = measured(inputs, settings, self.executor), _settled(settings)
+        plan = self._divided(settings, [workload], self.executor.pool.time_left(self.meter))
+        start = settings.space.nearest(replace(plan.bases[0].start, **settled), workload.traits)
+        names = (name for each in COORDINATES.values() for name in each.serving_fields)
+        return settled | {name: getattr(start, name) for name in names}
 
 
-def _workloads(
-    settings: Settings,
-    inputs: Sequence[JobInputs],
-    executor: Executor,
-    observer: Observer,
-    earlier: Earlier | None,
-) -> list[Workload]:
-    """In the order of `inputs`. A resumed study is timed again only on other hardware."""
-    observer.doing("Starting the workers")
-    now = settings.hardware, executor.pool.gpus
-    if earlier and now == (earlier.hardware, earlier.plan.bases[0].workload.gpu):
-        in_order = sorted(earlier.plan.bases, key=lambda base: settings.place_of(base.start))
-        return [base.workload for base in in_order]
-    observer.doing("Measuring throughput")
-    alone = (measured(each, settings, executor) for each in inputs)
-    return [replace(each, training_speed=executor.group * each.training_speed) for each in alone]
+def _settled(settings: Settings) -> dict[str, Any]:
+    """The fields that the request fixes before any training, where they are not the default."""
+    training = settings.training
+    given = parse_flags(training.flags) if training else {"target": settings.target}
+    plain = Architecture(base="", depth=1)
+    keys = (each.keyword for each in COORDINATES.values() if not each.is_searched)
+    return {key: given[key] for key in keys if key in given and given[key] != getattr(plain, key)}
 
 
-def ask_machine(executor: Executor, device: str) -> Machine:
-    machine = answer(executor, Job(device=device)).machine
-    assert machine
-    return machine
+def needs_shaping(settings: Settings) -> bool:
+    return bool(settings.limits or _settled(settings))
 
 
 def measured(inputs: JobInputs, settings: Settings, executor: Executor) -> Workload:
@@ -117,24 +200,14 @@ def measured(inputs: JobInputs, settings: Settings, executor: Executor) -> Workl
         sharing=executor.pool.sharing(executor.group),
         blend=settings.blend,
     )
-    workload = answer(executor, job).workload
+    workload = executor.answer(job).workload
     assert workload
     return workload
 
 
-def answer(executor: Executor, job: Job) -> Report:
-    """Of a job that the plan cannot do without."""
-    if (report := executor.run(job)).state == "complete":
-        return report
-    cause = report.error or f"The worker that was to try the base {report.lost}."
-    raise (InputError if report.bad_input else CasError)(cause)
-
-
 def _check_fits(plan: Plan) -> None:
-    view, memory = (
-        PlanView.of(plan),
-        min(base.workload.device_memory_bytes for base in plan.bases),
-    )
+    view = PlanView.of(plan)
+    memory = min(base.workload.device_memory_bytes for base in plan.bases)
     needs = (
         f"Training needs about {view.memory_bytes / 1e9:.0f} GB of memory, "
         f"and the device has {memory / 1e9:.0f} GB."

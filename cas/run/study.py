@@ -12,20 +12,16 @@ from tempfile import TemporaryDirectory
 import sqlalchemy as sa
 
 from cas.controller.budget import Meter, parse_budget
-from cas.errors import CasError, DamagedFileError, InputError
-from cas.exporting.as_base import Database
+from cas.errors import CasError, DamagedFileError
 from cas.exporting.writing import export_trained
 from cas.files import cache_folder
 from cas.progress import Observer
 from cas.records.plans import Budget, Plan
-from cas.records.studies import Settings, Study, StudyState
+from cas.records.studies import Study, StudyState
 from cas.run import manage
-from cas.run.choosing import Chooser
 from cas.run.driver import Driver
 from cas.run.jobs import JobMaker
-from cas.run.planning import Earlier, ask_machine, make_plan
-from cas.run.preparation import prepare
-from cas.run.shaping import needs_shaping, shape_bases
+from cas.run.planning import Planner, needs_shaping
 from cas.run.supervision import StoppedError, Supervisor
 from cas.run.trial_log import TrialLog
 from cas.schemas.requests import ResumeRequest, StudyRequest
@@ -34,7 +30,6 @@ from cas.store.folder import StudyFolder, exported_files, folder_of, is_exported
 from cas.store.locks import Held
 from cas.store.studies import Studies, open_studies, this_process
 from cas_workers.executors.interface import Executor, Kind
-from cas_workers.jobs import JobInputs
 
 _log = logging.getLogger("cas")
 
@@ -116,33 +111,7 @@ def dry_run(
     ):
         database = partial(open_studies, storage)
         folder = StudyFolder(Path(scratch)) if needs_shaping(settings) else None
-        return _planned(settings, folder, database, executor, meter, observer)[2]
-
-
-def _planned(
-    settings: Settings,
-    folder: StudyFolder | None,
-    database: Database,
-    executor: Executor,
-    meter: Meter,
-    observer: Observer,
-    earlier: Earlier | None = None,
-) -> tuple[Settings, list[JobInputs], Plan]:
-    machine = partial(ask_machine, executor, settings.hardware.device)
-    choose = Chooser(executor, meter, observer)
-    shape = None
-    if folder and needs_shaping(settings):
-        shape = partial(
-            shape_bases, folder=folder, executor=executor, meter=meter, observer=observer
-        )
-    while True:
-        ready, inputs = prepare(settings, folder, meter, observer, database, machine, choose, shape)
-        try:
-            return ready, inputs, make_plan(ready, inputs, executor, meter, observer, earlier)
-        except InputError as refusal:
-            choose.refused(refusal)
-        if folder:
-            folder.drop_bases()
+        return Planner(executor, meter, observer).first(settings, folder, database)[2]
 
 
 class _Run:
@@ -152,85 +121,57 @@ class _Run:
         self, studies: Studies, study: Study, held: Held, observer: Observer, spent_seconds: float
     ) -> None:
         assert study.start
-        self._studies, self._observer, self._after = studies, observer, study.start.after
-        settings = replace(study.settings, hardware=study.start.hardware, data=study.start.data)
-        self._study = replace(study, settings=settings)
-        self._hardware_before = study.settings.hardware
+        self._studies, self._observer = studies, observer
+        self._study, self._start = study, study.start
         budget = Budget(study.total_seconds + study.start.added_seconds, study.budget_kind)
         self._meter = Meter(budget, study.spent_seconds + spent_seconds)
         self._supervisor = Supervisor(studies, study, held, self._meter)
 
     def to_the_end(self) -> None:
         """The study's state afterwards says how it went."""
-        with self._supervisor, self._executor() as executor:
+        hardware, settings = self._start.hardware, self._study.settings
+        # Ray Tune runs a search. `cas train` starts Ray only for several workers.
+        kind: Kind = "train" if settings.training else "tune"
+        if settings.training and (hardware.workers or 1) == 1 and not hardware.ray_address:
+            kind, hardware = "local", replace(hardware, workers=1)
+        executor = Executor(kind, hardware, exact=settings.steps is not None)
+        with self._supervisor, executor:
             try:
                 with self._supervisor.interruptible():
                     jobs = self._prepare_and_plan(executor)
             except StoppedError:
-                self._studies.update(self._study, state=self._after, start=None)
+                self._studies.update(self._study, state=self._start.after, start=None)
                 return
-            self._begin(jobs.plan)
+            self._studies.update(
+                self._study,
+                state="running",
+                start=None,
+                driver=this_process(),
+                settings=jobs.settings,
+                plan=jobs.plan,
+                total_seconds=self._meter.budget.seconds,
+                spent_seconds=self._meter.spent_seconds,
+            )
+            self._supervisor.charging = True
+            self._observer.studying(self._study)
             with self._recording():
                 self._drive(jobs, executor)
 
-    def _executor(self) -> Executor:
-        """Ray Tune runs a search. `cas train` starts Ray only for several workers."""
-        hardware, training = self._study.settings.hardware, self._study.settings.training
-        kind: Kind = "train" if training else "tune"
-        if training and (hardware.workers or 1) == 1 and not hardware.ray_address:
-            kind, hardware = "local", replace(hardware, workers=1)
-        return Executor(kind, hardware, exact=self._study.settings.steps is not None)
-
     def _prepare_and_plan(self, executor: Executor) -> JobMaker:
-        studies, study = self._studies, self._study
-        folder_of(study).clear_leftovers()
-        if loss := folder_of(study).lost_best(study):
+        studies, study, folder = self._studies, self._study, folder_of(self._study)
+        folder.clear_leftovers()
+        if loss := folder.lost_best(study):
             _log.warning("%s The study goes on from what is left.", loss)
         manage.check_optuna(studies, study)
-        settings, inputs, plan = _planned(
-            study.settings,
-            folder_of(study),
-            lambda: nullcontext(studies),
-            executor,
-            self._meter,
-            self._observer,
-            self._earlier(),
-        )
+        asked = replace(study.settings, hardware=self._start.hardware, data=self._start.data)
+        planner = Planner(executor, self._meter, self._observer)
+        if study.plan:
+            settings, inputs, plan = planner.resumed(study, asked, studies.trials(study))
+        else:
+            settings, inputs, plan = planner.first(asked, folder, lambda: nullcontext(studies))
         self._study = replace(study, settings=settings)
-        return JobMaker(
-            settings=settings,
-            plan=plan,
-            inputs=inputs,
-            folder=folder_of(study),
-            pool=replace(executor.pool, workers=executor.pool.workers // executor.group),
-            meter=self._meter,
-        )
-
-    def _earlier(self) -> Earlier | None:
-        if not (study := self._study).plan:
-            return None
-        return Earlier(
-            plan=study.plan,
-            trials=self._studies.trials(study),
-            checkpoints=folder_of(study).checkpoints(),
-            hardware=self._hardware_before,
-            has_ended=self._after in ("finished", "failed"),
-            spent_seconds=study.spent_seconds,
-        )
-
-    def _begin(self, plan: Plan) -> None:
-        self._studies.update(
-            self._study,
-            state="running",
-            start=None,
-            driver=this_process(),
-            settings=self._study.settings,
-            plan=plan,
-            total_seconds=self._meter.budget.seconds,
-            spent_seconds=self._meter.spent_seconds,
-        )
-        self._supervisor.charging = True
-        self._observer.studying(self._study)
+        pool = replace(executor.pool, workers=executor.pool.workers // executor.group)
+        return JobMaker(settings, plan, inputs, folder, pool, self._meter)
 
     @contextmanager
     def _recording(self) -> Iterator[None]:

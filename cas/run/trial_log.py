@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import sqlalchemy as sa
 from optuna.exceptions import StorageInternalError
@@ -11,7 +12,6 @@ from optuna.exceptions import StorageInternalError
 from cas.controller.budget import Meter
 from cas.controller.search.state import best_trial
 from cas.errors import CasError
-from cas.records.plans import Plan
 from cas.records.studies import Best, Study
 from cas.records.trials import Trial
 from cas.store.folder import folder_of
@@ -64,21 +64,24 @@ class TrialLog:
             blocks=report.blocks,
             untuned=report.untuned,
         )
-        self._patiently(lambda: self._studies.update(self._study, best=best))
-        self._patiently(lambda: self._optuna.record_best(best))
-
-    def set_plan(self, plan: Plan) -> None:
-        self._patiently(lambda: self._studies.update(self._study, plan=plan))
+        self.update(best=best)
+        self._patiently(self._optuna.record_best, best)
 
     def set_warnings(self, warnings: Iterable[str]) -> None:
         self.warnings = tuple(warnings)
-        self._patiently(lambda: self._studies.update(self._study, warnings=self.warnings))
+        self.update(warnings=self.warnings)
+
+    def update(self, **values: Any) -> None:
+        """Columns of the study's row."""
+        self._patiently(self._studies.update, self._study, **values)
 
     def _write(self, changed: Sequence[Trial]) -> None:
         self._follow_best()
         values = {"best": self.best, "spent_seconds": self._meter.spent_seconds}
-        self._patiently(lambda: self._studies.save(self._study, changed, **values))
-        self._patiently(lambda: self._copy_to_optuna(changed))
+        self._patiently(self._studies.save, self._study, changed, **values)
+        for trial in changed:
+            serving = self._study.settings.serving_of(trial.architecture)
+            self._patiently(self._optuna.record, trial, serving)
 
     def _follow_best(self) -> None:
         """A finished study's final metrics stand until another trial does better."""
@@ -95,16 +98,12 @@ class TrialLog:
                 tokens_trained=saved.kept_point.tokens if saved else None,
             )
 
-    def _copy_to_optuna(self, changed: Sequence[Trial]) -> None:
-        for trial in changed:
-            self._optuna.record(trial, self._study.settings.serving_of(trial.architecture))
-
-    def _patiently(self, write: Callable[[], None]) -> None:
+    def _patiently(self, write: Callable[..., None], *given: Any, **named: Any) -> None:
         """Outlast a restart of the database server."""
         database, deadline = self._studies.database, time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
-                return write()
+                return write(*given, **named)
             except (sa.exc.OperationalError, StorageInternalError) as error:
                 cause = database.hide_password(str(getattr(error, "orig", error)).splitlines()[0])
                 if database.is_sqlite or time.monotonic() > deadline:

@@ -94,8 +94,6 @@ class TrainJob(ModelJob):
     seconds: float = math.inf
     """The deadline: the job is over, with its files written, this long after it was made."""
     made_at: float = field(default_factory=time.time)
-    max_loss_seconds: float = 60
-    """The most training that a crash may lose."""
     exact: bool = False
     """Whether the result must not depend on clocks or interruptions."""
     checks_on_stop: bool = False

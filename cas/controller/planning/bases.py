@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cas.controller.budget import TimeLeft
 from cas.controller.costs import cost
 from cas.controller.planning.plan import first_plan, lacking_seconds
-from cas.controller.search.single import StartOnly
+from cas.controller.search.strategies import StartOnly
 from cas.records.metrics import ServingCost
 from cas.records.plans import Budget, Machine, Workload
 from cas_spaces.architecture import Traits

@@ -67,9 +67,8 @@ def extended_plan(
 ) -> Plan:
     """For added budget: the best weights train on, unless they have used the text up."""
     if not best:
-        fresh = first_plan(
-            [base.workload for base in plan.bases], strategy, space, budget, left, plan.steps
-        )
+        workloads = [base.workload for base in plan.bases]
+        fresh = first_plan(workloads, strategy, space, budget, left, plan.steps)
         return replace(fresh, first_trial=first_trial, sample_words=plan.sample_words)
     old = base = plan.of(best.architecture)
     trained = 0 if best.proposal.is_short else best.tokens_trained
@@ -85,12 +84,9 @@ def extended_plan(
         if not space.dropouts:
             start = replace(start, dropout=max(start.dropout, base.start.dropout))
         if not space.learning_rates:  # The rate follows the batch.
-            growth = (
-                base.start.learning_rate / plain_architecture(old.traits, old.recipe).learning_rate
-            )
-            start = replace(
-                start, learning_rate=float(f"{min(100, growth * start.learning_rate):.2g}")
-            )
+            before = plain_architecture(old.traits, old.recipe).learning_rate
+            rate = min(100, base.start.learning_rate / before * start.learning_rate)
+            start = replace(start, learning_rate=float(f"{rate:.2g}"))
         base = _timed(replace(base, start=start), seconds, plan.sample_words, trained)
     others = (each for each in plan.bases if each is not old)
     return replace(
@@ -107,20 +103,16 @@ def extended_plan(
 def _by_steps(
     workload: Workload, strategy: Strategy, space: Space, left: TimeLeft, steps: int
 ) -> BasePlan:
-    traits, corpus, final_steps = (
-        workload.traits,
-        workload.train_tokens,
-        steps * strategy.final_multiple,
-    )
+    traits, corpus = workload.traits, workload.train_tokens
+    final_steps = steps * strategy.final_multiple
     recipe = make_recipe(traits, corpus, corpus, workload.gpu)
     recipe = replace(recipe, warmup_steps=warmup_steps(final_steps))
     base = _plain(workload, recipe, final_steps * recipe.batch_tokens)
     schedule = Schedule(steps=final_steps, checks=min(final_steps, POLICY.most_checks // 2))
     base = replace(base, schedule=schedule, short_steps=steps)
     base = _with_batch_that_fits(replace(base, start=strategy.start(base, space, math.inf)))
-    return replace(
-        base, short_runs=strategy.runs_by_steps(base, space, left.workers) * can_judge(base)
-    )
+    runs = strategy.runs_by_steps(base, space, left.workers) if can_judge(base) else 0
+    return replace(base, short_runs=runs)
 
 
 def _by_time(
@@ -140,8 +132,8 @@ def _by_time(
         base = replace(base, short_steps=max(1, int(steps)))
     if can_judge(base):
         base = strategy.with_short_runs(base, space, training)
-    price, waves = cost(base), math.ceil(base.short_runs / left.workers)
-    short_seconds = waves * (base.short_steps * price.step_seconds + price.check_seconds(words))
+    waves = math.ceil(base.short_runs / left.workers)
+    short_seconds = waves * cost(base).run_seconds(base.short_steps, 1, words)
     final_share = 1 - short_seconds / training.together_seconds
     return _timed(base, final_share * training.alone_seconds, words)
 
@@ -210,7 +202,7 @@ def pays_in_parallel(plan: Plan, winner: Architecture, gpus: int, one_machine: b
 def lacking_seconds(plan: Plan) -> float:
     """For a few steps and a check on each base, and the final evaluation."""
     words, bases = plan.sample_words, plan.in_play
-    runs = (POLICY.least_steps * c.step_seconds + c.check_seconds(words) for c in map(cost, bases))
+    runs = (cost(base).run_seconds(POLICY.least_steps, 1, words) for base in bases)
     evaluating = max(final_evaluation(base, plan.seconds, words).seconds for base in bases)
     return sum(runs) * min(2, len(bases)) + evaluating - plan.seconds
 

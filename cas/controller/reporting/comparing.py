@@ -43,12 +43,10 @@ def finished_metrics(group: Sequence[Study], split: str) -> list[Metrics]:
 
 def obstacle(ours: Sequence[Study], theirs: Sequence[Study]) -> str | None:
     """Why their perplexities do not measure the same thing, if they do not."""
-    if not (finished_metrics(ours, "valid") and finished_metrics(theirs, "valid")):
-        return (
-            "It has no finished model yet."
-            if not finished_metrics(ours, "valid")
-            else "The first has none."
-        )
+    if not finished_metrics(ours, "valid"):
+        return "It has no finished model yet."
+    if not finished_metrics(theirs, "valid"):
+        return "The first has none."
     one, other = (next(s for s in g if s.best).settings for g in (ours, theirs))
     if one.fingerprint != other.fingerprint:
         return "It was measured on another text."

@@ -43,16 +43,13 @@ def why_no_moves(plan: Plan, base: BasePlan) -> str:
         if base.is_text_limited
         else "More training gains more here than trying moves would"
     )
-    return (
-        f"{cause}: a budget of about {format_budget(_budget_for_moves(plan, base))} would try some."
-    )
+    enough = format_budget(_budget_for_moves(plan, base))
+    return f"{cause}: a budget of about {enough} would try some."
 
 
 def _full_runs(plan: Plan, base: BasePlan) -> float:
-    price, words = cost(base), plan.sample_words
-    run = base.schedule.steps * price.step_seconds + base.schedule.checks * price.check_seconds(
-        words
-    )
+    words = plan.sample_words
+    run = cost(base).run_seconds(base.schedule.steps, base.schedule.checks, words)
     return (plan.seconds - final_evaluation(base, plan.seconds, words).seconds) / run
 
 
@@ -72,6 +69,5 @@ def _budget_for_moves(plan: Plan, base: BasePlan) -> Budget:
         return _tries_moves(longer, longer.bases[0])
 
     tried = (plan.seconds * _GROWTH**power for power in count(1))
-    return Budget(
-        start_up + next(s for s in tried if is_enough(s / _GROWTH) and is_enough(s)), kind
-    )
+    enough = next(s for s in tried if is_enough(s / _GROWTH) and is_enough(s))
+    return Budget(start_up + enough, kind)

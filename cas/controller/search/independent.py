@@ -3,10 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
 from itertools import islice
 from random import Random
-from typing import TYPE_CHECKING
 
 from cas.controller.budget import TimeLeft
 from cas.controller.costs import cost
@@ -18,10 +16,6 @@ from cas_spaces.architecture import Architecture, Traits
 from cas_spaces.coordinates import COORDINATES
 from cas_spaces.coordinates.interface import Edit
 from cas_spaces.space import Space
-
-if TYPE_CHECKING:
-    from optuna.distributions import BaseDistribution
-    from optuna.samplers import BaseSampler
 
 _MOST_DRAWS = 64
 """With no new candidate among so many, the space counts as used up."""
@@ -42,16 +36,13 @@ class Independent(Strategy, ABC):
     def with_short_runs(self, base: BasePlan, space: Space, left: TimeLeft) -> BasePlan:
         price, full_steps = cost(base), base.schedule.steps
         share = max(POLICY.sampler_share, 1 - full_steps * price.step_seconds / left.alone_seconds)
-        seconds, check = (
-            share * left.together_seconds,
-            price.check_seconds(POLICY.least_sample_words),
-        )
+        seconds = share * left.together_seconds
+        check = price.check_seconds(POLICY.least_sample_words)
         # A run trains for at least as long as it is scored.
         steps = max(check, seconds / POLICY.sampler_rounds - check) / price.step_seconds
         steps = base.short_steps or min(full_steps, max(POLICY.least_steps, int(steps)))
-        rounds = min(
-            POLICY.most_sampler_rounds, round(seconds / (steps * price.step_seconds + check))
-        )
+        rounds = round(seconds / (steps * price.step_seconds + check))
+        rounds = min(POLICY.most_sampler_rounds, rounds)
         return replace(base, short_runs=rounds * left.workers * (rounds > 1), short_steps=steps)
 
     def candidates(self, state: SearchState, count: int) -> list[tuple[str, Architecture]]:
@@ -79,9 +70,8 @@ class Paper(Independent):
 def _mutate(at: Architecture, space: Space, traits: Traits, rng: Random) -> Architecture:
     for move in rng.sample(("FixSubset", "AddLSTM", "AddLinear"), rng.randint(1, 3)):
         if move == "FixSubset" and space.freeze.blocks:
-            at = replace(
-                at, frozen=frozenset(rng.sample(range(at.depth), rng.randint(0, at.depth)))
-            )
+            blocks = rng.sample(range(at.depth), rng.randint(0, at.depth))
+            at = replace(at, frozen=frozenset(blocks))
         elif move == "AddLSTM" and space.rnn.positions(at.depth):
             position = rng.choice(space.rnn.positions(at.depth))
             at = replace(at, rnns=(rng.choice(space.rnn.choices(traits, position)),))
@@ -90,20 +80,19 @@ def _mutate(at: Architecture, space: Space, traits: Traits, rng: Random) -> Arch
     return at
 
 
-class RandomSearch(Independent):
-    """Optuna's random sampler over every coordinate at once."""
+class Sampled(Independent):
+    """One of Optuna's samplers, by its name, over every coordinate at once."""
 
-    def sampler(self, seed: int) -> "BaseSampler":
-        from optuna.samplers import RandomSampler
-
-        return RandomSampler(seed)
+    def __init__(self, sampler: str, **options: int) -> None:
+        self._sampler, self._options = sampler, options
 
     def sample(self, state: SearchState, rng: Random) -> Iterator[Architecture]:
         """The sampler learns from the stored trials each time, and so needs no state of its own."""
         import optuna  # It takes a second, which `cas status` should not wait for.
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        study = optuna.create_study(sampler=self.sampler(rng.getrandbits(31)))
+        sampler = getattr(optuna.samplers, self._sampler)(seed=rng.getrandbits(31), **self._options)
+        study = optuna.create_study(sampler=sampler)
         start, traits = state.base.start, state.base.traits
         edits = {
             name: listed
@@ -111,7 +100,7 @@ class RandomSearch(Independent):
             if coordinate.is_searched
             for name, listed in coordinate.dimensions(start, state.space, traits).items()
         }
-        ranges: dict[str, BaseDistribution] = {
+        ranges: dict[str, optuna.distributions.BaseDistribution] = {
             name: optuna.distributions.CategoricalDistribution(range(len(listed)))
             for name, listed in edits.items()
         }
@@ -119,18 +108,14 @@ class RandomSearch(Independent):
             if trial.proposal.stage == "round" and trial.state == "complete":
                 params = _chosen(edits, trial.architecture)
                 known = {name: ranges[name] for name in params}
-                study.add_trial(
-                    optuna.trial.create_trial(
-                        params=params, distributions=known, value=trial.word_perplexity
-                    )
-                )
-
-        def build(params: dict[str, int]) -> Architecture:
-            edited = reduce(lambda at, name: edits[name][params[name]](at), edits, start)
-            return state.space.nearest(edited, traits)
-
+                ppl = trial.word_perplexity
+                study.add_trial(optuna.create_trial(params=params, distributions=known, value=ppl))
         while True:
-            yield build(study.ask(ranges).params)
+            params = study.ask(ranges).params
+            edited = start
+            for name, listed in edits.items():
+                edited = listed[params[name]](edited)
+            yield state.space.nearest(edited, traits)
 
 
 def _chosen(edits: dict[str, list[Edit]], at: Architecture) -> dict[str, int]:
@@ -139,12 +124,3 @@ def _chosen(edits: dict[str, list[Edit]], at: Architecture) -> dict[str, int]:
         name: [i for i, edit in enumerate(own) if edit(at) == at] for name, own in edits.items()
     }
     return {name: found[0] for name, found in idle.items() if len(found) == 1}
-
-
-class Tpe(RandomSearch):
-    """Optuna's tree-structured Parzen estimator."""
-
-    def sampler(self, seed: int) -> "BaseSampler":
-        from optuna.samplers import TPESampler
-
-        return TPESampler(n_startup_trials=4, seed=seed)

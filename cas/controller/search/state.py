@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from cas.controller.budget import TimeLeft
-from cas.controller.costs import Cost, cost
+from cas.controller.costs import planned_cost
 from cas.controller.policy import POLICY
 from cas.records.plans import BasePlan, Plan
 from cas.records.trials import Schedule, Trial
@@ -101,17 +101,11 @@ class SearchState:
 
     def run_seconds(self, architecture: Architecture, schedule: Schedule) -> float:
         """By the cost model, corrected by how long the latest run really took."""
-
-        def modelled(price: Cost, steps: int, checks: int) -> float:
-            return steps * price.step_seconds + checks * price.check_seconds(self.plan.sample_words)
-
-        seconds = modelled(self._cost(architecture), schedule.steps, schedule.checks)
+        price, words = planned_cost(self.plan, architecture), self.plan.sample_words
+        seconds = price.run_seconds(schedule.steps, schedule.checks, words)
         timed = (t for t in reversed(self.trials) if t.state == "complete" and t.progress.steps)
         if last := next(timed, None):
-            done = last.progress
+            done, its_price = last.progress, planned_cost(self.plan, last.architecture)
             took = done.train_seconds + done.evaluation_seconds
-            seconds *= took / modelled(self._cost(last.architecture), done.steps, len(done.curve))
-        return seconds + self._cost(architecture).check_seconds(0)
-
-    def _cost(self, architecture: Architecture) -> Cost:
-        return cost(self.plan.of(architecture), architecture)
+            seconds *= took / its_price.run_seconds(done.steps, len(done.curve), words)
+        return seconds + price.check_seconds(0)

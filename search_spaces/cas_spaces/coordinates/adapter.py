@@ -30,7 +30,7 @@ class Choices:
 class Adapter(Scalar):
     name, title, key, order = "adapter", "Adapter", "adapter_ranks", 80
     flag_type, help = str, "lora:RANK trains low-rank changes to the blocks. Or none."
-    domain = Range(0, 1024)
+    domain, unsaid = Range(0, 1024), "none"
 
     def parse(self, given: str) -> dict[str, Any]:
         if not (match := re.fullmatch(r"none|lora(?::([1-9]\d{0,5}))?", given.strip(), re.ASCII)):
@@ -39,9 +39,6 @@ class Adapter(Scalar):
 
     def format(self, architecture: Architecture) -> str:
         return f"lora:{architecture.adapter}" if architecture.adapter else "none"
-
-    def words(self, architecture: Architecture) -> list[str]:
-        return [self.format(architecture)] * bool(architecture.adapter)
 
     def usual(self, value: int, traits: Traits) -> Sequence[int]:
         return (0, min(256, 4 * value), max(1, value // 4)) if value else (_USUAL_RANK,)

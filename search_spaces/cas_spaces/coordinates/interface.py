@@ -142,8 +142,8 @@ class Coordinate(ABC):
 class Scalar(Coordinate):
     """One number or word, in the field named `keyword`."""
 
-    key: ClassVar[str]
-    """Its list in a space file."""
+    key: ClassVar[str] = ""
+    """Its list in a space file, if it has one."""
     domain: ClassVar[Range | tuple[str, ...]]
     unsaid: ClassVar[Any] = None
     """A value that printed commands leave out."""
@@ -189,7 +189,7 @@ class Scalar(Coordinate):
             self.domain.check(f"The {self.name}", self.value(architecture))
 
     def check_space(self, space: Space, plain: Architecture) -> None:
-        for value in getattr(space, self.key) or ():
+        for value in getattr(space, self.key, None) or ():
             self.set(value, plain)
 
     def moves(self, at: Architecture, space: Space, traits: Traits, rng: Random) -> Moves:

@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from random import Random
 from typing import TYPE_CHECKING, Any
 
-from cas_spaces.coordinates.interface import (
-    Coordinate,
-    Range,
-    SpaceError,
-    block_ranges,
-    read_blocks,
-)
+from cas_spaces.coordinates.interface import Range, Settled, SpaceError, block_ranges, read_blocks
 
 if TYPE_CHECKING:
-    from cas_spaces.architecture import Architecture, Traits
-    from cas_spaces.coordinates.interface import Dimensions, Moves, Parameters
-    from cas_spaces.space import Space
+    from cas_spaces.architecture import Architecture
+    from cas_spaces.coordinates.interface import Parameters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +23,10 @@ class Choices:
     drop_blocks: bool = True
 
 
-class KeepBlocks(Coordinate):
+class KeepBlocks(Settled):
     name, title, order = "keep blocks", "Blocks kept", 110
     flag_type, help = str, "As 0-1,5. --freeze and --rnn then count only these."
-    is_searched = False
+    unsaid = "all"
 
     def parse(self, given: str) -> dict[str, Any]:
         parts = {part.strip().lower() for part in given.split(",")}
@@ -44,12 +36,6 @@ class KeepBlocks(Coordinate):
     def format(self, architecture: Architecture) -> str:
         return ",".join(block_ranges(architecture.keep_blocks)) or "all"
 
-    def words(self, architecture: Architecture) -> list[str]:
-        return [self.format(architecture)] * bool(architecture.keep_blocks)
-
-    def describe(self, old: Architecture, new: Architecture) -> list[str]:
-        return [f"keep blocks {self.format(new)}"] * (old.keep_blocks != new.keep_blocks)
-
     def parameters(self, architecture: Architecture) -> Parameters:
         kept = {f"keep_{block}": (1, Range(0, 1)) for block in architecture.keep_blocks}
         return {"blocks": (architecture.depth, Range(1, 1000)), **kept}
@@ -57,12 +43,6 @@ class KeepBlocks(Coordinate):
     def check(self, architecture: Architecture) -> None:
         if (kept := architecture.keep_blocks) and len(kept) != architecture.depth:
             raise SpaceError(f"{len(kept)} blocks are kept, where there are {architecture.depth}.")
-
-    def moves(self, at: Architecture, space: Space, traits: Traits, rng: Random) -> Moves:
-        return ()
-
-    def dimensions(self, start: Architecture, space: Space, traits: Traits) -> Dimensions:
-        return {}
 
 
 COORDINATE = KeepBlocks()

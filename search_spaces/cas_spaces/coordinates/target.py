@@ -47,9 +47,6 @@ class Target(Settled):
     flag_type, help = Format, "The export format that the model must fit."
     domain, unsaid = get_args(Format), "cas"
 
-    def check_space(self, space: Space, plain: Architecture) -> None:
-        pass
-
     def check_base(self, architecture: Architecture, traits: Traits) -> None:
         if architecture.target == "transformers":
             check_decoder(traits.name, traits.is_decoder)

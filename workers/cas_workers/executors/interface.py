@@ -6,7 +6,6 @@ never imports Ray or opens a GPU, and whatever hangs can be killed without harm 
 
 import logging
 import os
-import pickle
 import queue
 import shutil
 import signal
@@ -14,21 +13,21 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Literal, Self
 
 import psutil
 
 from cas import clock
-from cas.errors import CasError
+from cas.errors import CasError, InputError
 from cas.files import cache_folder
 from cas.machine import FEW_KERNELS
 from cas.records.studies import Hardware
-from cas_workers.executors.link import Pool, Setup, kill
+from cas_workers.executors.link import Pool, Setup, kill, receive, send
 from cas_workers.jobs import Job, Report
 
 Kind = Literal["local", "tune", "train"]
@@ -99,13 +98,14 @@ class Executor:
 
     @property
     def group(self) -> int:
-        """How many workers share each job."""
-        return self.pool.workers if self.kind == "train" else 1
+        """How many workers share each job. Waits for the pool, under any kind."""
+        workers = self.pool.workers
+        return workers if self.kind == "train" else 1
 
     def submit(self, ticket: int, job: Job) -> None:
         """While fewer are running than the pool has workers."""
         self.running[ticket] = _Running(job.patience_seconds, clock.now() + _START_SECONDS)
-        self._send((ticket, job))
+        send(self._orders, (ticket, job))
 
     def run(self, job: Job, while_waiting: Callable[[], None] = lambda: None) -> Report:
         """One job, while no other runs, to its last report. If it is lost, it is tried again."""
@@ -118,6 +118,13 @@ class Executor:
             if not report.lost:
                 break
         return report
+
+    def answer(self, job: Job) -> Report:
+        """As `run`, for a job that a plan cannot do without: its failure is raised."""
+        if (report := self.run(job)).state == "complete":
+            return report
+        cause = report.error or f"The worker that was to try the base {report.lost}."
+        raise (InputError if report.bad_input else CasError)(cause)
 
     def become(self, kind: Kind) -> None:
         """Give up the workers, which must be idle, for those of another kind."""
@@ -140,7 +147,7 @@ class Executor:
         reports = []
         with suppress(queue.Empty):
             message = self._inbox.get(timeout=_POLL_SECONDS)
-            while message is not None:
+            while message is not None:  # None follows the child's last.
                 reports += self._hear(message)
                 message = self._inbox.get_nowait()
             self._note_failed_start(not any(job.has_begun for job in self.running.values()))
@@ -158,7 +165,7 @@ class Executor:
                 job = self.running[ticket]
                 if report.lost:
                     self._note_failed_start(not job.has_begun)
-                    return [self._lose(ticket, _DIED)]
+                    return [self._finish(ticket, Report(state="waiting", lost=_DIED))]
                 if not job.has_begun:
                     self._failed_starts = 0
                     self._family |= self._descendants()
@@ -175,9 +182,6 @@ class Executor:
             logging.getLogger("cas").log(level, "%s", note)
         self._noted.update(report.notes)
         return ticket, report
-
-    def _lose(self, ticket: int, cause: str | None) -> tuple[int, Report]:
-        return self._finish(ticket, Report(state="waiting", lost=cause))
 
     def _note_failed_start(self, has_failed: bool) -> None:
         self._failed_starts += has_failed
@@ -201,14 +205,15 @@ class Executor:
     def _restart(self, causes: Mapping[int, str]) -> list[tuple[int, Report]]:
         self._end()
         self._start()
-        return [self._lose(ticket, causes.get(ticket)) for ticket in list(self.running)]
+        lost = list(self.running)
+        return [self._finish(n, Report(state="waiting", lost=causes.get(n))) for n in lost]
 
     def _start(self) -> None:
         self._heard, self._inbox = clock.now(), queue.SimpleQueue[object]()
         self._orders, answers = self._spawn()
-        threading.Thread(target=_receive, args=(answers, self._inbox), daemon=True).start()
+        receive(answers, self._inbox.put, partial(self._inbox.put, None))
         self._setup = Setup(self._hardware, self._runner, self._scratch, self._pool is not None)
-        self._send(self._setup)
+        send(self._orders, self._setup)
 
     def _spawn(self) -> tuple[IO[bytes], IO[bytes]]:
         """Ctrl-C and a service manager signal every process, but only the driver may act on it."""
@@ -243,11 +248,6 @@ class Executor:
         with suppress(OSError):
             self._orders.close()
 
-    def _send(self, message: Setup | tuple[int, Job]) -> None:
-        with suppress(OSError):  # If it has died, `poll` finds out.
-            self._orders.write(pickle.dumps(message))
-            self._orders.flush()
-
 
 @contextmanager
 def _signals_blocked() -> Iterator[None]:
@@ -257,14 +257,6 @@ def _signals_blocked() -> Iterator[None]:
             before = mask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
             stack.callback(mask, signal.SIG_SETMASK, before)
         yield
-
-
-def _receive(answers: IO[bytes], inbox: "queue.SimpleQueue[object]") -> None:
-    """None follows the last message."""
-    with answers, suppress(EOFError, OSError, pickle.UnpicklingError):
-        while True:
-            inbox.put(pickle.load(answers))
-    inbox.put(None)
 
 
 def scratch_folder(shared: bool) -> Path:

@@ -13,9 +13,10 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import IO, NamedTuple, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
 import psutil
 
@@ -83,27 +84,34 @@ def at_most(hardware: Hardware, most: int, what: str) -> int:
     return workers
 
 
+def send(pipe: IO[bytes], message: object) -> None:
+    with suppress(OSError):  # The other end is gone, which `receive` finds out.
+        pipe.write(pickle.dumps(message))
+        pipe.flush()
+
+
+def receive(pipe: IO[bytes], hear: Callable[[Any], None], on_close: Callable[[], None]) -> None:
+    """In a thread, until the other end goes."""
+
+    def listen() -> None:
+        with pipe, suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                hear(pickle.load(pipe))
+        on_close()
+
+    threading.Thread(target=listen, daemon=True).start()
+
+
 class Link:
-    """A thread puts the driver's jobs in `jobs`, until the driver goes."""
+    """The driver's jobs arrive in `jobs`, and `send` answers it."""
 
     def __init__(
         self, orders: IO[bytes], answers: IO[bytes], on_close: Callable[[Setup], None]
     ) -> None:
         self.setup: Setup = pickle.load(orders)
         self.jobs: SimpleQueue[tuple[int, Job]] = SimpleQueue()
-        self._answers = answers
-        threading.Thread(target=self._listen, args=(orders, on_close), daemon=True).start()
-
-    def _listen(self, orders: IO[bytes], on_close: Callable[[Setup], None]) -> None:
-        with orders, suppress(EOFError, OSError, pickle.UnpicklingError):
-            while True:
-                self.jobs.put(pickle.load(orders))
-        on_close(self.setup)
-
-    def send(self, message: Pool | tuple[int, Report] | CasError) -> None:
-        with suppress(OSError):  # The driver is gone, and `_listen` is about to end all this.
-            self._answers.write(pickle.dumps(message))
-            self._answers.flush()
+        self.send = partial(send, answers)
+        receive(orders, self.jobs.put, partial(on_close, self.setup))
 
 
 class JobThread:

@@ -9,7 +9,6 @@ import socket
 import threading
 import time
 import uuid
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -67,30 +66,25 @@ def _use_interface_of(address: str) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
-def _trainer(link: Link, workers: int, resources: dict[str, float], post: Any) -> Any:
+def serve(link: Link) -> None:
+    pool, resources = connect(link.setup, link.send)
+    import ray  # Only now: it reads the settings that keep it on loopback as it is imported.
     from ray.train import RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    scratch = Path(link.setup.scratch)
+    post, scratch = ray.remote(num_cpus=0)(_Post).remote(), link.setup.scratch
     config = {"setup": link.setup, "post": post, "rendezvous": scratch / uuid.uuid4().hex}
-    return DataParallelTrainer(
+    trainer = DataParallelTrainer(
         _work,
         train_loop_config=config,
         scaling_config=ScalingConfig(
-            num_workers=workers,
+            num_workers=pool.workers,
             use_gpu=bool(resources["gpu"]),
             resources_per_worker={name.upper(): n for name, n in resources.items() if n},
         ),
         run_config=RunConfig(name="train", storage_path=str(scratch)),
     )
-
-
-def serve(link: Link) -> None:
-    pool, resources = connect(link.setup, link.send)
-    import ray  # Only now: it reads the settings that keep it on loopback as it is imported.
-
-    post = ray.remote(num_cpus=0)(_Post).remote()
-    group = threading.Thread(target=_trainer(link, pool.workers, resources, post).fit, daemon=True)
+    group = threading.Thread(target=trainer.fit, daemon=True)
     group.start()
     while group.is_alive():
         jobs = [link.jobs.get() for _ in range(link.jobs.qsize())]

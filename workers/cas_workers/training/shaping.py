@@ -96,12 +96,9 @@ class Shaper:
         return replace(space, **narrowed)
 
     @cached_property
-    def _counts(self) -> np.ndarray:
-        return self._train.counts(self._whole.vocabulary_size)
-
-    @cached_property
-    def _cut_vocabulary(self) -> PrunedVocabulary:
-        tokenizer, used = read_tokenizer(self._base.tokenizer_file), np.flatnonzero(self._counts)
+    def _pruned_vocabulary(self) -> PrunedVocabulary:
+        tokenizer = read_tokenizer(self._base.tokenizer_file)
+        used = np.flatnonzero(self._train.counts(self._whole.vocabulary_size))
         found = prune_vocabulary(tokenizer, set(used.tolist()), self._whole.conventions)
         found.tokenizer.save(str(Path(self._scratch, "tokenizer.json")), pretty=False)
         return found
@@ -110,7 +107,7 @@ class Shaper:
         """And its tokenizer's file."""
         if shape.vocabulary == "whole":
             return None, self._base.tokenizer_file
-        return self._cut_vocabulary, Path(self._scratch, "tokenizer.json")
+        return self._pruned_vocabulary, Path(self._scratch, "tokenizer.json")
 
     def _stand_in(self, shape: Architecture) -> Loaded:
         vocabulary, tokenizer_file = self._vocabulary_of(shape)
@@ -176,10 +173,8 @@ class Shaper:
         left, gone = list(range(self._traits.depth)), list[int]()
         deadline = clock.now() + self._job.ranking_seconds
         # ModernBERT's first block lacks a norm, so no other can take its place.
-        is_odd = (
-            len({len(block.state_dict()) for block in empty_backbone(self._whole.config).blocks})
-            > 1
-        )
+        blocks = empty_backbone(self._whole.config).blocks
+        is_odd = len({len(block.state_dict()) for block in blocks}) > 1
         while len(left) > fewest:
             if not gone or clock.now() < deadline:
                 nats = {n: self._nats_with(set(left) - {n}) for n in left if n or not is_odd}

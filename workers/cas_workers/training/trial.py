@@ -33,6 +33,8 @@ _DIVERGED_STEPS = 5
 """In a row, with a loss above the ceiling. One or two may be a passing spike."""
 _MIN_SNAPSHOT_SECONDS, _SNAPSHOT_COST_MULTIPLE = 10, 50
 """So snapshots take 2% of the time at most, unless a crash would then lose too much."""
+_MAX_LOSS_SECONDS, _MAX_LOSS_SHARE = 60, 0.02
+"""A crash may lose so much training, or this share of the job's time if that is more."""
 _AVERAGE_RECENCY = 16
 """The moving average spans about the last sixteenth of the steps."""
 _LONGEST_QUEUE_SECONDS = 300
@@ -50,20 +52,6 @@ class DivergedError(CasError):
         super().__init__(
             f"Training diverged: the loss reached {nats:.3g} nats a token at learning rate "
             f"{rate:g}. Try a lower learning rate."
-        )
-
-
-class PeakMemory:
-    """On a GPU, what PyTorch allocated. On a CPU, the process's resident size, as sampled."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._on_gpu, self._process = device.type == "cuda", psutil.Process()
-        if self._on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-
-    def peak_bytes(self) -> int:
-        return (
-            torch.cuda.max_memory_allocated() if self._on_gpu else self._process.memory_info().rss
         )
 
 
@@ -88,7 +76,9 @@ class TrialRun:
             job, kept, lambda: first_checkpoint(spec, train, base)
         )
         self._before = self.progress
-        self._memory = PeakMemory(next(iter(base.values())).device)
+        self._gpu, self._process = next(iter(base.values())).is_cuda, psutil.Process()
+        if self._gpu:
+            torch.cuda.reset_peak_memory_stats()
         self._trainer = (
             Leader(Assignment(job, origin), base, start)
             if is_in_group()
@@ -180,11 +170,10 @@ class TrialRun:
     def _read_loss(self, latest: SupportsFloat | None = None) -> None:
         """A step late, so that the device always has work in hand, but before anything is saved."""
         unread, self._unread = self._unread, latest
-        if unread is not None:
-            self._watch(float(unread))
-
-    def _watch(self, nats: float) -> None:
-        """A loss far above a uniform guess's, and above where the trial began, is divergence."""
+        if unread is None:
+            return
+        # A loss far above a uniform guess's, and above where the trial began, is divergence.
+        nats = float(unread)
         if self._is_from_base and not self._losses and math.isfinite(nats):
             self._ceiling = max(self._ceiling, 1.5 * nats)
         self._losses.append(nats)
@@ -193,10 +182,11 @@ class TrialRun:
             raise DivergedError(nats, self._job.architecture.learning_rate)
 
     def _publish(self, progress: Progress) -> None:
+        held = torch.cuda.max_memory_allocated() if self._gpu else self._process.memory_info().rss
         self.progress = replace(
             progress,
             device_seconds=self._before.device_seconds + clock.now() - self._began,
-            peak_memory_bytes=max(progress.peak_memory_bytes, self._memory.peak_bytes()),
+            peak_memory_bytes=max(progress.peak_memory_bytes, held),
         )
         self._on_progress(self.progress)
 
@@ -237,14 +227,14 @@ class TrialRun:
     def _snapshot(self) -> None:
         self._read_loss()
         started, job = clock.now(), self._job
-        write_checkpoint(
-            job.snapshot, self._trainer.checkpoint(to_json(self.progress), True, job.exact)
-        )
+        saved = self._trainer.checkpoint(to_json(self.progress), resumable=True, exact=job.exact)
+        write_checkpoint(job.snapshot, saved)
         self._snapshot_due = clock.now() + self._snapshot_interval(clock.now() - started)
 
     def _snapshot_interval(self, cost_seconds: float) -> float:
         cheap = max(_MIN_SNAPSHOT_SECONDS, _SNAPSHOT_COST_MULTIPLE * cost_seconds)
-        return min(cheap, 0.95 * self._job.max_loss_seconds - self._step_seconds)
+        most_lost = max(_MAX_LOSS_SECONDS, _MAX_LOSS_SHARE * self._job.seconds)
+        return min(cheap, 0.95 * most_lost - self._step_seconds)
 
 
 def _starting_point(

@@ -90,15 +90,12 @@ def _finished_network(job: ScoreJob, base: Tensors) -> Loaded:
 
 def _serving(loaded: Loaded, job: ScoreJob) -> ServingCost:
     """The blend goes, if it is what takes the model past a limit."""
-    limits = job.limits
+    limits, timings = job.limits, _TIMINGS if job.limits.latency_seconds else 1
 
     def measured() -> ServingCost:
-        tries = (
-            latency_seconds(loaded.model) for _ in range(_TIMINGS if limits.latency_seconds else 1)
-        )
-        return ServingCost(
-            latency_seconds=median(tries), size_bytes=export_bytes(loaded) + job.seen_bytes
-        )
+        latency = median(latency_seconds(loaded.model) for _ in range(timings))
+        size = export_bytes(loaded) + job.seen_bytes
+        return ServingCost(latency_seconds=latency, size_bytes=size)
 
     if (blended := measured()).meets(limits) or loaded.model.blend is None:
         return blended

@@ -2,12 +2,14 @@
 
 import logging
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import torch
@@ -21,18 +23,8 @@ from cas.model.devices import choose_device, is_out_of_memory, memory_bytes
 from cas.model.model import Tensors
 from cas.pretrained.weights import base_traits, load_weights
 from cas.records.trials import TrialState
-from cas_workers.jobs import (
-    AverageJob,
-    Job,
-    JobInputs,
-    MeasureJob,
-    ModelJob,
-    Report,
-    ScoreJob,
-    ShapeJob,
-    TrainJob,
-    UntunedJob,
-)
+from cas_workers import jobs
+from cas_workers.jobs import Job, JobInputs, Report
 from cas_workers.training import data_parallel
 from cas_workers.training.measure import measure, time_machine, untuned
 from cas_workers.training.shaping import Shaper
@@ -47,8 +39,9 @@ def run_job(
 ) -> Report:
     """The job's last report. A failure is reported and not raised, so the worker lives on."""
     began, latest, stop = clock.now(), Report(), stop or threading.Event()
-    log, notes = logging.getLogger("cas"), _Notes()
-    threads = Threads(max(1, ALL_THREADS // job.sharing), isinstance(job, TrainJob) and job.exact)
+    log, notes = logging.getLogger("cas"), BufferingHandler(sys.maxsize)
+    is_exact = isinstance(job, jobs.TrainJob) and job.exact
+    threads = Threads(max(1, ALL_THREADS // job.sharing), is_exact)
 
     def tell(**news: Any) -> None:
         nonlocal latest
@@ -60,7 +53,6 @@ def run_job(
     try:
         last = _work(job, began, tell, stop)
     except Exception as error:
-        notes.logged.append((logging.DEBUG, traceback.format_exc()))
         # A file is no fault of the trial's, which can go on later.
         state: TrialState = "waiting" if isinstance(error, OSError | DamagedFileError) else "failed"
         last = replace(
@@ -69,35 +61,36 @@ def run_job(
             ending="divergence" if isinstance(error, DivergedError) else "error",
             error=_explain(error),
             bad_input=isinstance(error, InputError),
+            notes=((logging.DEBUG, traceback.format_exc()),),
         )
     finally:
         log.removeHandler(notes)
         return_freed_memory()
-    return replace(last, notes=tuple(notes.logged))
+    logged = ((record.levelno, record.getMessage()) for record in notes.buffer)
+    return replace(last, notes=(*logged, *last.notes))
 
 
 def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Event) -> Report:
     """`tell` takes fields of the running job's report, or nothing, to show that it is alive."""
-    if not isinstance(job, ModelJob):
+    if not isinstance(job, jobs.ModelJob):
         return Report(state="complete", machine=time_machine(_device(job.device)))
-    if isinstance(job, UntunedJob):
+    if isinstance(job, jobs.UntunedJob):
         return Report(state="complete", held_out=untuned(job, _device(job.device), tell))
-    if isinstance(job, MeasureJob | ShapeJob):
+    if isinstance(job, jobs.MeasureJob | jobs.ShapeJob):
         check_room(base_traits(job.inputs.base), memory_bytes(choose_device(job.device)))
     base = set_up(job.inputs, job.device)
-    if isinstance(job, TrainJob):
+    if isinstance(job, jobs.TrainJob):
         with closing(TrialRun(job, base, began, lambda now: tell(progress=now), stop)) as run:
             ending = run.run()
-        return Report(
-            state="complete" if ending else "waiting", progress=run.progress, ending=ending
-        )
-    if isinstance(job, AverageJob):
+        state: TrialState = "complete" if ending else "waiting"
+        return Report(state=state, progress=run.progress, ending=ending)
+    if isinstance(job, jobs.AverageJob):
         return Report(state="complete", progress=average_runs(job, base, began, tell))
-    if isinstance(job, ShapeJob):
+    if isinstance(job, jobs.ShapeJob):
         return Shaper(job, base, tell).run()
-    if isinstance(job, ScoreJob):
+    if isinstance(job, jobs.ScoreJob):
         return score_winner(job, base, tell)
-    assert isinstance(job, MeasureJob)
+    assert isinstance(job, jobs.MeasureJob)
     return Report(state="complete", workload=measure(job.inputs, base, job.blend))
 
 
@@ -109,15 +102,6 @@ def follow() -> None:
         torch.set_num_threads(max(1, ALL_THREADS // job.sharing))
         data_parallel.Replica(assignment, set_up(job.inputs, job.device)).follow()
         return_freed_memory()
-
-
-class _Notes(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.logged: list[tuple[int, str]] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.logged.append((record.levelno, record.getMessage()))
 
 
 def set_up(inputs: JobInputs, device: str) -> Tensors:
