@@ -80,9 +80,13 @@ class Driver:
         return self._meter.budget.seconds > self._jobs.plan.budget.seconds
 
     def _end_runs_of_a_smaller_budget(self) -> None:
-        """Their batch and falling learning rate suit the old budget, so a new plan takes over."""
+        """Their batch and falling learning rate suit the old budget, so a new plan takes over.
+
+        Short runs go on: they can be compared only at their whole length.
+        """
         for trial in self._having("waiting") if self._has_more_budget else ():
-            if not self._jobs.plan.of(trial.architecture).is_text_limited:
+            is_text_limited = self._jobs.plan.of(trial.architecture).is_text_limited
+            if not (is_text_limited or trial.proposal.is_short):
                 schedule = replace(trial.proposal.schedule, steps=trial.progress.steps)
                 self._put(replace(trial, proposal=replace(trial.proposal, schedule=schedule)))
 

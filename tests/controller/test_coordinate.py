@@ -1,10 +1,14 @@
 """The coordinate strategy: short runs where time is the limit, and full runs where the text is."""
 
+from dataclasses import replace
+
 import pytest
 
+from benchmarks.simulation import point, progress
 from cas.controller.policy import POLICY
 from cas.controller.reporting.gains import reason, steps_to
 from cas.records.studies import Best
+from cas.records.trials import Verdict
 from tests.controller.world import World, workload
 
 SMALL, LARGE = [workload(depth=2, train_tokens=30_000)], [workload(train_tokens=10**9)]
@@ -92,3 +96,17 @@ def test_every_step_of_the_account_is_the_perplexity_of_a_trial():
     found = [step.word_perplexity for step in (training, moves, averaging)]
     assert found == [trial.word_perplexity for trial in (trials[0], moved, winner)]
     assert f"was {moves.gain:.1%} lower than trial 0's" in reason(moved)
+
+
+def test_a_final_run_has_the_layers_of_the_weights_that_it_goes_on_from():
+    """Formats 1 to 4 kept a move by its projected gain, so its control could still be the best."""
+    world = World("start", 60)
+    (run,) = world.play()
+    proposal = replace(run.proposal, stage="round", inherits=True)
+    control = replace(run, proposal=proposal, verdict=Verdict(kept=False))
+    move = replace(proposal, architecture=replace(run.architecture, head="linear"), control=0)
+    behind = progress([point(1000, 9)], 1000, 1)
+    world.trials = [control, replace(run, number=1, proposal=move, progress=behind)]
+    world.checkpoints, world.seconds_left = frozenset({0, 1}), 60
+    (final,) = world.propose()
+    assert (final.parent, final.inherits, final.architecture) == (0, True, run.architecture)

@@ -115,6 +115,12 @@ def test_a_run_that_the_clock_cut_short_quotes_the_tokens_that_the_plan_printed(
     assert f"on 9 tokens, where {printed:,} were planned" in warnings(world, 30)
 
 
+def test_a_sampler_whose_candidates_were_full_runs_is_not_said_to_have_run_out_of_time():
+    world = World("random", 3600, [tiny(30_000)])
+    assert {trial.proposal.stage for trial in world.play()} == {"round"}
+    assert warnings(world, 3600) == ""
+
+
 def test_only_a_latency_over_its_limit_is_put_down_to_the_machine():
     world, taken = World("start", 30), ServingCost(latency_seconds=1, size_bytes=10**6)
     world.play()

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import cas
+from cas.controller.planning import plan
 from cas.errors import InputError
 from cas.model import tensor_files
+from cas.records.plans import BasePlan
 from cas.run import manage, preparation
 from cas.run.driver import Driver
 from cas.store.folder import folder_of
@@ -149,6 +151,15 @@ def test_bases_with_different_tokenizers_race_on_the_same_text(search, tiny_base
     assert [trial["stage"] for trial in study["trials"]] == ["opening", "opening", "final"]
     assert study["protocol"]["dropped"] == ["case", "accents", "spacing"]
     assert "same text" in caplog.text
+
+
+def test_added_budget_lets_a_race_finish(search, tiny_base, monkeypatch):
+    monkeypatch.setattr(BasePlan, "is_text_limited", False)
+    monkeypatch.setattr(plan, "useful_tokens", lambda *_: 4000)
+    with stopping_after(1):
+        search([tiny_base("bert"), tiny_base("gpt2")], strategy="none", steps=None)
+    first, second = cas.resume("s", add_budget="5min")["trials"][:2]
+    assert (first["state"], second["state"], second["stage"]) == ("complete", "complete", "opening")
 
 
 @pytest.mark.parametrize("strategy", ["paper", "random", "tpe"])

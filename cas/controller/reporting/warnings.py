@@ -31,11 +31,12 @@ def warnings_at_the_end(
     base, runs = plan.of(best.architecture), [t for t in trials if not t.proposal.averages]
     budget = plan.budget
     final = next((t for t in reversed(runs) if t.proposal.stage == "final"), None)
-    trained = final.tokens_trained if final and final.progress.curve else 0
-    if (not final or final.ending == "deadline") and trained < _FAR_FEWER * base.tokens:
+    is_cut_short = not final or final.state == "pruned" or final.ending == "deadline"
+    trained = (final if final and final.progress.curve else trials[best.trial]).tokens_trained
+    if is_cut_short and trained < _FAR_FEWER * base.tokens:
         yield (
-            f"The final run trained on {trained:,} tokens, where {base.tokens:,} were planned: the "
-            "time ran out. Run it again on a quiet machine, or add budget."
+            f"The longest run trained on {trained:,} tokens, where {base.tokens:,} were planned: "
+            "the time ran out. Run it again on a quiet machine, or add budget."
         )
     if plan.searches and len(runs) == 1:
         yield f"It ran one trial, of CAS's starting architecture. {why_no_moves(plan, base)}"

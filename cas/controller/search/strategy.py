@@ -13,7 +13,7 @@ from cas.controller.policy import POLICY
 from cas.controller.search.state import SearchState
 from cas.records.plans import BasePlan
 from cas.records.trials import Proposal, Schedule
-from cas_spaces.architecture import Architecture, describe_move, describe_start
+from cas_spaces.architecture import Architecture, describe_move, describe_start, has_same_layers
 from cas_spaces.space import Space
 
 
@@ -115,6 +115,8 @@ def _final_run(state: SearchState) -> list[Proposal]:
     if best and best.proposal.is_short and best.proposal.schedule.steps >= base.schedule.steps:
         return []  # The short runs were as long as the text is worth.
     origin = best if best and not best.proposal.is_short else None
+    if origin and not has_same_layers(origin.architecture, at):
+        at = origin.architecture  # Formats 1 to 4 could keep a move that was behind its control.
     parent = origin or state.incumbent
     done = sum(trial.progress.steps for trial in finals if origin and trial.state == "complete")
     proposal = Proposal(
