@@ -183,7 +183,7 @@ def test_a_late_failure_exports_the_best_and_an_early_one_is_an_error(train, mon
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ({"frieze": "0"}, "no coordinate 'frieze'"),
+        ({"frieze": "0"}, "unexpected keyword argument 'frieze'"),
         ({"readout": 3}, "readout"),
         ({"out": "/"}, "new or empty"),
     ],
