@@ -1,9 +1,9 @@
 """What the blend and each of its parts are worth, what they cost, and counting at scale.
 
-    cas train --base bert-tiny --data ptb --budget 5min --out FOLDER
-    python -m benchmarks.blend parts FOLDER --data ptb --public-text
-    python -m benchmarks.blend speed FOLDER --data ptb --public-text
-    python -m benchmarks.blend count --megabytes 100
+    cas train --base bert-tiny --data ptb --steps 1500 --budget 1h --blend none --out FOLDER
+    python -m benchmarks blend parts FOLDER --data ptb --public-text
+    python -m benchmarks blend speed FOLDER --data ptb --public-text
+    python -m benchmarks blend count --megabytes 100
 
 `parts` and `speed` fit a new blend, whether or not the export has one, and read only training and
 validation text unless given --test. Times are CPU seconds, on one thread.
@@ -33,8 +33,8 @@ BYTES_PER_TOKEN = 4
 VOCABULARY = 50_000
 
 
-def show(**figures):
-    rounded = {name: round(x, 3) if isinstance(x, float) else x for name, x in figures.items()}
+def show(**metrics):
+    rounded = {name: round(x, 3) if isinstance(x, float) else x for name, x in metrics.items()}
     print(json.dumps(rounded), flush=True)
 
 
@@ -81,8 +81,8 @@ def parts(options):
             for run, evidence in gather_evidence(runs, ngrams, None)
         ]
         nats["ngrams_alone"] = collect_nats(counted, None, sample.targets)
-        figures = {key: sample.evaluation(x).metrics.word_perplexity for key, x in nats.items()}
-        show(split=name, **figures, gain=1 - figures["blend"] / figures["network"])
+        metrics = {key: sample.evaluation(x).metrics.word_perplexity for key, x in nats.items()}
+        show(split=name, **metrics, gain=1 - metrics["blend"] / metrics["network"])
     runs = list(network_runs(model, lines_of(splits["valid"])[-500:], features=True))
     targets = sum(len(run.ids) for run in runs)
     means = {key: collect_nats(runs, each, targets).mean() for key, each in blends.items()}

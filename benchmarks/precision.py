@@ -1,6 +1,6 @@
 """What each precision costs in CPU time, and how far a score depends on its batch.
 
-    python -m benchmarks.precision [--base distilgpt2]
+    python -m benchmarks precision [--base distilgpt2]
 
 It scores Penn Treebank's validation text on one thread. Times are the least of three turns.
 """

@@ -1,8 +1,8 @@
 """What a model gives away of its training text, what privacy costs, and filtering its own corpus.
 
-    python -m benchmarks.privacy secrets --steps 1200
-    python -m benchmarks.privacy cost [--seeds 3]
-    python -m benchmarks.privacy filtering
+    python -m benchmarks privacy secrets --steps 1200
+    python -m benchmarks privacy cost [--seeds 3]
+    python -m benchmarks privacy filtering
 
 Each trains on about 1,200 queries of banking77, from CAS_DATA_DIR, for a fixed number of steps.
 """
@@ -189,8 +189,8 @@ def cost(options, folder):
         }
         results["network"] = results["default"]["network"]
         for split in ("valid", "test"):
-            figures = {name: each[split]["word_perplexity"] for name, each in results.items()}
-            show(seed=seed, split=split, **figures, cost=figures["default"] / figures["public"] - 1)
+            metrics = {name: each[split]["word_perplexity"] for name, each in results.items()}
+            show(seed=seed, split=split, **metrics, cost=metrics["default"] / metrics["public"] - 1)
 
 
 def better_half_by_score(model, texts):

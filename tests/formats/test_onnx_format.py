@@ -17,8 +17,10 @@ from tests.model.blends import repetitive
 CASES = [
     ("bert", {"blend": True, "readout": "query", "rnns": ["gru:8x2@1", "lstm:8@3"]}, "float32"),
 ]
+KIN = ("xlm-roberta", "mistral")
+"""They run the same code as roberta and llama."""
 MORE = [("gpt2", {}, "int8"), ("xlnet", {"memory": 12, "head": "mixture"}, "float32")]
-MORE += [(family, {"rnns": ["lstm:8@1"]}, "float32") for family in tiny.MAKERS]
+MORE += [(family, {"rnns": ["lstm:8@1"]}, "float32") for family in tiny.MAKERS if family not in KIN]
 MORE += [("llama", {"blend": True}, "bfloat16"), ("modernbert", {"readout": "query"}, "int8")]
 CASES += [pytest.param(*case, marks=pytest.mark.slow) for case in MORE]
 

@@ -43,21 +43,21 @@ def test_llamas_sentencepiece_tokenizer(corpus_folder, without_ray, tmp_path, fo
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.quick_for("llama")
-def test_a_head_is_folded_and_a_blend_left_out_and_the_card_has_the_exports_own_figure(
+def test_a_head_is_folded_and_a_blend_left_out_and_the_card_has_the_exports_own_perplexity(
     family, tiny_base, corpus_folder, without_ray, tmp_path
 ):
     cas.train(tiny_base(family), "10min", tmp_path / "own", data=corpus_folder, steps=60)
     exported = cas.export(tmp_path / "own", tmp_path / "stock", format="transformers")
-    figure = cas.evaluate(tmp_path / "stock", corpus_folder)["word_perplexity"]
-    assert exported["valid"]["word_perplexity"] == pytest.approx(figure, rel=0.01)
+    perplexity = cas.evaluate(tmp_path / "stock", corpus_folder)["word_perplexity"]
+    assert exported["valid"]["word_perplexity"] == pytest.approx(perplexity, rel=0.01)
     alone = cas.status(exported["study"])["best"]["network"]["valid"]["word_perplexity"]
-    assert figure == pytest.approx(alone, rel=0.05)
+    assert perplexity == pytest.approx(alone, rel=0.05)
     card = (tmp_path / "stock" / "README.md").read_text()
     assert "folded" in card and "blend is left out" in card
     assert f"{exported['valid']['word_perplexity']:.2f}" in card and not exported["blend"]
 
 
-def test_a_conversion_without_its_study_keeps_the_data_the_figures_and_the_warnings(
+def test_a_conversion_without_its_study_keeps_the_data_the_metrics_and_the_warnings(
     tiny_base, corpus_folder, without_ray, tmp_path
 ):
     given = {"data": corpus_folder, "steps": 5, "target": "transformers"}
@@ -66,12 +66,12 @@ def test_a_conversion_without_its_study_keeps_the_data_the_figures_and_the_warni
     with (tmp_path / "own" / "README.md").open("a") as file:
         file.write("\n**A warning.**\n")
     row = f"{made['test']['word_perplexity']:.2f} | {made['test']['token_perplexity']:.2f} |"
-    for precision, keeps_figures in (("float32", True), ("bfloat16", False)):
+    for precision, keeps_metrics in (("float32", True), ("bfloat16", False)):
         out = tmp_path / precision
         cas.export(tmp_path / "own", out, format="transformers", precision=precision)
         card = (out / "README.md").read_text()
         assert "**A warning.**" in card and f"| Data | `{corpus_folder.name}` |" in card
-        assert (row in card) == keeps_figures and "not scored" not in card
+        assert (row in card) == keeps_metrics and "not scored" not in card
 
 
 def test_a_model_made_for_it_keeps_its_tied_table_and_trains_on_there(
@@ -90,8 +90,8 @@ def test_a_model_made_for_it_keeps_its_tied_table_and_trains_on_there(
         losses[-1].backward()
         optimiser.step()
     assert losses[1] < losses[0]
-    figure = cas.evaluate(tmp_path / "m", corpus_folder)["nats"]
-    assert figure == pytest.approx(made["valid"]["nats"], rel=0.01)
+    perplexity = cas.evaluate(tmp_path / "m", corpus_folder)["nats"]
+    assert perplexity == pytest.approx(made["valid"]["nats"], rel=0.01)
 
 
 @pytest.mark.parametrize(

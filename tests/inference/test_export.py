@@ -47,10 +47,10 @@ def studies(searched, fresh_home):
 def test_an_export_stands_alone_and_scores_what_the_study_says(
     cas, studies, corpus_folder, fresh_home, tmp_path
 ):
-    figures = cas.json("export", "done", tmp_path / "model")
+    metrics = cas.json("export", "done", tmp_path / "model")
     by_name = library.load("done").score(["my card was lost"])
     best = studies.get("done").best
-    assert figures["test"] == library.status("done")["best"]["test"]
+    assert metrics["test"] == library.status("done")["best"]["test"]
     moved = (tmp_path / "model").rename(tmp_path / "moved")
     shutil.rmtree(fresh_home / "studies")
     empty = {"CAS_HOME": str(tmp_path / "empty"), "HF_HOME": str(tmp_path / "empty")}
@@ -122,15 +122,15 @@ def test_a_running_study_is_exported(cas, tiny_base, corpus_folder, fresh_home, 
         try:
             with open_studies(None) as studies:
                 next(_ for _ in search.stderr if (study := studies.find("live")) and study.best)
-                figures = library.export("live", tmp_path / "model")
+                metrics = library.export("live", tmp_path / "model")
                 assert studies.get("live").state == "running"
         finally:
             search.terminate()
             search.communicate()
-    assert figures["test"] is None
+    assert metrics["test"] is None
     again = cas.json("eval", tmp_path / "model", "--data", corpus_folder)
-    assert again["words"] == figures["valid"]["words"]
-    assert again["nats"] == pytest.approx(figures["valid"]["nats"], rel=2e-3)
+    assert again["words"] == metrics["valid"]["words"]
+    assert again["nats"] == pytest.approx(metrics["valid"]["nats"], rel=2e-3)
 
 
 def test_training_writes_a_card(cas, tiny_base, corpus_folder, tmp_path):
@@ -142,8 +142,8 @@ def test_training_writes_a_card(cas, tiny_base, corpus_folder, tmp_path):
 
 
 def test_a_files_name_stays_text_in_the_card(learned, pinned):
-    loaded, figures = learned(), Metrics(nats=9, words=3, tokens=3, bytes=9, complete=False)
-    best = Best(trial=0, architecture=loaded.model.spec.architecture, valid=figures)
+    loaded, metrics = learned(), Metrics(nats=9, words=3, tokens=3, bytes=9, complete=False)
+    best = Best(trial=0, architecture=loaded.model.spec.architecture, valid=metrics)
     study = SimpleNamespace(settings=SimpleNamespace(corpus="`<script>|{x}\n# y"))
     study.warnings = ("It ended early: /home/ann/data/a.txt is gone, and/or https://a.org/b/c.",)
     card = model_card(loaded, "cas", study_history(study, best, pinned("bert"), loaded), 0.01)

@@ -17,7 +17,7 @@ from tests.model.models import shaken, tokens_of, tunable, untuned
     ("family", "readout"),
     [("bert", "query"), ("llama", "shift"), ("transfo-xl", "shift"), ("xlnet", "query")],
 )
-def test_it_starts_from_the_static_figure_and_leaves_the_model_alone(
+def test_it_starts_from_the_static_perplexity_and_leaves_the_model_alone(
     pinned, monkeypatch, family, readout
 ):
     monkeypatch.setattr(windows, "_CHUNK_TOKENS", 32)
