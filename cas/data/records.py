@@ -28,7 +28,9 @@ from cas.errors import InputError
 
 _log = logging.getLogger("cas")
 _SUFFIXES = {b"{": ".jsonl", b"[": ".json"}
-_AHEAD_ROWS = 4096
+_AHEAD_CHARACTERS = 1 << 20
+_ROW_OVERHEAD = 64
+"""What even an empty row counts as, in characters."""
 
 
 def noted(options: RowOptions) -> RowOptions:
@@ -134,18 +136,24 @@ def bursts(path: Path | None, options: RowOptions) -> Iterable[Iterator[Row]]:
 
 def read_ahead(rows: Iterable[Row]) -> Iterator[Iterator[Row]]:
     """Read `rows` on a thread. Each burst ends where the next row has not arrived yet."""
-    waiting = Queue[Row | Exception | None](_AHEAD_ROWS)
+    waiting = Queue[Row | Exception | None]()
 
     def read(_stdin: object) -> None:
+        characters = 0
         try:
             for row in rows:
                 waiting.put(row)
+                characters += len(row.raw or row.text or "") + _ROW_OVERHEAD
+                if characters > _AHEAD_CHARACTERS:
+                    waiting.join()
+                    characters = 0
             waiting.put(None)
         except Exception as error:
             waiting.put(error)
 
     def burst(row: object) -> Iterator[Row]:
         while isinstance(row, Row):
+            waiting.task_done()
             yield row
             row = waiting.get() if waiting.queue and isinstance(waiting.queue[0], Row) else None
 

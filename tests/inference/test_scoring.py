@@ -105,22 +105,23 @@ def test_a_pipe_is_answered_while_it_is_open_and_a_reader_may_leave(cas, exporte
         assert process.stderr.read() == b""
 
 
-def test_a_pipe_is_read_only_a_bounded_way_ahead():
+@pytest.mark.parametrize(("length", "count"), [(100, 100_000), (100_000, 300)])
+def test_a_pipe_is_read_only_a_bounded_way_ahead(length, count):
     taken = 0
 
     def lines():
         nonlocal taken
-        for taken in range(100_000):
-            yield Row(str(taken).ljust(100), taken)
+        for taken in range(count):
+            yield Row(str(taken).ljust(length), taken)
         raise InputError("broken")
 
     seen = 0
     with pytest.raises(InputError, match="broken"):
         for burst in read_ahead(lines()):
             for line in burst:
-                assert int(line.text) == seen > taken - 10_000
+                assert line.line == seen and (taken - seen) * length < 1_200_000
                 seen += 1
-    assert seen == 100_000
+    assert seen == count
 
 
 def test_a_missing_file_is_refused_before_the_model_is_looked_for(cas, tmp_path):
