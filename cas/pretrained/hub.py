@@ -153,13 +153,18 @@ def locate(name: str, check: Check = len) -> Source:
 
 
 def _locate_folder(name: str, check: Check) -> Source:
-    """An alias wins over a folder of the same name. Whatever is cached is used without asking."""
-    folder = Path(name).expanduser()
-    if name and name not in ALIASES and folder.is_dir():
+    """Only a model's folder hides a Hub id, and none an alias. What is cached is used at once."""
+    folder, is_path = Path(name).expanduser(), not name or name.startswith((".", "/", "~"))
+    if name and name not in ALIASES and folder.is_dir() and (is_path or holds_model(folder)):
         return Source(folder.resolve())
-    if name not in ALIASES and (not name or name.startswith((".", "/", "~")) or folder.exists()):
+    if name not in ALIASES and (is_path or folder.is_file()):
         raise InputError(f"The base {name!r} is not a folder. Give the folder with config.json.")
-    folder = _cached(name) or _download(name, check)
+    try:
+        folder = _cached(name) or _download(name, check)
+    except InputError as error:
+        if name in ALIASES or not folder.is_dir():
+            raise
+        raise InputError(f"The folder {name} has no config.json. As a Hub id: {error}") from None
     return Source(folder, revision=folder.name)
 
 

@@ -79,6 +79,15 @@ def test_a_revision_can_be_named_and_is_cached_apart(fetched):
     assert (locate("a/b@v1").revision, fetched) == (COMMITS["v1"], [])
 
 
+def test_a_folder_of_data_hides_no_hub_id(fetched, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a/b", "a/missing"):
+        (tmp_path / name).mkdir(parents=True)
+    assert locate("a/b").revision == COMMITS["main"]
+    with pytest.raises(InputError, match=r"no config\.json.*no such model"):
+        locate("a/missing")
+
+
 def test_an_adapter_comes_with_the_base_that_it_names(fetched):
     source = locate("a/lora")
     assert (source.folder, source.revision) == (locate("a/b@v1").folder, COMMITS["main"])
