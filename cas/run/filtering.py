@@ -95,7 +95,8 @@ class Filtering:
         unscored = [(replace(s, path=s.path.absolute()), f) for s, f in pairs if not f.exists()]
         if request.ray_address and unscored:
             hardware = Hardware(device=request.device, ray_address=request.ray_address)
-            worker = _Worker(openers, request, replace(self._reading, keep_whitespace=True))
+            asked = request.model_copy(update={"storage": None})  # It may hold a password.
+            worker = _Worker(openers, asked, replace(self._reading, keep_whitespace=True))
             done = spread(worker, unscored, hardware)
             deque(observer.counting(done, f"of {len(unscored)} files"), maxlen=0)
         scores = [_scores(ranker, *pair, self._noted, observer) for pair in pairs]
