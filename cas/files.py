@@ -56,6 +56,13 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
+def visible_files(folder: Path) -> Iterator[Path]:
+    """Folder by folder, in order of name. No link to a folder is followed."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
 def short_hash(*parts: object) -> str:
     """A stable name for whatever `parts` describe."""
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:20]

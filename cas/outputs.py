@@ -37,17 +37,18 @@ class Output(NamedTuple):
 def check_files(outputs: Sequence[Output], inputs: Iterable[Path] = ()) -> None:
     """Refuse unless all of them can be written and nothing is lost. An input may be a folder."""
     sources = [each for each in inputs if each.exists()]
-    source_ids = set(map(_identity, sources))
+    source_ids = {(status.st_dev, status.st_ino) for status in map(Path.stat, sources)}
     source_folders = {each.resolve() for each in sources if each.is_dir()}
     receipts = cache(_receipts)
     for output in outputs:
-        path, real = output.path, _resolved(output.path)
+        path, real = output.path, _allowed_place(output.path)
         _check_place(output, real)
         if not real.exists():
             continue
-        if _identity(real) in source_ids:
+        status = real.stat()
+        if (status.st_dev, status.st_ino) in source_ids:
             raise InputError(f"{path} is also an input, which would be lost. Name another output.")
-        if not real.stat().st_size or _receipt(output) in receipts(real.parent):
+        if not status.st_size or _receipt(output) in receipts(real.parent):
             continue
         if _holds_model(path.parent) or _holds_model(real.parent):
             raise InputError(f"{path} is one of a model's files. Name another output.")
@@ -63,24 +64,15 @@ def check_files(outputs: Sequence[Output], inputs: Iterable[Path] = ()) -> None:
 
 def check_folder(out: Path, replacing: Collection[Path] = ()) -> None:
     """A model goes in a new or empty folder, or in the place of `replacing`, its earlier files."""
-    real = _resolved(out)
-    _check_not_ours(out, real)
+    real = _allowed_place(out)
     if real.exists() and not real.is_dir():
         raise InputError(f"{out} is a file. Name a new or empty folder.")
-    if real.exists() and not replacing and os.access(real, os.R_OK) and any(_contents(real)):
+    held = (each for each in real.glob("*") if each.name not in _IGNORED and each.suffix != PARTIAL)
+    if not replacing and any(held):
         kind = "a model" if _holds_model(real) else "something"
         raise InputError(f"{out} holds {kind} already. Name a new or empty folder.")
-    if not _is_writable_folder(nearest := _nearest_existing(real)):
-        raise InputError(f"Cannot write in {nearest}. Name another place.")
-
-
-def other_files(folder: Path, outputs: Iterable[Output]) -> list[Path]:
-    """The visible files under `folder` that are not among `outputs`, and may be taken for them."""
-    written, found = {each.path.resolve() for each in outputs}, []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = (name for name in folders if not name.startswith("."))
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(file for file in found if file.resolve() not in written)
+    if not _can_create(real):
+        raise InputError(f"Cannot write in {out}. Name another place.")
 
 
 @contextmanager
@@ -178,25 +170,16 @@ def _scratch_folder(place: Path, output: Path) -> Iterator[Path]:
 
 def _check_place(output: Output, real: Path) -> None:
     path = output.path
-    _check_not_ours(path, real)
     if {path.suffix.lower(), real.suffix.lower()}.intersection(_WEIGHT_SUFFIXES):
         raise InputError(f"{path} is a name for a model's weights. Name another output.")
     if real.exists():
         if not real.is_file() or not os.access(real, os.W_OK):
             cause = "is read-only" if real.is_file() else "is not a file"
             raise InputError(f"Cannot write {path}: it {cause}. Name another output.")
-    elif not _is_writable_folder(_nearest_existing(real) if output.named_after else real.parent):
+    elif not (_can_create(real) and (output.named_after or real.parent.exists())):
         raise InputError(f"Cannot write {path}. Name a place in a folder that you can write in.")
     if _is_database(real.with_name(real.name.removesuffix("-wal").removesuffix("-shm"))):
         raise InputError(f"{path} belongs to a database. Name another output.")
-
-
-def _check_not_ours(path: Path, real: Path) -> None:
-    """The service stages its downloads in cache/exports."""
-    ours = (home() / name for name in ("studies", "uploads", "outputs", "cache", "cas.db"))
-    is_ours = any(real.is_relative_to(each.resolve()) for each in ours)
-    if is_ours and not real.is_relative_to((home() / "cache" / "exports").resolve()):
-        raise InputError(f"{path} is among CAS's own files, in {home()}. Name another place.")
 
 
 def _check_distinct(paths: Sequence[Path]) -> None:
@@ -207,7 +190,8 @@ def _check_distinct(paths: Sequence[Path]) -> None:
         taken.add(path)
 
 
-def _resolved(path: Path) -> Path:
+def _allowed_place(path: Path) -> Path:
+    """Resolved. Of CAS's own files, only cache/exports is open: the service stages there."""
     try:
         path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -215,25 +199,18 @@ def _resolved(path: Path) -> Path:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"Cannot write {path}: {cause}. Name another place.") from None
-    return path.resolve()
+    real = path.resolve()
+    ours = (home() / name for name in ("studies", "uploads", "outputs", "cache", "cas.db"))
+    is_ours = any(real.is_relative_to(each.resolve()) for each in ours)
+    if is_ours and not real.is_relative_to((home() / "cache" / "exports").resolve()):
+        raise InputError(f"{path} is among CAS's own files, in {home()}. Name another place.")
+    return real
 
 
-def _nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if each.exists())
-
-
-def _is_writable_folder(path: Path) -> bool:
-    return path.is_dir() and os.access(path, os.W_OK | os.X_OK)
-
-
-def _contents(folder: Path) -> Iterator[Path]:
-    return (e for e in folder.iterdir() if e.name not in _IGNORED and e.suffix != PARTIAL)
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    """The same through any link."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
+def _can_create(path: Path) -> bool:
+    """Whether the nearest part of it that exists is a folder that can be written in."""
+    nearest = next(each for each in (path, *path.parents) if each.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
 def _holds_model(folder: Path) -> bool:

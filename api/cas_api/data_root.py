@@ -7,6 +7,7 @@ import glob
 import os
 import re
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from cas.controller.planning.bases import AUTO
@@ -15,7 +16,7 @@ from cas.data.reading.formats import FORMATS
 from cas.data.reading.source import format_suffix
 from cas.data.sources import DataSpec
 from cas.errors import InputError, about
-from cas.files import home
+from cas.files import home, visible_files
 from cas.pretrained.hub import ALIASES, holds_model
 from cas.schemas.base import Line
 from cas.schemas.requests import NewStudy, StudyRequest
@@ -64,15 +65,12 @@ class DataRoot:
 
     def listed(self, most: int) -> list[str]:
         """The first files that CAS has a reader for. No link to a folder is followed."""
-        found: list[str] = []
-        for place, folders, names in os.walk(self.folder) if self.folder else ():
-            folders[:] = sorted(each for each in folders if each[0] != ".")
-            for path in (Path(place, each) for each in sorted(names) if each[0] != "."):
-                if format_suffix(path.name) in (*FORMATS, ".zip") and self._holds(path):
-                    found.append(path.relative_to(str(self.folder)).as_posix())
-            if len(found) >= most:
-                break
-        return found[:most]
+        if self.folder is None:
+            return []
+        readable = (*FORMATS, ".zip")
+        files = (f for f in visible_files(self.folder) if format_suffix(f.name) in readable)
+        first = islice(filter(self._holds, files), most)
+        return [path.relative_to(self.folder).as_posix() for path in first]
 
     def shown(self, text: str) -> str:
         """With the server's paths written as a request would name them."""

@@ -15,10 +15,9 @@ def export_archive(request: ExportRequest, studies: Studies) -> Path:
 
     A child exports it: tracing a model here would hold up every request, and keep its memory.
     """
-    storage = studies.database.url.render_as_string(hide_password=False)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         try:
-            child.submit(_export, request, storage).result()
+            child.submit(_export, request, studies.database.url_with_password).result()
         except BrokenProcessPool:
             raise CasError("The export's process ended early. See the server's log.") from None
     archive = request.out.with_suffix(".zip")

@@ -85,7 +85,7 @@ def preview(body: ToPreview, service: TheService) -> Preview:
         return found
     reading = spec.reading(found.notes.append)
     with about("data"):
-        source = find(service.root.paths(spec, "data"), found.notes)[0].source
+        source = find(service.root.paths(spec, "data"), reading)[0].source
         check_has_fields([source], reading)
         try:
             if has_fields(source, reading):  # No file has this field, so all of them are listed.
@@ -119,7 +119,7 @@ def plan_study(body: NewStudy, service: TheService) -> Planned:
     from cas.run.study import dry_run
 
     request, seen = service.root.confine(body, service.ray_address), _Noting()
-    storage = service.studies.database.url.render_as_string(hide_password=False)
+    storage = service.studies.database.url_with_password
     with service.alone():
         service.launcher.check_room()
         plan = Plan.of(dry_run(request, storage, seen, cwd_counts=False))

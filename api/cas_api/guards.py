@@ -84,19 +84,18 @@ class Guard:
             return problem(scope, 403, "Without CAS_TOKEN, this server answers only as localhost.")
         if self._token is None and not is_shared and _is_foreign(headers, is_api):
             return problem(scope, 403, _FOREIGN)
-        if is_api and not self._is_authorised(headers):
+        if is_api and self._token is not None and not _bears(headers, self._token):
             message = "Send the server's CAS_TOKEN in the header `Authorization: Bearer TOKEN`."
             return problem(scope, 401, message, {"WWW-Authenticate": "Bearer"})
         if int(headers.get("content-length", 0)) > most_bytes:
             return problem(scope, 413, _TOO_LARGE.format(most_bytes))
         return None
 
-    def _is_authorised(self, headers: Headers) -> bool:
-        if self._token is None:
-            return True
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = secrets.compare_digest(given.strip().encode(), self._token.encode())
-        return scheme.lower() == "bearer" and matches
+
+def _bears(headers: Headers, token: str) -> bool:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    matches = secrets.compare_digest(given.strip().encode(), token.encode())
+    return scheme.lower() == "bearer" and matches
 
 
 def _host_name(headers: Headers) -> str:

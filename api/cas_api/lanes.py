@@ -44,7 +44,9 @@ class Lanes:
     def __init__(self) -> None:
         self._waiting = [deque[Task]() for _ in LANES]
         self._working: list[list[Task]] = [[] for _ in LANES]
-        self._changed, self._started = threading.Condition(), set[int]()
+        self._changed = threading.Condition()
+        for lane in range(len(LANES)):
+            threading.Thread(target=self._serve, args=(lane,), daemon=True).start()
 
     async def run(self, task: Task, is_abandoned: Callable[[], Awaitable[bool]]) -> Any:
         """A task whose client has gone is dropped, even half way."""
@@ -65,9 +67,6 @@ class Lanes:
                 raise BusyError("Too many requests of this size are waiting. Try again shortly.")
             self._waiting[lane].append(task)
             self._changed.notify_all()
-            if lane not in self._started:
-                self._started.add(lane)
-                threading.Thread(target=self._serve, args=(lane,), daemon=True).start()
 
     def _serve(self, lane: int) -> None:
         _running.pause = lambda: self._pause(lane)

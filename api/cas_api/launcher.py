@@ -21,7 +21,7 @@ from cas.records.studies import Study
 from cas.run import manage
 from cas.schemas.requests import ResumeRequest, StudyRequest
 from cas.store.folder import folder_of
-from cas.store.studies import Studies, launch_lock, name_taken
+from cas.store.studies import Studies, launch_lock
 
 _PAUSE_SECONDS = 0.1
 
@@ -35,8 +35,7 @@ class Launcher:
         request, *later = manage.for_each_seed(self._studies, request)
         settings, key = manage.settings_for(request, cwd_counts=False), manage.new_key()
         with self._locks.waiting_for("launching"), ExitStack() as launch:
-            if (old := self._studies.find(request.study or "")) and (old.plan or old.active):
-                raise name_taken(old)
+            self._studies.check_name_is_free(request.study or "")
             self.check_room()
             launch.enter_context(self._locks.waiting_for(launch_lock(key)))
             study = manage.create(
@@ -95,7 +94,7 @@ class Launcher:
 
     def environment(self) -> dict[str, str]:
         """The storage may hold a password, so it travels here alone. Folders are made absolute."""
-        storage = self._studies.database.url.render_as_string(hide_password=False)
+        storage = self._studies.database.url_with_password
         own = {"CAS_STORAGE": storage, "CAS_HOME": str(home()), "PYTHONUTF8": "1"}
         for name in ("CAS_DATA_DIR", "HF_HOME"):
             if folder := os.environ.get(name):

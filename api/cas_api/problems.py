@@ -17,7 +17,7 @@ from starlette.types import Scope
 from cas.errors import BusyError, CasError, ConflictError, InputError, NotFoundError
 from cas.schemas.base import key_at_fault
 from cas.values import explain
-from cas_api.service import OPENAI_PREFIX, Service
+from cas_api.service import OPENAI_PREFIX
 
 _STATUSES = ((NotFoundError, 404), (ConflictError, 409), (InputError, 422), (BusyError, 429))
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -67,39 +67,25 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 
 def explain_errors(app: FastAPI) -> None:
-    for kind in (CasError, OSError):
-        app.add_exception_handler(kind, _known)
-    app.add_exception_handler(RequestValidationError, _invalid)
-    app.add_exception_handler(HTTPException, _refused)
-    for outage in (sa.exc.OperationalError, sa.exc.TimeoutError):
-        app.add_exception_handler(outage, _no_database)
+    outages = sa.exc.OperationalError, sa.exc.TimeoutError
+    for kind in (CasError, OSError, RequestValidationError, HTTPException, *outages):
+        app.add_exception_handler(kind, _explained)
 
 
-def _known(request: Request, error: Exception) -> Response:
-    service: Service = request.app.state.service
+def _explained(request: Request, error: Exception) -> Response:
+    scope, service = request.scope, request.app.state.service
+    if isinstance(error, HTTPException):  # An unknown path, a wrong method or an unreadable body.
+        return problem(scope, error.status_code, error.detail, error.headers)
+    if isinstance(error, sa.exc.SQLAlchemyError):
+        return problem(scope, 503, "The database does not answer. Try again when it is back.")
+    if isinstance(error, RequestValidationError):
+        # FastAPI's own answer repeats the input, which JSON may be unable to hold.
+        first = error.errors()[0]
+        where, *keys = first["loc"]
+        whole = [] if first["type"] == "value_error" else [where]
+        keys = [] if first["type"] == "json_invalid" else keys
+        return problem(scope, 422, explain(first, keys or whole), key=key_at_fault(first, keys))
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     detail = service.root.shown(service.studies.database.hide_password(str(error)))
     headers = {"Retry-After": "1"} if status == 429 else None
-    key = error.key if isinstance(error, InputError) else None
-    return problem(request.scope, status, detail, headers, key)
-
-
-def _invalid(request: Request, error: Exception) -> Response:
-    """FastAPI's own answer repeats the input, which JSON may be unable to hold."""
-    assert isinstance(error, RequestValidationError)
-    first = error.errors()[0]
-    where, *keys = first["loc"]
-    whole = [] if first["type"] == "value_error" else [where]
-    keys = [] if first["type"] == "json_invalid" else keys
-    detail = explain(first, keys or whole)
-    return problem(request.scope, 422, detail, None, key_at_fault(first, keys))
-
-
-def _refused(request: Request, error: Exception) -> Response:
-    """By the framework: an unknown path, a wrong method, or a body that cannot be read."""
-    assert isinstance(error, HTTPException)
-    return problem(request.scope, error.status_code, error.detail, error.headers)
-
-
-def _no_database(request: Request, _: Exception) -> Response:
-    return problem(request.scope, 503, "The database does not answer. Try again when it is back.")
+    return problem(scope, status, detail, headers, getattr(error, "key", None))

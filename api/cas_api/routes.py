@@ -30,15 +30,14 @@ from cas_api import uploads
 from cas_api.dashboard import page, plotly_file
 from cas_api.downloads import export_archive
 from cas_api.problems import documented
-from cas_api.service import PREFIX, Service, StudyName, TheService
+from cas_api.service import PREFIX, StudyName, TheService
 from cas_api.trial_csv import csv_chunks
 from cas_spaces.coordinates.precision import Precision
 from cas_spaces.coordinates.target import Format
 from cas_spaces.space import PRESETS
 
-studies = APIRouter(prefix="/studies", tags=["studies"])
+studies = APIRouter(tags=["studies"])
 trials = APIRouter(prefix="/studies/{name}", tags=["trials"], responses=documented(404))
-comparisons = APIRouter(tags=["studies"], responses=documented(404))
 site = APIRouter()
 """What lies outside the API, holds no data, and so needs no token."""
 
@@ -66,13 +65,14 @@ class TrialPage(View):
     """The `cursor` of the following page, or null on the last."""
 
 
-@studies.get("")
+@studies.get("/studies")
 def list_studies(service: TheService) -> list[StudySummary]:
     """Newest first."""
-    return [_summary(study, service) for study in service.studies.all()]
+    every, shown = service.studies.all(), service.root.shown
+    return [StudySummary.of(replace(s, error=s.error and shown(s.error))) for s in every]
 
 
-@studies.post("", status_code=201, responses=documented(400, 409, 413) | _STILL_STARTING)
+@studies.post("/studies", status_code=201, responses=documented(400, 409, 413) | _STILL_STARTING)
 def start_study(
     body: NewStudy,
     service: TheService,
@@ -88,20 +88,20 @@ def start_study(
     return _launched(service.launcher.start(request, wait), asked, response)
 
 
-@studies.get("/{name}", responses=documented(404))
+@studies.get("/studies/{name}", responses=documented(404))
 def get_study(name: StudyName, service: TheService) -> StudyView:
     """With all its trials, as `cas status STUDY --json` gives it."""
     return service.studies.view(name)
 
 
-@studies.delete("/{name}", status_code=204, responses=documented(404, 409))
+@studies.delete("/studies/{name}", status_code=204, responses=documented(404, 409))
 def delete_study(name: StudyName, service: TheService) -> None:
     """Its trials and checkpoints go for good. One that is running must be stopped first."""
     manage.delete(service.studies, name)
     uploads.remove_unused(service.studies.all())
 
 
-@studies.get("/{name}/request", responses=documented(404))
+@studies.get("/studies/{name}/request", responses=documented(404))
 def get_request(name: StudyName, service: TheService) -> dict[str, Any]:
     """The body that would start this study again. A space from a file is left out."""
     asked, shown = manage.request_of(service.studies.get(name)), service.root.shown
@@ -110,7 +110,7 @@ def get_request(name: StudyName, service: TheService) -> dict[str, Any]:
     return asked | {"base": shown(asked["base"])}
 
 
-@studies.get("/{name}/export", response_class=FileResponse, responses=documented(404, 429))
+@studies.get("/studies/{name}/export", response_class=FileResponse, responses=documented(404, 429))
 def download_model(
     name: StudyName,
     service: TheService,
@@ -136,7 +136,7 @@ def download_model(
     return StreamingResponse(chunks(), headers=headers, media_type="application/zip")
 
 
-@comparisons.get("/comparison")
+@studies.get("/comparison", responses=documented(404))
 def compare_studies(
     study: Annotated[list[Line], Query(max_length=100)], service: TheService
 ) -> Comparison:
@@ -144,13 +144,13 @@ def compare_studies(
     return service.studies.compare(study)
 
 
-@studies.post("/{name}/stop", responses=documented(404))
+@studies.post("/studies/{name}/stop", responses=documented(404))
 def stop_study(name: StudyName, service: TheService) -> StudySummary:
     """Answers once the search has stopped. A study that is not running is left as it is."""
     return StudySummary.of(manage.stop(service.studies, name))
 
 
-@studies.post("/{name}/resume", responses=documented(400, 404, 409, 413) | _STILL_STARTING)
+@studies.post("/studies/{name}/resume", responses=documented(400, 404, 409, 413) | _STILL_STARTING)
 def resume_study(
     name: StudyName,
     service: TheService,
@@ -162,10 +162,6 @@ def resume_study(
     """Go on with a stopped or interrupted study, or give a finished one more budget."""
     request = ResumeRequest.of(**dict(body or {}), ray_address=service.ray_address)
     return _launched(service.launcher.resume(name, request, wait), asked, response)
-
-
-def _summary(study: Study, service: Service) -> StudySummary:
-    return StudySummary.of(replace(study, error=study.error and service.root.shown(study.error)))
 
 
 def _launched(study: Study, asked: Request, response: Response) -> StudySummary:

@@ -47,13 +47,7 @@ def create_app(service: Service) -> FastAPI:
     # The guard checks the token. Naming the scheme here lets the interactive docs send it.
     scheme = [Depends(HTTPBearer(auto_error=False))] if service.token else []
     responses = documented(401, 403, 422, 503)
-    own = (
-        routes.studies,
-        routes.trials,
-        routes.comparisons,
-        form_routes.router,
-        model_routes.router,
-    )
+    own = (routes.studies, routes.trials, form_routes.router, model_routes.router)
     for router in (*own, openai_routes.router):
         prefix = PREFIX if router in own else OPENAI_PREFIX
         app.include_router(router, prefix=prefix, dependencies=scheme, responses=responses)

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from cas.schemas.studies import Trial
 from cas_spaces.coordinates import COORDINATES
@@ -25,16 +25,10 @@ _CHUNK_ROWS = 500
 
 
 def csv_chunks(trials: Iterable[Trial]) -> Iterator[str]:
-    rows = map(_row, trials)
-    yield _text([_COLUMNS])
+    rows = chain([_COLUMNS], map(_row, trials))
     while chunk := list(islice(rows, _CHUNK_ROWS)):
-        yield _text(chunk)
-
-
-def _text(rows: Iterable[Iterable[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue()
+        csv.writer(text := io.StringIO()).writerows(chunk)
+        yield text.getvalue()
 
 
 def _row(trial: Trial) -> list[object]:

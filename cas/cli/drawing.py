@@ -234,8 +234,8 @@ def study_lines(study: Study) -> list[Text]:
         rows.append(("" if index else "Steps", f"{line}on {step.words:,} validation {study.unit}s"))
     if best and study.out:
         rows.append(("Export", str(study.out)))
-    by_number, is_limited = {t.number: t for t in study.trials}, any(dict(study.limits).values())
-    for index, at in enumerate(study.front if is_limited else ()):
+    by_number = {trial.number: trial for trial in study.trials}
+    for index, at in enumerate(study.front if study.limits else ()):
         point = f"trial {at}: {number(by_number[at].word_perplexity)} at {_cost(by_number[at])}"
         rows.append(("" if index else "Front", point))
     return list(starmap(_line, rows + [("Warning", warning) for warning in study.warnings]))

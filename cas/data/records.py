@@ -109,7 +109,7 @@ def _saved(chunks: Iterable[bytes], label: str, has_fields: bool) -> Iterator[Pa
 
 
 def one_source(path: Path) -> Source:
-    found = find([str(path)], [])
+    found = find([str(path)])
     if len(found) > 1:
         raise InputError(f"{path} holds {len(found)} files. Give one of them.")
     return found[0].source

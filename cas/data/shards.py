@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 from cas.data.reading.finding import absolute_pattern, find_sources
 from cas.data.reading.formats import format_of
-from cas.data.reading.rows import Column, Copying
+from cas.data.reading.rows import Copying
 from cas.data.reading.source import PACKERS, RowOptions, Source, stamp
 from cas.errors import InputError
 from cas.outputs import Output, output_file
@@ -54,23 +54,9 @@ def _name(file: Path, member: str | None) -> Path:
     return file.with_suffix("").joinpath(*(part for part in parts if part not in ("", ".", "..")))
 
 
-def check_copyable(shard: Shard, options: RowOptions, score_field: str | None) -> None:
-    """Read the file through, so that a broken last row does not waste all the scoring."""
-    column = Column(score_field, lambda _: None) if score_field else None
-    with Path(os.devnull).open("wb") as nowhere:
-        copy_rows(shard.source, options, Copying(lambda _: bool(column), column), nowhere)
-
-
 def copy_rows(source: Source, options: RowOptions, copying: Copying, out: IO[bytes]) -> None:
     """Text, CSV, TSV, CoNLL-U and JSON Lines keep their bytes. The rest are written anew."""
     format_of(source, options).copy(source, options, copying, out)
-
-
-def outputs_in(folder: Path, shards: Sequence[Shard]) -> list[Output]:
-    return [
-        Output(folder / shard.name, Source(shard.source.path.resolve(), shard.source.member).label)
-        for shard in shards
-    ]
 
 
 def check_never_read(outputs: Sequence[Output], patterns: Sequence[str]) -> None:

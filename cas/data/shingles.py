@@ -13,6 +13,8 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from cas.data.text import take
+
 Hashes = NDArray[np.uint64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -96,14 +98,8 @@ class Rows:
 
 
 def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        size += len(text) + 1
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
+    texts = iter(texts)
+    while batch := take(texts, lambda text: len(text) + 1, _BATCH_CHARACTERS):
         yield batch
 
 

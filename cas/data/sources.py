@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
 from cas.data.catalogue import NAMED, NamedCorpus, Progress, corpus_files, is_published
 from cas.data.options import ReadOptions
@@ -43,8 +42,6 @@ class DataSpec(ReadOptions):
                 f"The corpus {names[0]} has its own splits, and cannot be joined with other data. "
                 f"For a file or folder of that name, write ./{names[0]}."
             )
-        if self.unit not in (None, *get_args(Unit)):
-            raise InputError(f"There is no unit {self.unit!r}. Choose word, character or byte.")
         super().__post_init__()
 
     def reading(self, note: Callable[[str], None] = lambda _: None) -> RowOptions:
@@ -56,7 +53,7 @@ class DataSpec(ReadOptions):
 
     def absolute(self) -> "DataSpec":
         """The same data, seen from any folder."""
-        if _named(self):
+        if self.is_named:
             return self
         return replace(self, paths=tuple(map(finding.absolute_pattern, self.paths)))
 
@@ -66,20 +63,18 @@ class DataSpec(ReadOptions):
         A path that matches nothing is listed as it is, so that whoever confines paths to a
         folder can refuse it without telling whether it exists.
         """
-        return [] if _named(self) else finding.files_on_disk(self.paths)
+        return [] if self.is_named else finding.files_on_disk(self.paths)
 
     def has_own_splits(self) -> bool:
         """Whether it is a named corpus, or its files are named train, and valid or test."""
-        if _named(self):
-            return True
-        found = finding.find(self.paths, [], self.edition)
-        return bool(finding.own_splits(found, [], self.edition))
+        options = self.reading()
+        return self.is_named or bool(finding.own_splits(finding.find(self.paths, options), options))
 
 
 def fetch(spec: DataSpec, progress: Progress | None = None) -> None:
     """Do any downloading that opening `spec` would otherwise do."""
-    if corpus := _named(spec):
-        corpus_files(corpus, progress)
+    if spec.is_named:
+        corpus_files(NAMED[spec.paths[0]], progress)
 
 
 def open_whole(spec: DataSpec) -> Corpus:
@@ -106,28 +101,25 @@ def open_corpus(spec: DataSpec, *, whole: bool = False, seen: SeenText | None = 
 
     Of the user's files, nothing is held out that `seen` says was trained on.
     """
-    if corpus := _named(spec):
-        return _open_named(corpus, spec.unit, whole=whole)
+    if spec.is_named:
+        return _open_named(NAMED[spec.paths[0]], spec.unit, whole=whole)
     try:
         return _open_files(spec, seen or SeenText(), whole=whole)
     except finding.NoSuchPathError as error:
         raise InputError(f"{error} The named corpora are {', '.join(NAMED)}.") from error
 
 
-def _named(spec: DataSpec) -> NamedCorpus | None:
-    return NAMED.get(spec.paths[0])
-
-
 def _open_files(spec: DataSpec, seen: SeenText, *, whole: bool) -> Corpus:
     notes: list[str] = []
-    found = finding.find(spec.paths, notes, spec.edition)
+    options = spec.reading(notes.append)
+    found = finding.find(spec.paths, options)
     sources = [each.source for each in found]
     given: Mapping[Split, Sequence[Source]] = {"test": sources}
     if not whole:
-        given = finding.own_splits(found, notes, spec.edition) or {"train": sources}
+        given = finding.own_splits(found, options) or {"train": sources}
     sources = [source for each in given.values() for source in each]
-    check_has_fields(sources, spec.reading())
-    kinds = {has_fields(source, spec.reading()) for source in sources}
+    check_has_fields(sources, options)
+    kinds = {has_fields(source, options) for source in sources}
     if len(kinds) > 1:
         notes.append("Text files were given with tables, so their lines stand alone as rows do.")
     first, *others = spec.paths

@@ -13,7 +13,7 @@ from cas.data.prepared import Draft, SplitLines
 from cas.data.seen import SeenText
 from cas.data.shingles import Rows
 from cas.data.spool import BLANK, DROPPED, MIN_ROWS, TEST, TRAIN, VALID, Places, Spool
-from cas.data.text import SPLITS, Segment, Split
+from cas.data.text import SPLITS, Segment, Split, take
 from cas.errors import InputError
 
 _INDEXED_WORDS = 2_000_000
@@ -63,7 +63,9 @@ def _without_overlap(
     """The places of a user's own held-out rows. None if the test rows are all in valid."""
     name, is_stream = SPLITS[split], draft.layout == "stream"
     places, words, trained_words, trained_rows = [], 0, 0, 0
-    for rows in _in_parts(given[name]):
+    batches = given[name].batches()
+    while part := take(batches, lambda rows: len(rows.words), _INDEXED_WORDS):
+        rows = Rows.joined(part)
         matcher, is_written = Matcher(rows, rule, is_stream), rows.keys > 0
         is_trained = matcher.repeated_in(given["train"].batches)
         is_trained = is_written & (is_trained | trained_on(rows, rule, seen, is_stream))
@@ -112,14 +114,3 @@ def _held_out(
         f"{MIN_ROWS} different lines or rows are needed, and it has {count}. "
         "Give more text, or a folder with train, valid and test files."
     )
-
-
-def _in_parts(text: Spool) -> Iterator[Rows]:
-    part = list[Rows]()
-    for rows in text.batches():
-        part.append(rows)
-        if sum(len(each.words) for each in part) >= _INDEXED_WORDS:
-            yield Rows.joined(part)
-            part = []
-    if part:
-        yield Rows.joined(part)

@@ -6,8 +6,9 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import repeat
-from typing import IO, Literal, NamedTuple
+from typing import IO, Literal, NamedTuple, TypeVar
 
+T = TypeVar("T")
 Split = Literal["train", "valid", "test"]
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
 Layout = Literal["stream", "documents"]
@@ -47,6 +48,15 @@ class Corpus:
     """Lines or rows kept out of validation and test because their text stands elsewhere too."""
     notes: tuple[str, ...] = ()
     """What the user should know about how the files were read."""
+
+
+def take(items: Iterator[T], size: Callable[[T], int], enough: int) -> list[T]:
+    """The next items, up to the one with which their sizes reach `enough`."""
+    taken, total = [], 0
+    while total < enough and (item := next(items, None)) is not None:
+        taken.append(item)
+        total += size(item)
+    return taken
 
 
 def clean_line(text: str) -> str:

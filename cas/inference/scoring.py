@@ -11,7 +11,7 @@ import numpy as np
 
 from cas.data.lexicon import NATS_PER_BYTE, Lexicon, Spelled
 from cas.data.reading.rows import Row
-from cas.data.text import UNSPACED, clean_row
+from cas.data.text import UNSPACED, clean_row, take
 from cas.model.model import Loaded
 from cas.model.precision import set_precision
 from cas.model.windows import Nats, token_nats
@@ -25,6 +25,7 @@ _SHOWN_END = "</s>"
 
 _FIRST_GROUP_TOKENS = 512
 _GROUP_TOKENS = 32768
+"""Groups grow: the first answer is quick, and later ones have like lengths to batch together."""
 _SAMPLE_CHARACTERS = 3000
 _REMEMBERED_WORDS = 20_000
 _Text = tuple[list[int], Spelled]
@@ -65,7 +66,10 @@ def score_texts(
     """
     lexicon, end = loaded.lexicon, loaded.lexicon.conventions.end_id
     pairs = zip(texts, repeat("") if contexts is None else contexts, strict=False)
-    for group in _groups(_in_context(lexicon, text, context) for text, context in pairs):
+    spelled = (_in_context(lexicon, text, context) for text, context in pairs)
+    tokens = _FIRST_GROUP_TOKENS
+    while group := take(spelled, lambda text: len(text[0]) + len(text[1].ids) + 1, tokens):
+        tokens = min(2 * tokens, _GROUP_TOKENS)
         sequences = [np.array([end, *before, *own.ids, end], np.int32) for before, own in group]
         for (before, own), nats in zip(group, token_nats(loaded.model, sequences), strict=True):
             yield _score(lexicon, own, nats[len(before) :], per_word)
@@ -83,12 +87,10 @@ def change_precision(
     loaded: Loaded, precision: Precision | None, texts: Iterable[str]
 ) -> Iterator[str]:
     """Set the precision, log its effect on the first of `texts`, and give them all back."""
-    texts, was, sample, characters = iter(texts), loaded.model.precision, list[str](), 0
+    texts, was = iter(texts), loaded.model.precision
     if precision in (None, was):
         return texts
-    while characters < _SAMPLE_CHARACTERS and (text := next(texts, None)) is not None:
-        sample.append(text)
-        characters += len(text) + 5
+    sample = take(texts, lambda text: len(text) + 5, _SAMPLE_CHARACTERS)
 
     def measured() -> float:
         scores = list(score_texts(loaded, (text[:_SAMPLE_CHARACTERS] for text in sample)))
@@ -109,20 +111,6 @@ def _spelled(lexicon: Lexicon, text: str, opens_line: bool = True) -> Spelled:
             "Line breaks and indentation count as one space. --keep-whitespace charges for them."
         )
     return lexicon.spell(lexicon.split(text), opens_line, _REMEMBERED_WORDS)
-
-
-def _groups(texts: Iterable[_Text]) -> Iterator[list[_Text]]:
-    """Small at first, for a quick first answer; then large, so that like lengths share a batch."""
-    group: list[_Text] = []
-    tokens, most = 0, _FIRST_GROUP_TOKENS
-    for before, spelled in texts:
-        group.append((before, spelled))
-        tokens += len(before) + len(spelled.ids) + 1
-        if tokens >= most:
-            yield group
-            group, tokens, most = [], 0, min(2 * most, _GROUP_TOKENS)
-    if group:
-        yield group
 
 
 def _score(lexicon: Lexicon, spelled: Spelled, nats: Nats, per_word: bool) -> Score:

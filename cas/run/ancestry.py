@@ -31,7 +31,11 @@ def seen_by(
     model = find_model(name, database)
     if isinstance(model, Path) and (seen := export_seen(model)):
         return seen
-    study = _study_of(model, database) if isinstance(model, Path) else model
+    study = model
+    if isinstance(study, Path):  # Look for the `cas train` that wrote it.
+        with database() as studies:
+            export = study.resolve()
+            study = next((each for each in studies.all() if _model_folder(each) == export), None)
     if study and study.created_at >= before:  # The name has since been given to another model.
         study = None
     if study and (seen := read_seen(_model_folder(study))):
@@ -59,12 +63,6 @@ def check_held_out(corpus: Corpus, seen: SeenText) -> None:
                 f"The base was trained on {repeated / words:.0%} of the {split} split of "
                 f"{corpus.name}, so its perplexity would be far too good. Give another base."
             )
-
-
-def _study_of(export: Path, database: Database) -> Study | None:
-    """The `cas train` that wrote it."""
-    with database() as studies:
-        return next((s for s in studies.all() if _model_folder(s) == export.resolve()), None)
 
 
 def _model_folder(study: Study) -> Path:

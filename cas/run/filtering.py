@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import zlib
 from collections import deque
 from collections.abc import Sequence
@@ -19,23 +20,15 @@ from cas.data.reading.formats import read_rows
 from cas.data.reading.rows import Column, Copying, listed
 from cas.data.reading.source import RowOptions, Source
 from cas.data.records import is_pipe, noted
-from cas.data.shards import (
-    check_copyable,
-    check_never_read,
-    check_packable,
-    copy_rows,
-    find_shards,
-    outputs_in,
-    packing,
-)
+from cas.data.shards import check_never_read, check_packable, copy_rows, find_shards, packing
 from cas.errors import InputError
-from cas.files import atomic_file, short_hash
+from cas.files import atomic_file, short_hash, visible_files
 from cas.inference.filtering import BAD, DEGENERATE, Costs, Ranker, Scores, costs_of, select
 from cas.inference.opening import Opener, adjusted, find_model
 from cas.inference.scoring import change_precision
 from cas.model.devices import choose_device
 from cas.model.model import Loaded
-from cas.outputs import Output, check_files, other_files, output_file
+from cas.outputs import Output, check_files, output_file
 from cas.progress import Observer
 from cas.records.metrics import perplexity
 from cas.records.studies import Hardware
@@ -67,8 +60,12 @@ class Filtering:
         self._sinks = {is_kept: self._sinks_at(place) for is_kept, place in places.items() if place}
         self._outputs = [s for own in self._sinks.values() for s in own if isinstance(s, Output)]
         self._check_outputs()
-        for shard in self._shards:
-            check_copyable(shard, self._noted, request.score_field)
+        # Each file is read through now, so that a broken last row does not waste all the scoring.
+        column = Column(request.score_field, lambda _: None) if request.score_field else None
+        copying = Copying(lambda _: bool(column), column)
+        with Path(os.devnull).open("wb") as nowhere:
+            for shard in self._shards:
+                copy_rows(shard.source, self._noted, copying, nowhere)
 
     def _sinks_at(self, place: Path | IO[bytes]) -> Sequence[Sink]:
         """One for each shard. A folder or a glob goes to a folder, unless `--out` has a suffix."""
@@ -79,7 +76,7 @@ class Filtering:
             raise InputError(f"There are {count} files: give --out a folder for them.")
         is_file = count == 1 and (Path(self._patterns[0]).is_file() or (out and out.suffix))
         if place.is_dir() or not is_file:
-            return outputs_in(place, self._shards)
+            return [Output(place / each.name, each.source.resolved.label) for each in self._shards]
         check_packable(place)
         return [Output(place)]
 
@@ -135,8 +132,8 @@ class Filtering:
             include={"by", "keep_degenerate", "skip_bad", *self._request.as_keywords()}
         )
         run = short_hash([_fingerprint(each) for each in ranker.models], options)
-        versions = ((s.source.path.resolve(), s.source.member, s.version) for s in self._shards)
-        return reserve("scores", [f"{short_hash(run, *each)}.npy" for each in versions])
+        keys = (short_hash(run, each.source.resolved, each.version) for each in self._shards)
+        return reserve("scores", [f"{key}.npy" for key in keys])
 
     def _write(self, costs: Sequence[Costs], kept: Sequence[NDArray[np.bool_]]) -> None:
         self._check_outputs()  # The scoring may have taken hours.
@@ -154,9 +151,9 @@ class Filtering:
 
     def _announce_other_files(self) -> int:
         """Those in the output folders that this run did not write. Returns how many there are."""
-        found: set[Path] = set()
+        found, written = set[Path](), {each.path.resolve() for each in self._outputs}
         for folder in filter(None, (self._request.out, self._request.rejects)):
-            if others := other_files(folder, self._outputs):
+            if others := [file for file in visible_files(folder) if file.resolve() not in written]:
                 names = listed([str(file.relative_to(folder)) for file in others])
                 _log.warning("%s also holds files that this run did not write: %s.", folder, names)
                 found.update(file.resolve() for file in others)

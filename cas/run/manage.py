@@ -26,7 +26,7 @@ from cas.schemas.requests import NewStudy, ResumeRequest, StudyRequest, TrainReq
 from cas.store.cleanup import clean_up_after
 from cas.store.folder import folder_of
 from cas.store.locks import Held
-from cas.store.studies import Studies, being_run, name_taken, starting
+from cas.store.studies import Studies, being_run, starting
 from cas_spaces.architecture import parse_flags
 from cas_spaces.coordinates import COORDINATES
 from cas_spaces.space import PRESETS, load_space
@@ -132,12 +132,11 @@ def new_key() -> str:
 def create(
     studies: Studies, name: str | None, budget: Budget, settings: Settings, key: str
 ) -> Study:
-    """The caller holds a lock of `key`. A study that never got its plan gives up its name."""
+    """The caller holds a lock of `key`."""
     with studies.database.locks.waiting_for("naming"):
         name = name or _unused_name(settings, studies.names())
-        if old := studies.find(name):
-            if old.plan or old.active:
-                raise name_taken(old)
+        studies.check_name_is_free(name)
+        if studies.find(name):
             discard(studies, name)
         _check_out_is_free(studies, settings)
         start = Start(after="stopped", hardware=settings.hardware, data=settings.data)
@@ -161,9 +160,8 @@ def for_each_seed(studies: Studies, request: StudyRequest) -> list[StudyRequest]
         return [request]
     taken = {name.rpartition("-seed")[0] for name in studies.names()} | set(studies.names())
     stem = request.study or _unused_name(settings_for(request), taken)
-    for name in (seed_name(stem, seed) for seed in seeds):
-        if (old := studies.find(name)) and (old.plan or old.active):
-            raise name_taken(old)
+    for seed in seeds:
+        studies.check_name_is_free(seed_name(stem, seed))
     each = ({"study": seed_name(stem, seed), "seed": seed, "seeds": None} for seed in seeds)
     return [request.model_copy(update=changes) for changes in each]
 

@@ -18,7 +18,7 @@ from cas.controller.planning.bases import AUTO
 from cas.controller.planning.limits import parse_limits
 from cas.controller.reporting.comparing import seed_name
 from cas.controller.search.strategies import strategy_named
-from cas.data.options import ReadOptions
+from cas.data.options import HELP, ReadOptions
 from cas.data.sources import DataSpec
 from cas.data.text import Unit
 from cas.errors import InputError, about
@@ -30,7 +30,6 @@ from cas_spaces.coordinates.precision import Precision
 from cas_spaces.coordinates.target import Format
 
 MAX_BASES, MAX_SEEDS = 8, 32
-_HELP = {each.name: each.metadata["help"] for each in dataclasses.fields(ReadOptions)}
 _SHARE = r"(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?\s*%?"
 
 
@@ -62,7 +61,7 @@ class ReadRequest(Body, ReadOptions):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
-        for name, description in _HELP.items():
+        for name, description in HELP.items():
             cls.model_fields[name].description = description
         cls.model_rebuild(force=True)
 
@@ -353,13 +352,13 @@ class RescoreOptions(Body):
     """Of NeMo's lists. By default, detected."""
     acoustic_scale: float | None = None
     """Of Kaldi's acoustic costs: 0.1 by default."""
-    encoding: str | None = Field(default=None, description=_HELP["encoding"])
+    encoding: str | None = Field(default=None, description=HELP["encoding"])
 
 
 class RescoreRequest(Scoring, RescoreOptions):
     tune_on: Path | None = None
     """Other lists, with references, on which to tune the weight and the length bonus."""
-    keep_whitespace: bool = Field(default=False, description=_HELP["keep_whitespace"])
+    keep_whitespace: bool = Field(default=False, description=HELP["keep_whitespace"])
     out: Path | None = None
     """A file for the choices. By default, standard output."""
 

@@ -9,6 +9,7 @@ from cas.controller.budget import format_budget
 from cas.controller.planning.limits import front
 from cas.controller.reporting.gains import Cause, reason, steps_to
 from cas.data.options import ReadOptions
+from cas.records.metrics import ServingCost
 from cas.records.studies import Study as StudyRecord
 from cas.records.studies import StudyState
 from cas.records.trials import Ending, Stage, TrialState, Verdict
@@ -103,11 +104,6 @@ class Budget(View):
     spent_seconds: Number
 
 
-class Limits(View):
-    latency_seconds: float | None
-    size_bytes: int | None
-
-
 class Protocol(View):
     window: int
     stride: int
@@ -135,7 +131,7 @@ class StudySummary(View):
     seed: int
     protocol: Protocol | None
     budget: Budget
-    limits: Limits
+    limits: ServingCost
     target: Format
     best: Best | None
     out: Path | None
@@ -151,26 +147,18 @@ class StudySummary(View):
             protocol = Protocol(
                 **shared_fields(Protocol, recipe), sample_words=plan.sample_words, dropped=dropped
             )
-        return cls(
-            study=study.name,
-            state=study.state,
-            created_at=study.created_at,
-            error=study.error,
-            warnings=study.warnings or (),
-            bases=list(dict.fromkeys(settings.bases)),
-            limits=Limits.model_validate(settings.limits),
-            target=settings.target,
-            choice=settings.choice,
-            data=settings.corpus,
-            unit=unit,
-            strategy=settings.strategy,
-            seed=settings.seed,
-            protocol=protocol,
-            budget=Budget(kind=study.budget_kind, **shared_fields(Budget, study)),
-            best=Best.of(best) if best else None,
-            out=settings.training.out if settings.training else None,
-            **more,
-        )
+        own: dict[str, Any] = {
+            "study": study.name,
+            "warnings": study.warnings or (),
+            "bases": list(dict.fromkeys(settings.bases)),
+            "data": settings.corpus,
+            "unit": unit,
+            "protocol": protocol,
+            "budget": Budget(kind=study.budget_kind, **shared_fields(Budget, study)),
+            "best": Best.of(best) if best else None,
+            "out": settings.training.out if settings.training else None,
+        }
+        return cls(**shared_fields(cls, settings) | shared_fields(cls, study) | own | more)
 
 
 class Step(View):
@@ -202,11 +190,8 @@ class Study(StudySummary):
         views = [Trial.of(study, trial) for trial in trials]
         waiting = [trial for trial in views if trial.state == "waiting"]
         others = [trial for trial in views if trial.state != "waiting"]
-        more = {
-            "front": front(trials, study.settings, study.best),
-            "gains": Step.all_of(study, trials),
-        }
-        return cls.of(study, trials=others, waiting=waiting, **more)
+        best, gains = front(trials, study.settings, study.best), Step.all_of(study, trials)
+        return cls.of(study, trials=others, waiting=waiting, front=best, gains=gains)
 
 
 class Trained(Exported):

@@ -42,6 +42,7 @@ def storage_url(storage: str | None = None) -> sa.URL:
 class Database:
     def __init__(self, storage: str | None = None) -> None:
         self.url = storage_url(storage)
+        self.url_with_password = self.url.render_as_string(hide_password=False)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         try:
             self.engine = sa.create_engine(self.url, **self.engine_options)

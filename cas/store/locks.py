@@ -50,25 +50,18 @@ class FileLocks(Locks):
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-
-    def _try(self, name: str) -> Held | None:
-        lock = FileLock(self._folder / name, thread_local=False)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            return None
-        return Held(lock.release)
-
-    def _gate(self) -> FileLock:
-        return FileLock(self._folder / "gate", poll_interval=0.002)
+        self._gate = FileLock(folder / "gate", poll_interval=0.002)  # Reentrant, in each thread.
 
     def take(self, name: str) -> Held | None:
-        with self._gate():
-            return self._try(name)
+        lock = FileLock(self._folder / name, thread_local=False)
+        with self._gate, suppress(Timeout):
+            lock.acquire(blocking=False)
+            return Held(lock.release)
+        return None
 
     def is_held(self, name: str) -> bool:
-        with self._gate():
-            if held := self._try(name):
+        with self._gate:
+            if held := self.take(name):
                 held.release()
             return held is None
 

@@ -36,7 +36,7 @@ _STATES = {
 class OptunaRecord:
     def __init__(self, database: Database, name: str) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        url = database.url.render_as_string(hide_password=False)
+        url = database.url_with_password
         with database.locks.waiting_for(SCHEMA_LOCK):
             _check_version_table(database)
             self._storage = optuna.storages.RDBStorage(url, engine_kwargs=database.engine_options)

@@ -55,6 +55,11 @@ class Studies:
         hint = f"Did you mean {close[0]!r}?" if close else "`cas status` lists those there are."
         raise NotFoundError(f"There is no study named {name[:MAX_NAME_LENGTH]!r}. {hint}")
 
+    def check_name_is_free(self, name: str) -> None:
+        """A study that never got its plan gives up its name."""
+        if (old := self.find(name)) and (old.plan or old.active):
+            raise _name_taken(old)
+
     def _read(self, condition: sa.ColumnElement[bool]) -> list[Study]:
         query = schema.studies.select().where(condition).order_by(schema.studies.c.id.desc())
         with self._engine.connect() as connection:
@@ -111,12 +116,11 @@ class Studies:
             with self._engine.begin() as connection:
                 connection.execute(schema.studies.insert().values(row))
         except sa.exc.IntegrityError:
-            raise name_taken(self.get(name)) from None
+            raise _name_taken(self.get(name)) from None
         return self._read(schema.studies.c.key == key)[0]
 
     def update(self, study: Study, **values: Any) -> None:
-        with self._engine.begin() as connection:
-            connection.execute(_update(study, values))
+        self.save(study, (), **values)
 
     def beat(self, study: Study, spent_seconds: float) -> bool:
         """Store the spending, and return whether someone has asked the study to stop."""
@@ -171,7 +175,7 @@ def this_process() -> str:
     return f"process {os.getpid()} on {socket.gethostname()}"
 
 
-def name_taken(study: Study) -> ConflictError:
+def _name_taken(study: Study) -> ConflictError:
     running = f", and is being run by {study.driver}" if study.active else ""
     return ConflictError(
         f"A study named {study.name!r} exists already{running}. Choose another --study, "

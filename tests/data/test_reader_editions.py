@@ -71,11 +71,12 @@ def texts(path, edition):
 
 
 def names(folder, edition):
-    return [str(each.within) for each in find([str(folder)], [], edition)]
+    return [str(each.within) for each in find([str(folder)], RowOptions(edition=edition))]
 
 
 def splits(folder, edition):
-    return sorted(own_splits(find([str(folder)], [], edition), [], edition))
+    options = RowOptions(edition=edition)
+    return sorted(own_splits(find([str(folder)], options), options))
 
 
 @pytest.mark.parametrize("name", CASES)

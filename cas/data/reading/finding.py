@@ -55,53 +55,48 @@ def files_on_disk(given: Iterable[str]) -> list[Path]:
     return list(dict.fromkeys(Path(os.path.realpath(file)) for file in files))
 
 
-def find(given: Iterable[str], notes: list[str], edition: int = 2) -> list[Found]:
+def find(given: Iterable[str], options: RowOptions = RowOptions()) -> list[Found]:
     """What there is to read, in the order given and by name within a folder; each file once."""
-    found: dict[tuple[Path, str | None], Found] = {}
+    found: dict[Source, Found] = {}
     skipped: list[str] = []
     for pattern in given:
         if not (paths := _matches(pattern)):
             raise NoSuchPathError(f"There is no file or folder {pattern}.")
         here = [each for path in paths for each in _contents(path, skipped)]
-        if edition == 1:
+        if options.edition == 1:
             here = [each for each in here if each.source.suffix not in ARROW_SUFFIXES]
         if not here:
             raise InputError(f"{pattern} holds no text, tables or other files that CAS reads.")
         for each in here:
-            found.setdefault((each.source.path.resolve(), each.source.member), each)
+            found.setdefault(each.source.resolved, each)
     if skipped:
-        notes.append(f"Files of other kinds were left out: {listed(skipped)}.")
-    return _without_metadata(list(found.values()), notes, edition)
+        options.note(f"Files of other kinds were left out: {listed(skipped)}.")
+    return _without_metadata(list(found.values()), options)
 
 
 def find_sources(given: Iterable[str], options: RowOptions) -> list[Source]:
     """As `find`, for a command that takes no splits."""
-    notes: list[str] = []
-    sources = [each.source for each in find(given, notes)]
+    sources = [each.source for each in find(given, options)]
     check_has_fields(sources, options)
-    for note in notes:
-        options.note(note)
     return sources
 
 
-def own_splits(
-    found: Sequence[Found], notes: list[str], edition: int = 2
-) -> dict[Split, list[Source]]:
+def own_splits(found: Sequence[Found], options: RowOptions) -> dict[Split, list[Source]]:
     """The files by the split that their names give; empty unless they name train and another."""
     splits = _by_split(found, r"[\W_\d]+", _SPLIT_WORDS)
     if _unplaced(found, splits):
         # Among other files, `train-times.txt` and `blood-test.txt` are only documents.
         splits = _by_split(found, _WHOLE_NAME, _SPLIT_WORDS)
     placed_kinds = {source.suffix for sources in splits.values() for source in sources}
-    if edition > 1 and any(each.source.suffix in placed_kinds for each in _unplaced(found, splits)):
+    if options.edition > 1 and placed_kinds & {e.source.suffix for e in _unplaced(found, splits)}:
         # Beside `billing` and `shipping`, so are `training` and `testing`.
         splits = _by_split(found, _WHOLE_NAME, _SPLIT_WORDS.keys() - _TOPIC_WORDS)
-    if not _are_splits(splits) and edition > 1:
+    if not _are_splits(splits) and options.edition > 1:
         splits = _by_folder(found)
     if not _are_splits(splits):
         return {}
     if others := [str(each.within) for each in _unplaced(found, splits)]:
-        notes.append(f"Files that name no split were left out: {listed(others)}.")
+        options.note(f"Files that name no split were left out: {listed(others)}.")
     return splits
 
 
@@ -138,16 +133,17 @@ def _unplaced(found: Sequence[Found], splits: dict[Split, list[Source]]) -> list
     return [each for each in found if each.source not in placed]
 
 
-def _without_metadata(found: list[Found], notes: list[str], edition: int) -> list[Found]:
+def _without_metadata(found: list[Found], options: RowOptions) -> list[Found]:
     """Leave out the files that describe a data set. Among documents, a README is a document."""
     labels = {each.source.label for each in found}
-    kept = [each for each in found if edition == 1 or not _is_index(each.source, labels)]
+    kept = [each for each in found if options.edition == 1 or not _is_index(each.source, labels)]
     data = [each for each in kept if not _METADATA.match(each.source.name)]
-    if any(has_fields(each.source) for each in data) or own_splits(data, [], edition):
+    silent = RowOptions(edition=options.edition)
+    if any(has_fields(each.source) for each in data) or own_splits(data, silent):
         kept = data
     if left_out := labels - {each.source.label for each in kept}:
         names = sorted({PurePath(label).name for label in left_out})
-        notes.append(f"Files about the data were left out: {listed(names)}.")
+        options.note(f"Files about the data were left out: {listed(names)}.")
     return kept
 
 

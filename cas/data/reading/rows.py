@@ -5,13 +5,12 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from cas.data.reading.source import RowOptions
-from cas.data.text import UNSPACED
+from cas.data.text import UNSPACED, T, take
 from cas.errors import FieldError, InputError
 
-T = TypeVar("T")
 Fields = dict[str, str]
 """A row's texts by their dotted paths."""
 Values = Iterator[tuple[int, object, str]]
@@ -81,13 +80,7 @@ def plain_name(name: str) -> str:
 
 def take_sample(rows: Iterator[T], characters: Callable[[T], int]) -> list[T]:
     """Enough of the first rows to judge a file by. `rows` goes on after them."""
-    sample, total = [], 0
-    for row in islice(rows, _SAMPLE_ROWS):
-        sample.append(row)
-        total += characters(row)
-        if total > _SAMPLE_CHARACTERS:
-            break
-    return sample
+    return take(islice(rows, _SAMPLE_ROWS), characters, _SAMPLE_CHARACTERS + 1)
 
 
 def choose_field(columns: Mapping[str, Sequence[str]], field: str | None, label: str) -> str:

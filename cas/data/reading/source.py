@@ -78,6 +78,11 @@ class Source:
         return PurePosixPath(self.member).name if self.member else self.path.name
 
     @property
+    def resolved(self) -> "Source":
+        """The same through any link."""
+        return Source(self.path.resolve(), self.member)
+
+    @property
     def suffix(self) -> str:
         return format_suffix(self.name)
 

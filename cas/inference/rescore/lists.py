@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -42,7 +42,7 @@ class Hypothesis(BaseModel, frozen=True, extra="allow"):
     """The recogniser's own. Higher is better."""
 
 
-class NBest(BaseModel, frozen=True, extra="allow"):
+class NBest(BaseModel, extra="allow"):
     """Other keys are the user's, and are written out again."""
 
     id: Annotated[Any, AfterValidator(_writable)] = None
@@ -76,24 +76,20 @@ def read_lists(
     """From a recogniser's file or folder, or from dicts."""
     asked = asked or RescoreOptions()
     reading = RowOptions(encoding=asked.encoding, note=cache(_log.warning))
-    references = refs and _References(refs, reading)
-    lines = len(references.lines) if references else 0
-    options = Options(reading, asked.beam_size, asked.acoustic_scale, lines)
-    lists: list[NBest] = []
-    for place, value in _located(source, options):
-        nbest = _parse(value, place)
-        if references:
-            nbest = nbest.model_copy(update={"ref": references.of(nbest, len(lists))})
+    lines = _reference_lines(refs, reading) if refs else []
+    options = Options(reading, asked.beam_size, asked.acoustic_scale, len(lines))
+    located = [(place, _parse(value, place)) for place, value in _located(source, options)]
+    if not (lists := [nbest for _, nbest in located]):
+        label = source if isinstance(source, str | os.PathLike) else "The input"
+        raise InputError(f"{label} holds no n-best lists. {_FORM}")
+    if refs:
+        for nbest, ref in zip(lists, _references(lists, lines, refs), strict=True):
+            nbest.ref = nbest.ref if ref is None else ref
+    for place, nbest in located:
         if for_tuning and nbest.ref is None:
             raise InputError(
                 f'{place} has no "ref". Tuning needs the true text of every list: see --tune-refs.'
             )
-        lists.append(nbest)
-    if not lists:
-        label = source if isinstance(source, str | os.PathLike) else "The input"
-        raise InputError(f"{label} holds no n-best lists. {_FORM}")
-    if references:
-        references.check(len(lists))
     return lists
 
 
@@ -105,72 +101,58 @@ def _located(source: Lists, options: Options) -> Located:
         yield from ((f"List {number}", value) for number, value in enumerate(source, 1))
 
 
-class _References:
-    """A Kaldi `text`, matched by id. For lists without ids, plain lines or NeMo's manifest."""
+def _reference_lines(path: Path, reading: RowOptions) -> list[str]:
+    """The lines of a text file, or the texts of NeMo's manifest."""
+    with rereadable(path, has_fields=False) as file:
+        lines = [line.strip() for _, line in as_text(one_source(file), reading).lines()]
+    while lines and not lines[-1]:
+        lines.pop()
+    if not (lines and lines[0].startswith('{"')):
+        return lines
+    rows = (value for _, value, _ in line_values(enumerate(lines, 1), str(path)))
+    texts = [row.get("text") if isinstance(row, dict) else None for row in rows]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f'{path} is read as a manifest, but not every line has a "text".')
+    return list(map(str, texts))
 
-    def __init__(self, path: Path, reading: RowOptions) -> None:
-        self._path, self._reading, self._missing, self._is_in_order = path, reading, 0, False
-        with rereadable(path, has_fields=False) as file:
-            numbered = list(as_text(one_source(file), reading).lines())
-        while numbered and not numbered[-1][1].strip():
-            numbered.pop()
-        self.lines = [line.strip() for _, line in numbered]
-        if self.lines and self.lines[0].startswith('{"'):
-            rows = (value for _, value, _ in line_values(iter(numbered), str(path)))
-            texts = [row.get("text") if isinstance(row, dict) else None for row in rows]
-            if not all(isinstance(text, str) for text in texts):
-                raise InputError(f'{path} is read as a manifest, but not every line has a "text".')
-            self.lines = list(map(str, texts))
-        self._by_id = dict(map(split_id, filter(None, self.lines)))
 
-    def of(self, nbest: NBest, index: int) -> str | None:
-        if not index:
-            self._is_in_order = not self._is_keyed_by(nbest.id)
-            self._check_ids()
-        found = self._by_id.get(str(nbest.id))
-        if self._is_in_order:
-            found = self.lines[index] if index < len(self.lines) else None
-        self._missing += found is None
-        return nbest.ref if found is None else found
-
-    def _is_keyed_by(self, key: object) -> bool:
-        """Whether the lines open with ids like `key`. A reference may itself open with a number."""
-        if key is None or isinstance(key, str):
-            return key is not None
-        keys = list(self._by_id)
-        if isinstance(key, Position):
-            return len(keys) > 2 and keys == [str(n) for n in range(len(self.lines))]
-        return str(key) in keys and all(str(each).isdigit() for each in keys)
-
-    def _check_ids(self) -> None:
-        lines = list(filter(None, self.lines))
-        if self._is_in_order and starts_with_ids(lines, ""):
+def _references(lists: list[NBest], lines: list[str], path: Path) -> Sequence[str | None]:
+    """Each list's own: by its id, as in a Kaldi `text`, or else by its position."""
+    written = list(filter(None, lines))
+    by_id = dict(map(split_id, written))
+    if not _are_ids(list(by_id), lists[0].id, len(lines)):
+        if starts_with_ids(written, ""):
             raise InputError(
-                f"The lines of {self._path} start with ids that the lists do not have. Remove "
+                f"The lines of {path} start with ids that the lists do not have. Remove "
                 "them, and give the references in the order of the lists."
             )
-        if not self._is_in_order:
-            for key, count in Counter(split_id(line)[0] for line in lines).most_common(1):
-                if count > 1:
-                    raise InputError(
-                        f"{count:,} lines of {self._path} start with {key!r:.60}. Give a Kaldi "
-                        "text file, in which each line starts with a list's id."
-                    )
-
-    def check(self, lists: int) -> None:
-        if self._is_in_order and lists != len(self.lines):
+        if len(lists) != len(lines):
             raise InputError(
-                f"{self._path} has {len(self.lines):,} references for {lists:,} lists that have "
+                f"{path} has {len(lines):,} references for {len(lists):,} lists that have "
                 "no ids. Give one for each."
             )
-        if self._missing == lists:
-            raise InputError(
-                f"No line of {self._path} starts with a list's id. Give a Kaldi text file."
-            )
-        if self._missing:
-            self._reading.note(
-                f"{self._path.name} has no reference for {self._missing:,} of the lists."
-            )
+        return lines
+    if len(by_id) < len(written):
+        ((key, count),) = Counter(split_id(line)[0] for line in written).most_common(1)
+        raise InputError(
+            f"{count:,} lines of {path} start with {key!r:.60}. Give a Kaldi text file, in "
+            "which each line starts with a list's id."
+        )
+    found = [by_id.get(str(nbest.id)) for nbest in lists]
+    if (missing := found.count(None)) == len(lists):
+        raise InputError(f"No line of {path} starts with a list's id. Give a Kaldi text file.")
+    if missing:
+        _log.warning("%s has no reference for %d of the lists.", path.name, missing)
+    return found
+
+
+def _are_ids(first_words: list[str | None], key: object, lines: int) -> bool:
+    """Whether the lines open with ids like `key`. A reference may itself open with a number."""
+    if key is None or isinstance(key, str):
+        return key is not None
+    if isinstance(key, Position):
+        return lines > 2 and first_words == [str(n) for n in range(lines)]
+    return str(key) in first_words and all(str(each).isdigit() for each in first_words)
 
 
 def _parse(value: object, place: str) -> NBest:
