@@ -87,7 +87,8 @@ def extended_plan(
             before = plain_architecture(old.traits, old.recipe).learning_rate
             rate = min(100, base.start.learning_rate / before * start.learning_rate)
             start = replace(start, learning_rate=float(f"{rate:.2g}"))
-        base = _timed(replace(base, start=start), seconds, plan.sample_words, trained)
+        base = _with_batch_that_fits(replace(base, start=start))
+        base = _timed(base, seconds, plan.sample_words, trained)
     others = (each for each in plan.bases if each is not old)
     return replace(
         plan,

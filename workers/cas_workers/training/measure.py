@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -21,22 +20,17 @@ from cas_workers.training.blending import blend_cost
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 
 OLD_TEXT_WORDS = 3000
-_BLOCKS_TIMED, _ADAPTER_RANK = 3, 16
-_SECONDS, _MOST_IN_TAILS = 0.3, 0.8
+_ADAPTER_RANK = 16
+_SECONDS = 0.3
+"""Of steps that are timed, at least: a dozen of bert-tiny's, or one of a larger base's."""
 _GPU_STEPS = 5
 """Timed together, since one is sent while the last still runs."""
 
 
-def measure(inputs: JobInputs, weights: Tensors, blend: bool) -> Workload:
-    """From a few steps on the base's first blocks."""
+def measure(inputs: JobInputs, base: Tensors, blend: bool) -> Workload:
+    """From a few steps of the plain architecture, with an adapter if it would not fit without."""
     traits = replace(base_traits(inputs.base), shape=inputs.shape, is_limited=inputs.is_limited)
     train, valid, test = (open_tokens(inputs.tokens_folder, s) for s in ("train", "valid", "test"))
-    depth = min(traits.depth, _BLOCKS_TIMED)
-    base = {
-        name: tensor
-        for name, tensor in weights.items()
-        if not name.startswith("backbone.blocks.") or int(name.split(".")[2]) < depth
-    }
     gpu = next(iter(base.values())).is_cuda
     recipe = make_recipe(traits, len(train), 1e8 if gpu else 4e8 / traits.width, gpu)
     whole = plain_architecture(traits, recipe)
@@ -53,9 +47,8 @@ def measure(inputs: JobInputs, weights: Tensors, blend: bool) -> Workload:
         gpu=gpu,
         device_memory_bytes=memory_bytes("cuda" if gpu else "cpu"),
     )
-    rank = 0 if Cost(workload, recipe, whole).fits else _ADAPTER_RANK
     architecture = replace(
-        whole, depth=depth, keep_blocks=(), rnns=(), frozen=frozenset(), adapter=rank
+        whole, adapter=0 if Cost(workload, recipe, whole).fits else _ADAPTER_RANK
     )
     spec = model_spec(inputs, architecture, recipe)
     trainer = Trainer(spec, base, replace(start, step=1), train, recipe, seed=0)
@@ -63,17 +56,11 @@ def measure(inputs: JobInputs, weights: Tensors, blend: bool) -> Workload:
     steps = _GPU_STEPS if gpu else 1
     step_seconds = _median_seconds(lambda: float([trainer.train_step(0) for _ in range(steps)][-1]))
     each = min(_token_seconds(trainer.model, valid, recipe.batch_tokens) for _ in range(2))
-    part, full = (Cost(workload, recipe, a) for a in (architecture, replace(whole, adapter=rank)))
-    training_tails = scoring_tails = 0.0
-    if depth < traits.depth and not gpu:
-        scoring_tails = _tail_seconds(trainer.model, valid, recipe.window)
-        with autocast(trainer.model.device, trainer.precision):  # A gradient takes as long again.
-            training_tails = 2 * _tail_seconds(trainer.model, train, recipe.batch_tokens)
-    step = step_seconds / steps / recipe.batch_tokens
+    price = Cost(workload, recipe, architecture)
     return replace(
         workload,
-        training_speed=whole_speed(step, training_tails, part.training_work, full.training_work),
-        scoring_speed=whole_speed(each, scoring_tails, part.scoring_work, full.scoring_work),
+        training_speed=price.training_work * steps * recipe.batch_tokens / step_seconds,
+        scoring_speed=price.scoring_work / each,
         blend=blend_cost(trainer.model, train, valid) if blend else None,
     )
 
@@ -83,24 +70,6 @@ def _token_seconds(model: LanguageModel, tokens: Tokens, words: int) -> float:
     began = time.perf_counter()
     scored = evaluate(model, tokens, words).metrics.tokens
     return (time.perf_counter() - began) / scored
-
-
-def whole_speed(seconds: float, tail_seconds: float, timed_work: float, whole_work: float) -> float:
-    """From a token's `seconds` in the blocks that were timed. The tails' part does not grow."""
-    tails = min(tail_seconds, _MOST_IN_TAILS * seconds)
-    return whole_work / ((seconds - tails) * whole_work / timed_work + tails)
-
-
-@torch.no_grad()
-def _tail_seconds(model: LanguageModel, tokens: Tokens, count: int) -> float:
-    """For each of `count` tokens that are scored together. A rare one costs a whole softmax."""
-    targets = torch.tensor(tokens.ids[1 :: max(1, len(tokens) // count)], dtype=torch.long)
-    features, seconds = torch.zeros(len(targets), model.backbone.feature_width), 0.0
-    for tail in model.softmax.tails():
-        if len(held := targets[tail.holds(targets)]):
-            score = partial(tail.nats, features[: len(held)], held)
-            seconds += _median_seconds(score, _SECONDS / 9)
-    return seconds / len(targets)
 
 
 def time_machine(device: str) -> Machine:
