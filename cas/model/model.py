@@ -195,7 +195,6 @@ class LanguageModel(nn.Module):
         after: State = {}
         if (begin := self.spec.conventions.begin_id) is not None and "block.0" not in before:
             ids = F.pad(ids[:, 1:], (1, 0), value=begin)
-        vectors = (self.softmax if self.inputs is None else self.inputs).embed(ids)
         rnns: dict[int, Any] = {r.position: self.rnns[str(r)] for r in self.spec.architecture.rnns}
 
         def between(position: int, rows: Tensor, frame: Frame) -> Tensor:
@@ -207,6 +206,7 @@ class LanguageModel(nn.Module):
             return rnn.between_blocks(rows, frame, before, after)
 
         with batch_invariant(self.precision):
+            vectors = (self.softmax if self.inputs is None else self.inputs).embed(ids)
             features, carried = self.backbone(vectors, options, before, between)
         return self.dropout(features), carried | after
 
