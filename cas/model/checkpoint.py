@@ -46,5 +46,5 @@ def read_checkpoint(path: Path) -> Checkpoint:
     for key, tensor in tensors.items():
         group, _, name = key.partition("/")
         groups[group][name] = tensor
-    facts = {name: note[name] for name in _NOTED} | groups
+    facts: dict[str, Any] = {name: note[name] for name in _NOTED} | groups
     return Checkpoint(spec=from_json(ModelSpec, note["spec"], str(path)), **facts)

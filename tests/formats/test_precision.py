@@ -86,5 +86,5 @@ def test_scoring_shows_the_change_and_leaves_the_callers_model_alone(saved, corp
     assert 0 < abs(quantised["nats"] / cas.evaluate(model, corpus_folder)["nats"] - 1) < 0.01
     with pytest.raises(cas.InputError, match="cannot learn"):
         cas.evaluate(model, corpus_folder, precision="int8", adapt=True)
-    with pytest.raises(cas.InputError, match="precision.*'int8'"):
+    with pytest.raises(cas.InputError, match=r"precision.*'int8'"):
         cas.load("bert-tiny", precision="int4")
