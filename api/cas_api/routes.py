@@ -15,6 +15,7 @@ from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 from pydantic import Field
 
 from cas.controller.planning.limits import front
+from cas.controller.reporting.gains import Step, steps_to
 from cas.controller.search.strategies import STRATEGIES
 from cas.data.catalogue import NAMED
 from cas.files import cache_folder
@@ -23,8 +24,8 @@ from cas.run import manage
 from cas.schemas.base import Line, View
 from cas.schemas.comparisons import Comparison
 from cas.schemas.requests import BlendChoice, ExportRequest, NewStudy, ResumeRequest, Resumption
-from cas.schemas.studies import Step, StudySummary, Trial
 from cas.schemas.studies import Study as StudyView
+from cas.schemas.studies import StudySummary, Trial
 from cas.store import queries
 from cas_api import uploads
 from cas_api.dashboard import page, plotly_file
@@ -208,7 +209,7 @@ def get_front(name: StudyName, service: TheService) -> list[int]:
 def get_gains(name: StudyName, service: TheService) -> list[Step]:
     """The study's `gains` alone."""
     study = service.studies.get(name)
-    return Step.all_of(study, service.studies.trials(study))
+    return steps_to(study.best, service.studies.trials(study))
 
 
 @trials.get("/trials/{number}")

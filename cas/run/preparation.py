@@ -16,7 +16,7 @@ from cas.data.sources import DataSpec, fetch, open_as_trained, open_corpus
 from cas.data.summary import Summary, in_capitals, summarise
 from cas.data.text import Corpus
 from cas.data.tokens import tokenise
-from cas.errors import InputError, about
+from cas.errors import DamagedFileError, InputError, about
 from cas.exporting.as_base import Database, pin_model
 from cas.files import link_or_copy
 from cas.pretrained.base import Base
@@ -95,12 +95,17 @@ def _resumed(
             "was run with."
         )
     data = _fetched(settings, folder, meter, observer)
+    bases = [Base(name, folder.base(index)) for index, name in enumerate(settings.bases)]
     with about("data"):
-        seen = read_seen(folder.path)
+        try:
+            seen = read_seen(folder.path)
+        except DamagedFileError:
+            if any(base.manifest.earlier for base in bases):
+                raise  # Only the record knew its ancestors' text.
+            write_seen(folder.path, seen := SeenText().adding(_as_first_read(settings, data)[1]))
         settings, corpus = _as_first_read(settings, data, seen and seen.ancestors)
         old = _old_corpus(settings, seen)
     observer.doing("Tokenising")
-    bases = [Base(name, folder.base(index)) for index, name in enumerate(settings.bases)]
     return settings, _tokenised(settings, bases, corpus, old)
 
 
@@ -165,7 +170,7 @@ def _first_read(
 
 
 def _as_first_read(
-    settings: Settings, data: DataSpec, inherited: SeenText | None
+    settings: Settings, data: DataSpec, inherited: SeenText | None = None
 ) -> tuple[Settings, Corpus]:
     """A study of format 1 took ids and times for text, and may have taken a row for a header."""
     if (corpus := open_corpus(data, seen=inherited)).fingerprint == settings.fingerprint:

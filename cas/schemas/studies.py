@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from cas.controller.budget import format_budget
 from cas.controller.planning.limits import front
-from cas.controller.reporting.gains import Cause, reason, steps_to
+from cas.controller.reporting.gains import Step, reason, steps_to
 from cas.data.options import ReadOptions
 from cas.records.metrics import ServingCost
 from cas.records.studies import Study as StudyRecord
@@ -161,22 +161,6 @@ class StudySummary(View):
         return cls(**shared_fields(cls, settings) | shared_fields(cls, study) | own | more)
 
 
-class Step(View):
-    """One step from the untuned base to the finished model, on validation text."""
-
-    cause: Cause
-    label: str
-    word_perplexity: Number | None
-    gain: Number | None
-    """1 - its perplexity / that of the step before. Positive is better."""
-    words: int
-    note: str
-
-    @classmethod
-    def all_of(cls, study: StudyRecord, trials: Sequence[TrialRecord]) -> list[Self]:
-        return [cls.model_validate(step._asdict()) for step in steps_to(study.best, trials)]
-
-
 class Study(StudySummary):
     trials: list[Trial]
     waiting: list[Trial]
@@ -190,7 +174,7 @@ class Study(StudySummary):
         views = [Trial.of(study, trial) for trial in trials]
         waiting = [trial for trial in views if trial.state == "waiting"]
         others = [trial for trial in views if trial.state != "waiting"]
-        best, gains = front(trials, study.settings, study.best), Step.all_of(study, trials)
+        best, gains = front(trials, study.settings, study.best), steps_to(study.best, trials)
         return cls.of(study, trials=others, waiting=waiting, front=best, gains=gains)
 
 

@@ -91,6 +91,12 @@ def test_a_moved_home_resumes_without_its_cache_or_the_bases_folder(
     assert cas.resume("s")["best"]["test"]["complete"]
 
 
+def test_a_damaged_record_of_the_training_text_is_built_again(stopped):
+    whole = (path := folder().path / "seen.safetensors").read_bytes()
+    path.write_bytes(whole[:-100])
+    assert (cas.resume("s")["state"], path.read_bytes()) == ("finished", whole)
+
+
 def test_truncated_checkpoints_do_not_end_the_search(stopped):
     for number in folder().checkpoints():
         path = folder().checkpoint(number)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 from cas.records.metrics import Metrics, perplexity
 from cas.records.studies import Best
@@ -11,7 +12,10 @@ from cas.records.trials import Trial
 Cause = Literal["base", "training", "moves", "averaging", "split", "blend"]
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One step from the untuned base to the finished model, on validation text."""
+
     cause: Cause
     label: str
     word_perplexity: float | None
