@@ -40,7 +40,7 @@ class Cost:
         passes = 2 * footprint.blocks - footprint.lowest_trained + footprint.trained_blocks
         # The last block works only on the stream that is read out.
         streams = footprint.streams - (footprint.streams - 1) / footprint.blocks
-        if self._recipe.sampled_classes and footprint.softmaxes == 1:
+        if self._recipe.sampled_classes:
             classes = min(classes, 2 * self._recipe.sampled_classes)
         return passes * streams * self._block_work + 3 * self._work_outside_blocks(classes)
 

@@ -16,7 +16,7 @@ from cas.model.precision import synthetic_ids
 from cas.model.windows import token_nats
 
 TOKENS = 32
-_RUNS, _SECONDS = (3, 31), 0.4
+_MOST_RUNS, _SECONDS = 31, 0.4
 
 
 def timed_text(model: LanguageModel) -> Ids:
@@ -27,11 +27,11 @@ def timed_text(model: LanguageModel) -> Ids:
     return ids.cpu().numpy().astype(np.int32)
 
 
-def median_seconds(action: Callable[[], object], seconds: float = _SECONDS) -> float:
+def median_seconds(action: Callable[[], object], least_runs: int = 3) -> float:
     """The first run pays for warming up, and is left out."""
     action()
     times: list[float] = []
-    while len(times) < _RUNS[0] or (sum(times) < seconds and len(times) < _RUNS[1]):
+    while len(times) < least_runs or (sum(times) < _SECONDS and len(times) < _MOST_RUNS):
         began = time.perf_counter()
         action()
         times.append(time.perf_counter() - began)

@@ -11,6 +11,7 @@ from cas.controller.planning.recipe import make_recipe, plain_architecture, usua
 from cas.data.tokens import Tokens, open_tokens
 from cas.model.devices import autocast, memory_bytes, training_precision
 from cas.model.evaluation import Sample, evaluate
+from cas.model.latency import median_seconds
 from cas.model.model import LanguageModel, Tensors
 from cas.pretrained.weights import base_traits, load_untuned
 from cas.records.metrics import SplitMetrics
@@ -21,8 +22,6 @@ from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 
 OLD_TEXT_WORDS = 3000
 _ADAPTER_RANK = 16
-_SECONDS = 0.3
-"""Of steps that are timed, at least: a dozen of bert-tiny's, or one of a larger base's."""
 _GPU_STEPS = 5
 """Timed together, since one is sent while the last still runs."""
 
@@ -54,7 +53,9 @@ def measure(inputs: JobInputs, base: Tensors, blend: bool) -> Workload:
     trainer = Trainer(spec, base, replace(start, step=1), train, recipe, seed=0)
     trainer.warm_up()
     steps = _GPU_STEPS if gpu else 1
-    step_seconds = _median_seconds(lambda: float([trainer.train_step(0) for _ in range(steps)][-1]))
+    step_seconds = median_seconds(
+        lambda: float([trainer.train_step(0) for _ in range(steps)][-1]), 1
+    )
     each = min(_token_seconds(trainer.model, valid, recipe.batch_tokens) for _ in range(2))
     price = Cost(workload, recipe, architecture)
     return replace(
@@ -79,7 +80,7 @@ def time_machine(device: str) -> Machine:
 
     def speed(precision: torch.dtype) -> float:
         square = torch.ones(size, size, dtype=precision, device=device)
-        return size**3 / _median_seconds(lambda: float((square @ square)[0, 0]), _SECONDS / 3)
+        return size**3 / median_seconds(lambda: float((square @ square)[0, 0]))
 
     training = speed(training_precision(torch.device(device)))
     return Machine(training, speed(torch.float32), memory_bytes(device), gpu)
@@ -90,14 +91,3 @@ def untuned(job: UntunedJob, device: str, beat: Callable[[], None]) -> SplitMetr
     model = load_untuned(base, *usual_window(base_traits(base)), device).model
     with autocast(model.device, training_precision(model.device)):
         return SplitMetrics(valid=evaluate(model, valid, job.words, None, lambda _: beat()).metrics)
-
-
-def _median_seconds(action: Callable[[], object], seconds: float = _SECONDS) -> float:
-    """The median of a few runs. The first pays for warming up, and is left out."""
-    action()
-    times: list[float] = []
-    while sum(times) < seconds:
-        started = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - started)
-    return sorted(times)[len(times) // 2]
