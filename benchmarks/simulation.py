@@ -9,8 +9,7 @@ from random import Random
 
 from cas.controller.budget import TimeLeft
 from cas.controller.costs import cost
-from cas.controller.planning.evaluation import final_evaluation
-from cas.controller.planning.plan import extended_plan, first_plan
+from cas.controller.planning.plan import extended_plan, final_evaluation, first_plan
 from cas.controller.search.state import SearchState, best_trial
 from cas.controller.search.strategies import STRATEGIES
 from cas.controller.search.verdicts import judge

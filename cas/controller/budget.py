@@ -87,11 +87,6 @@ class Meter:
         left = self.budget.seconds - self.reserved_seconds - self.spent_seconds
         return left / max(1, self._rate(devices))
 
-    def time_left(self, devices: int, workers: int) -> TimeLeft:
-        """Where `workers` that run together are charged as `devices`."""
-        alone, together = (max(1e-3, self.wall_seconds_left(count)) for count in (1, devices))
-        return TimeLeft(alone, together, workers)
-
     def hold(self, devices: int, group: int | None = None) -> None:
         """From now on, each counts as a `group` of so many, which stay held through every job."""
         with self._lock:

@@ -100,8 +100,7 @@ class Cost:
         workload, traits = self._workload, self._traits
         weights = traits.parameters + traits.vocabulary_size * traits.width
         work = _QUANTISING_WORK * weights * self._is_quantised + _LATENCY_TOKENS * self.scoring_work
-        old_text = self.scoring_seconds(workload.old_text_tokens / workload.tokens_per_word)
-        seconds = self._checkpoint_seconds + work / _CORE_SPEED + old_text
+        seconds = self._checkpoint_seconds + work / _CORE_SPEED
         if blend := workload.blend:
             fitted_share = min(1, words / min(workload.valid_words, _FITTED_WORDS))
             seconds += blend.counting_seconds + blend.fitting_seconds * math.sqrt(fitted_share)

@@ -75,7 +75,7 @@ class Policy:
     """What e times as many training tokens gain, recorded for bert-tiny and bert-base on Penn
     Treebank. It prices a move's slower steps."""
     attempts: int = 3
-    """A round that fails, or a trial whose worker is lost, is tried so many times in all."""
+    """A round that fails, or a job whose worker is lost or cannot start, is tried so many times."""
     diverged_rate_factor: float = 0.25
     """On the learning rate of a run that has diverged: two moves of that coordinate."""
 

@@ -31,8 +31,6 @@ class Workload:
     train_tokens: int
     held_out_tokens: int
     """Validation and test together."""
-    old_text_tokens: int = 0
-    """Scored by the earlier model and by the winner, together."""
     valid_words: int
     tokens_per_word: float
     classes: int

@@ -11,6 +11,7 @@ from cas.data.sources import DataSpec, open_corpus
 from cas.data.text import Corpus
 from cas.errors import CasError, InputError
 from cas.exporting.as_base import Database, find_model
+from cas.exporting.folder import export_seen
 from cas.records.studies import Study
 from cas.store.folder import folder_of, is_exported
 
@@ -26,8 +27,6 @@ def seen_by(
     Models of export formats 1 to 3 have none. Theirs is made from their study's text, if that is
     still there, or else from `old_data`.
     """
-    from cas.exporting.folder import export_seen  # It imports torch.
-
     model = find_model(name, database)
     if isinstance(model, Path) and (seen := export_seen(model)):
         return seen

@@ -14,7 +14,7 @@ from cas.controller.reporting.warnings import warnings_at_the_end, warnings_whil
 from cas.controller.search.state import SearchState
 from cas.controller.search.strategies import strategy_of
 from cas.controller.search.verdicts import judge
-from cas.data.seen import INCOMPLETE, read_seen
+from cas.data.seen import read_seen
 from cas.errors import CasError
 from cas.progress import Observer
 from cas.records.studies import StudyState
@@ -63,7 +63,8 @@ class Driver:
     def run(self) -> None:
         try:
             with suppress(_EndedError):
-                self._log.set_warnings(self._standing_warnings())
+                seen = read_seen(self._log.folder.path)
+                self._log.set_warnings(warnings_while_running(self._jobs.plan, seen))
                 self._end_runs_of_a_smaller_budget()
                 while self._having("waiting") or self._propose():
                     self._run_round()
@@ -227,18 +228,13 @@ class Driver:
         assert best
         spent = self._meter.spent_seconds + self._meter.reserved_seconds
         at_the_end = warnings_at_the_end(plan, log.trials, best, self._settings.limits, spent)
-        log.set_warnings([*self._standing_warnings(), *at_the_end])
+        log.set_warnings([*warnings_while_running(plan, read_seen(log.folder.path)), *at_the_end])
         self.ending = "finished", None
         if last.state == "failed" and last.proposal.stage == "final":
             kept = f"The best model is still that of trial {best.trial}."
             self.ending = "failed", f"Final training failed: {last.error} {kept}"
         elif self._settings.training and last.error:
             _log.warning("%s Keeping the best weights so far.", last.error)
-
-    def _standing_warnings(self) -> list[str]:
-        seen = read_seen(self._log.folder.path)
-        unrecorded = [INCOMPLETE] if seen and not seen.is_complete else []
-        return [*unrecorded, *warnings_while_running(self._jobs.plan)]
 
     def _having(self, state: TrialState) -> list[Trial]:
         return [trial for trial in self._log.trials if trial.state == state]

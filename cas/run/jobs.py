@@ -6,8 +6,7 @@ from typing import Any
 
 from cas.controller.budget import Meter, TimeLeft
 from cas.controller.costs import planned_cost
-from cas.controller.planning.evaluation import FinalEvaluation, final_evaluation
-from cas.controller.planning.plan import pays_in_parallel
+from cas.controller.planning.plan import FinalEvaluation, final_evaluation, pays_in_parallel
 from cas.controller.planning.recipe import warmup_steps
 from cas.records.plans import Plan
 from cas.records.studies import Settings

@@ -12,7 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cas.controller.budget import format_seconds, parse_budget
+from cas.controller.budget import format_budget, parse_budget
 from cas.controller.planning.bases import AUTO
 from cas.controller.reporting.comparing import seed_name
 from cas.controller.search.strategies import strategy_named
@@ -72,13 +72,12 @@ def settings_for(request: StudyRequest, cwd_counts: bool = True) -> Settings:
 def request_of(study: Study) -> dict[str, Any]:
     """The keys of a request that would give this study's settings, where they are not the usual."""
     settings, limits = study.settings, study.settings.limits
-    is_wall, seconds = study.budget_kind == "wall", study.total_seconds
     asked = {
         **settings.data.as_keywords(),
         "unit": settings.data.unit,
         "study": study.name,
         "base": AUTO if settings.choice else ",".join(dict.fromkeys(settings.bases)),
-        "budget": format_seconds(seconds) if is_wall else f"{seconds / 3600:.4f}gpu-hours",
+        "budget": format_budget(study.budget),
         "data": settings.data.paths,
         "old_data": settings.old_data.paths if settings.old_data else (),
         "strategy": "start" if settings.training else settings.strategy,
@@ -169,8 +168,7 @@ def for_each_seed(studies: Studies, request: StudyRequest) -> list[StudyRequest]
 def create_sibling(studies: Studies, first: Study, seed: int, key: str) -> Study:
     """As `first` was when it was stored, with another seed. The caller holds a lock of `key`."""
     name = seed_name(first.name.removesuffix(seed_name("", first.settings.seed)), seed)
-    budget = Budget(first.total_seconds, first.budget_kind)
-    return create(studies, name, budget, replace(first.settings, seed=seed), key)
+    return create(studies, name, first.budget, replace(first.settings, seed=seed), key)
 
 
 def _unused_name(settings: Settings, taken: Collection[str]) -> str:
@@ -179,17 +177,6 @@ def _unused_name(settings: Settings, taken: Collection[str]) -> str:
     stem = re.sub(r"[^\w.-]+", "-", "-".join(part[:40] for part in parts)).strip("-.") or "study"
     names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
     return next(name for name in names if name not in taken)
-
-
-def check_optuna(studies: Studies, study: Study) -> None:
-    """That its tables open, and that a new study would not write into someone else's."""
-    from cas.store.optuna_record import OptunaRecord  # Slow to import, and `stop` should be quick.
-
-    with closing(OptunaRecord(studies.database, study.name)) as record:
-        if not study.plan and record.exists():
-            raise ConflictError(
-                f"The database has an Optuna study {study.name!r}: use another --study."
-            )
 
 
 @contextmanager
@@ -261,7 +248,7 @@ def discard(studies: Studies, name: str) -> Study:
 def remove(studies: Studies, study: Study) -> None:
     """For the holder of its lock."""
     if study.plan:
-        from cas.store.optuna_record import OptunaRecord
+        from cas.store.optuna_record import OptunaRecord  # `cas stop` should not wait for Optuna.
 
         with closing(OptunaRecord(studies.database, study.name)) as record:
             record.delete()

@@ -22,6 +22,7 @@ from cas.files import link_or_copy
 from cas.pretrained.base import Base
 from cas.pretrained.hub import SCRATCH, locate
 from cas.pretrained.pinning import pin_published, pin_scratch
+from cas.pretrained.weights import traits_of
 from cas.progress import Observer
 from cas.records.plans import Machine
 from cas.records.studies import Settings
@@ -194,8 +195,6 @@ def _pin(
     meter: Meter,
 ) -> Base:
     def check(config: dict[str, Any]) -> None:
-        from cas.pretrained.weights import traits_of  # It imports torch.
-
         traits = traits_of(name, config, config["vocab_size"])
         if machine and traits.parameters > _LARGE_PARAMETERS:
             check_room(traits, machine().memory_bytes)

@@ -23,7 +23,7 @@ from cas.run.driver import Driver
 from cas.run.jobs import JobMaker
 from cas.run.planning import Planner, needs_shaping
 from cas.run.supervision import StoppedError, Supervisor
-from cas.run.trial_log import TrialLog
+from cas.run.trial_log import TrialLog, check_optuna
 from cas.schemas.requests import ResumeRequest, StudyRequest
 from cas.schemas.studies import StudySummary, Trained
 from cas.store.folder import StudyFolder, exported_files, folder_of, is_exported
@@ -162,7 +162,7 @@ class _Run:
         folder.clear_leftovers()
         if loss := folder.lost_best(study):
             _log.warning("%s The study goes on from what is left.", loss)
-        manage.check_optuna(studies, study)
+        check_optuna(studies, study)
         asked = replace(study.settings, hardware=self._start.hardware, data=self._start.data)
         planner = Planner(executor, self._meter, self._observer)
         if study.plan:

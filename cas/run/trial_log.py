@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from optuna.exceptions import StorageInternalError
 
 from cas.controller.budget import Meter
 from cas.controller.search.state import best_trial
-from cas.errors import CasError
+from cas.errors import CasError, ConflictError
 from cas.records.studies import Best, Study
 from cas.records.trials import Trial
 from cas.store.folder import folder_of
@@ -20,6 +21,15 @@ from cas.store.studies import Studies
 from cas_workers.jobs import Report
 
 _PATIENCE_SECONDS = 60
+
+
+def check_optuna(studies: Studies, study: Study) -> None:
+    """That its tables open, and that a new study would not write into someone else's."""
+    with closing(OptunaRecord(studies.database, study.name)) as record:
+        if not study.plan and record.exists():
+            raise ConflictError(
+                f"The database has an Optuna study {study.name!r}: use another --study."
+            )
 
 
 class TrialLog:

@@ -3,7 +3,7 @@
 from typing import Self
 
 from cas.controller.costs import cost
-from cas.controller.planning.evaluation import final_evaluation
+from cas.controller.planning.plan import final_evaluation
 from cas.controller.reporting.outline import outline
 from cas.records.plans import BasePlan as BasePlanRecord
 from cas.records.plans import Plan as PlanRecord

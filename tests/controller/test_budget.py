@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from cas.controller.budget import Meter, format_seconds, parse_budget
 from cas.errors import InputError
 from cas.records.plans import Budget
+from cas_workers.executors.link import Pool
 
 
 @pytest.mark.parametrize(
@@ -57,5 +58,5 @@ def test_device_time_sums_over_devices_and_downloads_are_free(kind, spent, left)
 
 @pytest.mark.parametrize(("kind", "seconds"), [("wall", 640), ("device", 80)])
 def test_time_set_aside_for_one_device_is_charged_once(kind, seconds):
-    left = Meter(Budget(800, kind), now=lambda: 0).time_left(8, 8)
+    left = Pool(workers=8, gpus=True).time_left(Meter(Budget(800, kind), now=lambda: 0))
     assert left.less(160).together_seconds == seconds

@@ -8,8 +8,7 @@ import pytest
 from benchmarks import replay
 from cas.controller.budget import parse_budget
 from cas.controller.planning.bases import CANDIDATES, TextProfile, shortlist
-from cas.controller.planning.evaluation import final_evaluation
-from cas.controller.planning.plan import check_affordable
+from cas.controller.planning.plan import check_affordable, final_evaluation
 from cas.controller.planning.recipe import useful_tokens, usual_dropout
 from cas.controller.reporting.warnings import warnings_at_the_end
 from cas.errors import InputError

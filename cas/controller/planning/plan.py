@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from cas.controller.budget import TimeLeft, format_seconds
 from cas.controller.costs import cost
-from cas.controller.planning.evaluation import final_evaluation
 from cas.controller.planning.recipe import (
     LARGE_BATCH_TOKENS,
     make_recipe,
@@ -28,6 +28,32 @@ _WORTH_COMPILING_SECONDS = 300
 """Of training on a GPU. Compiling is assumed to cost half a minute, and to save a fifth."""
 _GROUP_START_SECONDS = 60
 """Assumed, for a data-parallel group's workers to start and load the base."""
+
+
+class FinalEvaluation(NamedTuple):
+    """Its size follows from the plan alone, and it is never cut short."""
+
+    words: int | None
+    """Of each held-out split, or None for all."""
+    scores_untuned: bool
+    seconds: float
+    """To set aside for it, the blend included."""
+
+
+def final_evaluation(
+    base: BasePlan, budget_seconds: float, sample_words: int, winner: Architecture | None = None
+) -> FinalEvaluation:
+    """What is scored is the same for any winner. The time is the start's, unless one is given."""
+    start, words = cost(base), None
+    if start.held_out_seconds() > POLICY.whole_evaluation_share * budget_seconds:
+        affordable = POLICY.partial_evaluation_share * budget_seconds / start.held_out_seconds(1)
+        words = max(sample_words, int(affordable))
+    untuned = start.untuned_seconds(sample_words)
+    scores_untuned = untuned <= POLICY.untuned_share * budget_seconds
+    price, scored = cost(base, winner), words or math.inf
+    seconds = price.finishing_seconds(scored) + price.held_out_seconds(scored)
+    seconds += untuned if scores_untuned else 0
+    return FinalEvaluation(words, scores_untuned, POLICY.evaluation_margin * seconds)
 
 
 def first_plan(

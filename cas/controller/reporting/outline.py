@@ -4,8 +4,7 @@ from itertools import count
 
 from cas.controller.budget import TimeLeft, format_budget
 from cas.controller.costs import cost
-from cas.controller.planning.evaluation import final_evaluation
-from cas.controller.planning.plan import first_plan
+from cas.controller.planning.plan import final_evaluation, first_plan
 from cas.controller.policy import POLICY
 from cas.controller.search.coordinate import Coordinate
 from cas.controller.search.verdicts import can_judge

@@ -6,6 +6,7 @@ from cas.controller.budget import format_seconds
 from cas.controller.planning.limits import format_serving, limited
 from cas.controller.policy import POLICY
 from cas.controller.reporting.outline import why_no_moves
+from cas.data.seen import INCOMPLETE, SeenText
 from cas.records.metrics import ServingCost
 from cas.records.plans import Plan
 from cas.records.studies import Best
@@ -17,7 +18,9 @@ _OVER, _UNDER = 1.02, 0.8
 """Of the budget. Spending between the two needs no explaining."""
 
 
-def warnings_while_running(plan: Plan) -> Iterator[str]:
+def warnings_while_running(plan: Plan, seen: SeenText | None) -> Iterator[str]:
+    if seen and not seen.is_complete:
+        yield INCOMPLETE
     if (words := plan.bases[0].workload.valid_words) < POLICY.least_valid_words:
         yield (
             f"The validation text has only {words} words. Its perplexity is rough, and moves are "

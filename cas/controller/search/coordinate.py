@@ -52,7 +52,8 @@ class Coordinate(Strategy):
 
     def candidates(self, state: SearchState, count: int) -> list[tuple[str, Architecture]]:
         """A move that has lost from one incumbent is not tried from the next."""
-        at, is_short = state.architecture, not _has_full_run(state)
+        at, incumbent = state.architecture, state.incumbent
+        is_short = not incumbent or incumbent.proposal.is_short
         peers = [trial for trial in state.trials if trial.proposal.is_short == is_short]
         moves, seen = {t.proposal.move for t in peers}, {t.architecture for t in peers}
         return [
@@ -107,10 +108,6 @@ def neighbours(
         return fitting[: POLICY.moves_per_coordinate]
 
     return [move for rank in zip_longest(*map(moves, _IN_ORDER)) for move in rank if move]
-
-
-def _has_full_run(state: SearchState) -> bool:
-    return state.incumbent is not None and not state.incumbent.proposal.is_short
 
 
 def _schedule_of(state: SearchState, run: Trial) -> Schedule:

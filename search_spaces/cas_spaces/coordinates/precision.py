@@ -1,7 +1,5 @@
 """How many bits the finished model's matrices have. Trials train and score as before."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal, get_args
 

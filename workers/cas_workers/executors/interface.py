@@ -23,6 +23,7 @@ from typing import IO, Literal, Self
 import psutil
 
 from cas import clock
+from cas.controller.policy import POLICY
 from cas.errors import CasError, InputError
 from cas.files import cache_folder
 from cas.machine import FEW_KERNELS
@@ -36,8 +37,6 @@ _POLL_SECONDS = 0.2
 _START_SECONDS = 300.0
 """How long a job may wait for a worker."""
 _DIED = "died, perhaps for lack of memory"
-_ATTEMPTS = 3
-"""At starting a worker, and at a job that the study cannot do without."""
 
 
 @dataclass(slots=True)
@@ -110,7 +109,7 @@ class Executor:
     def run(self, job: Job, while_waiting: Callable[[], None] = lambda: None) -> Report:
         """One job, while no other runs, to its last report. If it is lost, it is tried again."""
         report = Report()
-        for _ in range(_ATTEMPTS):
+        for _ in range(POLICY.attempts):
             self.submit(0, job)
             while self.running:
                 while_waiting()
@@ -185,7 +184,7 @@ class Executor:
 
     def _note_failed_start(self, has_failed: bool) -> None:
         self._failed_starts += has_failed
-        if self._failed_starts >= _ATTEMPTS * (self._pool.workers if self._pool else 1):
+        if self._failed_starts >= POLICY.attempts * (self._pool.workers if self._pool else 1):
             said = (self._scratch / "errors").read_text(errors="replace").strip().splitlines()
             raise CasError(f"The workers cannot start. {' '.join(said[-1:])}")
 

@@ -63,7 +63,8 @@ class Pool:
         return running if self.one_machine else 1
 
     def time_left(self, meter: Meter) -> TimeLeft:
-        return meter.time_left(self.devices(self.workers), self.workers)
+        alone, together = (meter.wall_seconds_left(self.devices(n)) for n in (1, self.workers))
+        return TimeLeft(max(1e-3, alone), max(1e-3, together), self.workers)
 
 
 def local_pool(hardware: Hardware) -> Pool:
@@ -119,11 +120,9 @@ class JobThread:
 
     def __init__(self, runner: Runner, job: Job, stop_file: Path) -> None:
         self._report, self._stop, self._stop_file = Report(), threading.Event(), stop_file
-        self._thread = threading.Thread(target=self._work, args=(runner, job), daemon=True)
+        work = partial(runner, job, self._hear, self._stop)
+        self._thread = threading.Thread(target=lambda: self._hear(work()), daemon=True)
         self._thread.start()
-
-    def _work(self, runner: Runner, job: Job) -> None:
-        self._hear(runner(job, self._hear, self._stop))
 
     def _hear(self, report: Report) -> None:
         self._report = report

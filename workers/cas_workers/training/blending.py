@@ -17,6 +17,7 @@ from cas.model.blend.merging import merge_ngrams
 from cas.model.blend.ngrams import Ngrams
 from cas.model.blend.parts import Text
 from cas.model.evaluation import Evaluation, Sample
+from cas.model.latency import median_seconds
 from cas.model.model import LanguageModel
 from cas.model.windows import collect_nats
 from cas.records.metrics import Blocks, Metrics, SplitMetrics
@@ -25,7 +26,7 @@ from cas.records.plans import BlendCost
 _GATE_BYTES = 29_000
 """With the header of a blend's file."""
 _COUNTED_TOKENS, _CACHED_TOKENS = 50_000, {"cpu": 1024, "cuda": 4096}
-"""Enough to time counting and the cache, in a tenth of a second each."""
+"""Enough to time counting and the cache."""
 
 Beat = Callable[[], None]
 
@@ -122,9 +123,5 @@ def _cache_seconds(model: LanguageModel, tokens: Tokens) -> float:
     places = torch.arange(span + count, device=device)
     keys = torch.zeros(1, len(places), width, device=device)
     text = Text(places[None], places.clamp(max=span), keys)
-    cache, times = stand_in_cache(width, device), []
-    for _ in range(2):  # The first call pays for warming up.
-        began = clock.now()
-        cache.evidence(text, places[None, :count]).probs.cpu()
-        times.append(clock.now() - began)
-    return min(times) / count
+    cache = stand_in_cache(width, device)
+    return median_seconds(lambda: cache.evidence(text, places[None, :count]).probs.cpu()) / count

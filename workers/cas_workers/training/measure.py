@@ -1,18 +1,18 @@
 """The brief measurements that a base is chosen by, and that the plan is worked out from."""
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from cas.controller.costs import Cost
 from cas.controller.planning.recipe import make_recipe, plain_architecture, usual_window
-from cas.data.tokens import Tokens, open_tokens
+from cas.data.tokens import open_tokens
 from cas.model.devices import autocast, memory_bytes, training_precision
 from cas.model.evaluation import Sample, evaluate
 from cas.model.latency import median_seconds
-from cas.model.model import LanguageModel, Tensors
+from cas.model.model import Tensors
 from cas.pretrained.weights import base_traits, load_untuned
 from cas.records.metrics import SplitMetrics
 from cas.records.plans import Machine, Workload
@@ -20,7 +20,6 @@ from cas_workers.jobs import JobInputs, UntunedJob
 from cas_workers.training.blending import blend_cost
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 
-OLD_TEXT_WORDS = 3000
 _ADAPTER_RANK = 16
 _GPU_STEPS = 5
 """Timed together, since one is sent while the last still runs."""
@@ -34,12 +33,10 @@ def measure(inputs: JobInputs, base: Tensors, blend: bool) -> Workload:
     recipe = make_recipe(traits, len(train), 1e8 if gpu else 4e8 / traits.width, gpu)
     whole = plain_architecture(traits, recipe)
     start = first_checkpoint(model_spec(inputs, whole, recipe), train, base)
-    old = inputs.old_tokens_folder
     workload = Workload(
         traits=traits,
         train_tokens=len(train),
         held_out_tokens=len(valid) + len(test),
-        old_text_tokens=2 * Sample(open_tokens(old, "valid"), OLD_TEXT_WORDS).targets if old else 0,
         valid_words=valid.words,
         tokens_per_word=len(valid) / valid.words,
         classes=len(start.weights["kept"]) + 1,
@@ -56,21 +53,15 @@ def measure(inputs: JobInputs, base: Tensors, blend: bool) -> Workload:
     step_seconds = median_seconds(
         lambda: float([trainer.train_step(0) for _ in range(steps)][-1]), 1
     )
-    each = min(_token_seconds(trainer.model, valid, recipe.batch_tokens) for _ in range(2))
+    score = partial(evaluate, trainer.model, valid, recipe.batch_tokens)
+    token_seconds = median_seconds(score, 1) / Sample(valid, recipe.batch_tokens).targets
     price = Cost(workload, recipe, architecture)
     return replace(
         workload,
         training_speed=price.training_work * steps * recipe.batch_tokens / step_seconds,
-        scoring_speed=price.scoring_work / each,
+        scoring_speed=price.scoring_work / token_seconds,
         blend=blend_cost(trainer.model, train, valid) if blend else None,
     )
-
-
-def _token_seconds(model: LanguageModel, tokens: Tokens, words: int) -> float:
-    """To score one token of such a text in float32."""
-    began = time.perf_counter()
-    scored = evaluate(model, tokens, words).metrics.tokens
-    return (time.perf_counter() - began) / scored
 
 
 def time_machine(device: str) -> Machine:

@@ -13,7 +13,7 @@ import torch
 from cas.machine import usable_cores
 
 ALL_THREADS = min(torch.get_num_threads(), usable_cores())
-_FIRST_LOOK_SECONDS, _LOOK_SECONDS = 0.2, 0.5
+_LOOK_SECONDS = 0.25
 """Linux counts a core's time in hundredths of a second, so a much shorter look would be rough."""
 
 
@@ -27,15 +27,12 @@ class Threads:
         self._most, self._is_fixed = most, is_fixed or most == 1
         self._since, self._before = time.monotonic(), self._seconds_taken()
         torch.set_num_threads(most)
-        if not self._is_fixed:
-            time.sleep(_FIRST_LOOK_SECONDS)
-            self._look()
+        time.sleep(0 if self._is_fixed else _LOOK_SECONDS)
+        self.adjust()
 
     def adjust(self) -> None:
-        if not self._is_fixed and time.monotonic() > self._since + _LOOK_SECONDS:
-            self._look()
-
-    def _look(self) -> None:
+        if self._is_fixed or time.monotonic() < self._since + _LOOK_SECONDS:
+            return
         now, taken = time.monotonic(), self._seconds_taken()
         free = round(len(self._cores) - (taken - self._before) / (now - self._since))
         self._since, self._before = now, taken

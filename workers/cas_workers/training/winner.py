@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from statistics import median
 
+from cas.controller.policy import POLICY
 from cas.data.lexicon import Lexicon
 from cas.data.tokens import Tokens, open_tokens
 from cas.exporting.folder import BLEND_FILE, export_bytes
@@ -20,9 +20,6 @@ from cas.records.metrics import Metrics, OldText, ServingCost
 from cas.records.studies import Blended
 from cas_workers.jobs import Report, ScoreJob
 from cas_workers.training.blending import blend_and_score
-from cas_workers.training.measure import OLD_TEXT_WORDS
-
-_TIMINGS = 3
 
 
 def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Report:
@@ -61,7 +58,7 @@ def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Repo
 
     if earlier and job.inputs.old_tokens_folder:
         old = open_tokens(job.inputs.old_tokens_folder, "valid")
-        before, after = (metrics(each, old, OLD_TEXT_WORDS) for each in (earlier, model))
+        before, after = (metrics(each, old, POLICY.least_sample_words) for each in (earlier, model))
         report = replace(report, old_text=OldText(before=before, after=after))
     if job.untuned_words:
         untuned = earlier or _untuned(job, model.spec, base)
@@ -90,12 +87,11 @@ def _finished_network(job: ScoreJob, base: Tensors) -> Loaded:
 
 def _serving(loaded: Loaded, job: ScoreJob) -> ServingCost:
     """The blend goes, if it is what takes the model past a limit."""
-    limits, timings = job.limits, _TIMINGS if job.limits.latency_seconds else 1
+    limits = job.limits
 
     def measured() -> ServingCost:
-        latency = median(latency_seconds(loaded.model) for _ in range(timings))
         size = export_bytes(loaded) + job.seen_bytes
-        return ServingCost(latency_seconds=latency, size_bytes=size)
+        return ServingCost(latency_seconds=latency_seconds(loaded.model), size_bytes=size)
 
     if (blended := measured()).meets(limits) or loaded.model.blend is None:
         return blended

@@ -1,4 +1,4 @@
-"""A study holds the request to start it, and a trial its coordinates' parameters in one column."""
+"""A study holds its start and warnings, and a trial its parameters. No release had revision 2."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -6,12 +6,13 @@ from alembic import op
 from cas.values import from_json
 from cas_spaces.architecture import Architecture, parameters
 
-revision = "2"
+revision = "3"
 down_revision = "1"
 
 
 def upgrade() -> None:
     op.add_column("cas_studies", sa.Column("start", sa.JSON))
+    op.add_column("cas_studies", sa.Column("warnings", sa.JSON))
     op.add_column("cas_trials", sa.Column("parameters", sa.JSON))
     columns = (sa.column(name, sa.JSON) for name in ("record", "parameters"))
     trials = sa.table("cas_trials", sa.column("study_id"), sa.column("number"), *columns)
