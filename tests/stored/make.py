@@ -22,7 +22,7 @@ SPACE = 'heads = ["pretrained"]\ndropouts = [0.1]\nprecisions = ["float32"]\n[rn
 
 
 def run_studies(folder):
-    """One finished, one stopped with a round waiting and optimiser state, and one cut to size."""
+    """One finished, one stopped with a round waiting, one pruned to a size, and a `cas train`."""
     tiny.MAKERS["bert"](folder / "base")
     (folder / "space.toml").write_text(SPACE)
     shared = {"data": tiny.write_corpus(folder / "text", 1500), "steps": 2}
@@ -39,10 +39,12 @@ def run_studies(folder):
             study="limited",
             strategy="start",
             space=space,
-            max_size="120kB",
+            max_size="150kB",
             **shared,
         )
-    return {"finished": finished, "stopped": stopped, "limited": limited}
+        cas.train(folder / "base", "10min", folder / "model", study="trained", **shared)
+    searches = {"finished": finished, "stopped": stopped, "limited": limited}
+    return searches | {"trained": cas.status("trained")}
 
 
 def main():
@@ -52,12 +54,11 @@ def main():
         os.environ["CAS_HOME"] = str(folder / "home")
         views = run_studies(folder)
         cas.export("finished", out / "export")
-        cas.export("limited", out / "rounded", precision="int8")
         shutil.copy(folder / "space.toml", out)
         with open_studies() as studies:
             for study in studies.all():
                 studies.update(study, driver="process 1 on localhost")
-        scores = {name: cas.load(name).score(TEXTS) for name in views}
+        scores = {name: cas.load(name).score(TEXTS) for name in views.keys() - {"trained"}}
         shutil.copytree(folder / "text", out / "text")
         shutil.copytree(folder / "home" / "studies", out / "home" / "studies")
         with closing(sqlite3.connect(folder / "home" / "cas.db")) as database:

@@ -50,7 +50,8 @@ def test_studies_open_whole_and_their_models_score_the_same(stored, expected):
     with open_studies() as studies:
         for name, view in expected["studies"].items():
             assert holds(studies.view(name).plain(), view)
-            assert holds(cas.load(name).score(TEXTS), expected["scores"][name])
+    for name, scores in expected["scores"].items():
+        assert holds(cas.load(name).score(TEXTS), scores)
 
 
 def test_the_old_export_and_a_new_one_score_the_same(stored, expected):
