@@ -11,6 +11,7 @@ import torch
 
 import cas
 from cas.controller.planning import plan
+from cas.data.seen import read_seen
 from cas.errors import InputError
 from cas.model import tensor_files
 from cas.records.plans import BasePlan
@@ -92,9 +93,10 @@ def test_a_moved_home_resumes_without_its_cache_or_the_bases_folder(
 
 
 def test_a_damaged_record_of_the_training_text_is_built_again(stopped):
-    whole = (path := folder().path / "seen.safetensors").read_bytes()
-    path.write_bytes(whole[:-100])
-    assert (cas.resume("s")["state"], path.read_bytes()) == ("finished", whole)
+    (whole,), path = read_seen(folder().path).generations, folder().path / "seen.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    assert cas.resume("s")["state"] == "finished"
+    assert (read_seen(folder().path).generations[0].bits == whole.bits).all()
 
 
 def test_truncated_checkpoints_do_not_end_the_search(stopped):
