@@ -99,7 +99,10 @@ class Simulation:
 
     @property
     def evaluation_seconds(self):
-        plan, winner = self.plan, self.best.architecture if self.best else self.plan.bases[0].start
+        return self._evaluating(self.best.architecture if self.best else self.plan.bases[0].start)
+
+    def _evaluating(self, winner):
+        plan = self.plan
         return final_evaluation(plan.of(winner), plan.seconds, plan.sample_words, winner).seconds
 
     @property
@@ -133,7 +136,10 @@ class Simulation:
     def _wave(self, proposals):
         """A worker that has finished is charged until the wave ends."""
         devices = len(proposals) if self.by_device else 1
-        limit = self._state.left.alone_seconds / devices
+        reserved = max(
+            self.evaluation_seconds, *(self._evaluating(p.architecture) for p in proposals)
+        )
+        limit = self.left.less(reserved).alone_seconds / devices
         seconds = max([self._run(proposal, limit) for proposal in proposals])
         self.seconds_left -= seconds * devices
         self.wall_seconds += seconds
@@ -148,6 +154,11 @@ class Simulation:
         checks = schedule.checks * price.check_seconds(words)
         if proposal.stage == "rerun":
             limit -= price.averaging_seconds(words, self.workers)
+        if self.best and not proposal.averages and limit < price.check_seconds(words):
+            self.trials.append(
+                Trial(number=number, state="pruned", proposal=proposal, seed=self.seed)
+            )
+            return 0
         each = price.step_seconds * math.exp(noise.gauss(0, self.timing_noise))
         steps = min(schedule.steps, max(1, int((limit - checks) / each)))
         tokens = steps * base.recipe.batch_tokens

@@ -137,8 +137,9 @@ class Driver:
         if trial.proposal.averages:
             job = self._jobs.average(trial, running)
         else:
-            best = self._log.best.architecture if self._log.best else None
-            job = self._jobs.train(trial, best, running, self._executor.group)
+            best = self._log.best_trial
+            rivals = [each for each in self._log.trials if each is best or not each.verdict]
+            job = self._jobs.train(trial, rivals, running, self._executor.group)
             is_late = best and job.seconds < job.check_seconds and not trial.progress.steps
             if is_late or not job.schedule.steps:
                 cause = "The budget ran out" if is_late else "The plan was made again"

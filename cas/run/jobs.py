@@ -39,13 +39,13 @@ class JobMaker:
             self.plan, trial.architecture, pool.workers, pool.one_machine
         )
 
-    def train(self, trial: Trial, best: Architecture | None, running: int, group: int) -> TrainJob:
-        """For one of `running` workers, or for a `group` of them."""
+    def train(self, trial: Trial, rivals: list[Trial], running: int, group: int) -> TrainJob:
+        """For one of `running` workers, or a `group` of them. Any of `rivals` may yet win."""
         proposal, price = trial.proposal, planned_cost(self.plan, trial.architecture)
         words, recipe = self.plan.sample_words, self.plan.of(trial.architecture).recipe
         if proposal.is_short:
             recipe = replace(recipe, warmup_steps=warmup_steps(proposal.schedule.steps))
-        left = self.time_left(trial.architecture, best or trial.architecture)
+        left = self.time_left(*(each.architecture for each in rivals))
         is_by_device = self.meter.budget.kind == "device"
         seconds = left.alone_seconds / (self.pool.devices(running) if is_by_device else 1)
         if proposal.stage == "rerun":

@@ -3,9 +3,9 @@
 import ipaddress
 import json
 import signal
+import time
 from dataclasses import replace
 
-import psutil
 import pytest
 
 import cas
@@ -13,6 +13,7 @@ from cas.controller.budget import Meter
 from cas.controller.planning.plan import pays_in_parallel
 from cas.records.plans import Budget
 from tests.controller.world import World, workload
+from tests.faults.scene import is_alive
 
 pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")
 STEPS = 120
@@ -38,10 +39,10 @@ def test_a_group_trains_as_one_worker_through_a_loss_and_a_change_of_size(
     workers = [each for each in running.family if "RayTrainWorker" in " ".join(each.cmdline())]
     assert len(workers) == 2
     workers[-1].kill()
-    running.wait_until(
-        lambda view: not any(map(psutil.Process.is_running, workers)) and view["waiting"]
-    )
-    tokens = cas.status("s")["waiting"][0]["tokens"]
+    running.wait_until(lambda _: not any(map(is_alive, workers)))
+    time.sleep(2)  # The old group's last report arrives, and a new group takes longer to start.
+    view = cas.status("s")
+    tokens = (view["trials"] + view["waiting"])[0]["tokens"]
     running.wait_until(lambda view: training(view) and view["trials"][0]["tokens"] != tokens)
     running.process.send_signal(signal.SIGTERM)
     assert json.loads(running.process.communicate()[0])["state"] == "stopped"

@@ -9,6 +9,7 @@
 from dataclasses import replace
 
 from cas.controller.budget import TimeLeft
+from cas.controller.costs import cost
 from cas.controller.policy import POLICY
 from cas.controller.search.state import SearchState
 from cas.records.plans import BasePlan
@@ -58,9 +59,10 @@ class Strategy:
         if count <= 0 or state.failed_rounds >= POLICY.attempts:
             return []
         schedule = Schedule(steps=base.short_steps)
-        # However slow the machine has become, the final run is not to be the shortest.
-        needed = 2 * state.run_seconds(at, schedule)
-        if state.left.together_seconds <= needed or not all(t.proposal.is_short for t in done):
+        # Candidates may be slower than planned, and the final run is not to pay for that.
+        is_late = state.left.alone_seconds < cost(base).training_seconds(base.tokens)
+        is_late |= state.left.together_seconds < 2 * state.run_seconds(at, schedule)
+        if is_late or not all(trial.proposal.is_short for trial in done):
             return []
         start = Proposal(
             stage="round", round=state.round, move="start", architecture=at, schedule=schedule
