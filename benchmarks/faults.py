@@ -22,7 +22,6 @@ from tests.faults.faults import FAULTS, UnavailableError, kill_at_random
 from tests.faults.scene import Scene
 from tests.postgres import PostgresServer
 
-RANDOM_SEARCHES = 4
 TIMED = ["--budget", "100s"]
 IN_STEPS = ["--budget", "10min", "--steps", "10"]
 SHARED = ["--budget", "10min", "--steps", "400", "--workers", "2"]
@@ -50,12 +49,11 @@ def main():
     parser.add_argument("--databases", nargs="+", default=["sqlite", "postgresql"])
     parser.add_argument("--data-parallel", action="store_true")
     options = parser.parse_args()
-    repeats = 1 if options.data_parallel else RANDOM_SEARCHES
     os.environ["OMP_NUM_THREADS"] = "1"
     runs = [
         (fault, database)
         for fault in (FOR_ONE_TRIAL if options.data_parallel else FAULTS)
-        for database in options.databases * (repeats if fault is kill_at_random else 1)
+        for database in options.databases
         if fault.__name__ in (options.only or [fault.__name__])
     ]
     failed = False

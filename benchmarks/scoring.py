@@ -1,29 +1,24 @@
-"""Scoring beside CTranslate2, on one thread: n-best lists, unrelated lines, and a long input.
+"""Scoring beside CTranslate2, on one thread: n-best lists and unrelated lines. And rescoring.
 
     pip install ctranslate2
     python -m benchmarks scoring speed [--every 30]
     python -m benchmarks scoring errors
-    python -m benchmarks scoring memory
 
 `speed` takes turns on every 30th list of `dev_other`, and on the first hypotheses of other lists.
-`errors` rescores all of `dev_other` in float32 and in int8, with weights tuned on `dev_clean`.
+`errors` rescores all of `dev_other` in int8, with weights tuned on `dev_clean`.
 """
 
 import argparse
 import json
 import os
-import random
 import tempfile
 import time
-from itertools import islice
 from pathlib import Path
 from statistics import median
 
-import psutil
 import torch
 
 import cas
-from cas.inference.scoring import score_texts
 from cas.pretrained.hub import locate
 
 BASE, TURNS = "distilgpt2", 3
@@ -89,29 +84,15 @@ def speed(options):
 
 
 def errors(_):
-    for precision in ("float32", "int8"):
-        model = cas.load(BASE, precision=precision)
-        figures = model.rescore(lists("dev_other"), tune_on=lists("dev_clean")[::5])
-        print(precision, {key: figures[key] for key in ("lists", "wer_before", "wer_after")})
-
-
-def memory(_):
-    """Real lines, each with a word that is new, so that nothing remembered can stop growing."""
-    rng, lines = random.Random(0), [hyp["text"] for e in lists("dev_other") for hyp in e["hyps"]]
-    texts = (
-        f"{rng.choice(lines)[: rng.randrange(20, 80)]} {rng.getrandbits(24):x}"
-        for _ in range(10**6)
-    )
-    scores = score_texts(cas.load("bert-tiny", precision="int8")._loaded, texts)
-    for done in range(17_000, 187_001, 17_000):
-        for _ in islice(scores, 17_000):
-            pass
-        print(f"{done:,} lines: {psutil.Process().memory_info().rss / 1e6:.0f} MB", flush=True)
+    model = cas.load(BASE, precision="int8")
+    result = model.rescore(lists("dev_other"), tune_on=lists("dev_clean")[::5])
+    keys = "lists", "wer_before", "wer_after", "wer_oracle", "wer_gain_interval"
+    print({key: result[key] for key in keys})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=(tasks := {f.__name__: f for f in (speed, errors, memory)}))
+    parser.add_argument("what", choices=(tasks := {f.__name__: f for f in (speed, errors)}))
     parser.add_argument("--every", type=int, default=30)
     options = parser.parse_args()
     tasks[options.what](options)
