@@ -38,6 +38,8 @@ class Policy:
     """A budget that buys fewer is refused."""
 
     # The start.
+    untuned_ratio: float = 1.35
+    """For `--base auto` to give up the larger base. One was recorded 1.2 times worse, and won."""
     small_parameters: int = 20_000_000
     """In the blocks. The recorded bases have 0.4 million, or 40 million and more."""
     lstm_tokens: int = 1_000_000

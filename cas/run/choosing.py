@@ -7,6 +7,7 @@ from itertools import islice
 
 from cas.controller.budget import Meter, format_seconds
 from cas.controller.planning.bases import CANDIDATES, Candidate, TextProfile, shortlist
+from cas.controller.policy import POLICY
 from cas.data.lexicon import UNKNOWN_WORD, Lexicon
 from cas.data.summary import in_capitals
 from cas.data.text import Corpus, Segment
@@ -70,7 +71,7 @@ class Chooser:
                 f"Untuned, its perplexity on a sample is {own:,.0f}, and that of {smaller[0].name} "
                 f"is {other:,.0f}."
             )
-            self._chosen = self._chosen if own < other else smaller[0]
+            self._chosen = smaller[0] if own > POLICY.untuned_ratio * other else self._chosen
         reasons.append(f"So {self._chosen.name} is trained.")
         if missing := ", ".join(each.name for each in self._missing):
             reasons.append(f"These could not be downloaded: {missing}.")

@@ -48,8 +48,8 @@ def test_with_nothing_at_hand_it_says_what_to_do(have, search):
     assert cas.status() == []
 
 
-@pytest.mark.parametrize(("own", "taken"), [(90, SMOL), (110, "distilgpt2")])
-def test_the_larger_base_is_taken_unless_it_is_worse_untuned(have, search, monkeypatch, own, taken):
+@pytest.mark.parametrize(("own", "taken"), [(120, SMOL), (150, "distilgpt2")])
+def test_the_larger_base_is_taken_unless_far_worse_untuned(have, search, monkeypatch, own, taken):
     have("distilgpt2", "gpt2")
     have(SMOL, "llama")
     score = choosing._untuned

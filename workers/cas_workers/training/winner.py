@@ -87,16 +87,15 @@ def _finished_network(job: ScoreJob, base: Tensors) -> Loaded:
 
 def _serving(loaded: Loaded, job: ScoreJob) -> ServingCost:
     """The blend goes, if it is what takes the model past a limit."""
-    limits = job.limits
 
     def measured() -> ServingCost:
         size = export_bytes(loaded) + job.seen_bytes
         return ServingCost(latency_seconds=latency_seconds(loaded.model), size_bytes=size)
 
-    if (blended := measured()).meets(limits) or loaded.model.blend is None:
+    if (blended := measured()).meets(job.limits) or loaded.model.blend is None:
         return blended
     blend, loaded.model.blend = loaded.model.blend, None
-    if (alone := measured()).meets(limits):
+    if (alone := measured()).meets(job.limits):
         return alone
     loaded.model.blend = blend
     return blended
