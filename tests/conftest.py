@@ -32,7 +32,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """`quick_for(*values)` leaves a test's other cases to `make test-all`."""
+    """`quick_for(*values)` leaves a test's other cases to `make test-slow`."""
     for item in items:
         for mark in item.iter_markers("quick_for"):
             cases = getattr(item, "callspec", None)
