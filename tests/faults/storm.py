@@ -225,7 +225,7 @@ class Storm:
             saved = study and study.best and folder_of(study).saved(study.best.trial)
             assert best == np.inf or (saved and saved.metrics.nats <= best), "The best was lost."
             finished, best = now, saved.metrics.nats if saved else np.inf
-            if study and study.state in ("finished", "failed"):
+            if study and study.plan and study.state in ("finished", "failed"):
                 return self.check_end(study, trials, saved)
         raise AssertionError("The faults ran out.")
 
