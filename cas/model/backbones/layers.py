@@ -37,6 +37,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 _POOL_SIZE = 1 << 22
 _FLEX_SIZES = (16, 32, 64, 128)
+_SPARE_ROWS = 16
 
 
 @lru_cache(maxsize=4)
@@ -122,6 +123,24 @@ def join_heads(heads: Tensor) -> Tensor:
     return heads.transpose(1, 2).flatten(2)
 
 
+def _appended(past: Tensor, new: Tensor, keep: int) -> tuple[Tensor, Tensor]:
+    """`past` and then `new`, along time, and the same with only the first `keep` of `new`.
+
+    The second has spare room after it. The first call to go on from it takes that room and copies
+    nothing, and any other call makes a copy, so no `past` ever changes.
+    """
+    start, stop = past.shape[1], past.shape[1] + new.shape[1]
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return (both := torch.cat([past, new], 1)), both[:, : start + keep]
+    room = vars(past).pop("room", None)
+    if room is None or room.shape[1] < stop:
+        room = new.new_empty(len(new), stop + stop // 4 + _SPARE_ROWS, new.shape[2])
+        room[:, :start] = past
+    room[:, start:stop] = new
+    vars(kept := room[:, : start + keep])["room"] = room
+    return room[:, :stop], kept
+
+
 class Attention(nn.Module):
     """Self-attention with heads of this `size`. Its `past` is the earlier keys and values."""
 
@@ -137,20 +156,26 @@ class Attention(nn.Module):
 
     def forward(self, rows: Tensor, frame: Frame, past: Tensor | None, wanted: int) -> Step:
         query, key_value = self.project(rows, frame, wanted)
-        keep = frame.content_stop
+        kept = key_value[:, : frame.content_stop]
         if past is not None:
-            key_value, keep = torch.cat([past, key_value], 1), keep + past.shape[1]
+            key_value, kept = _appended(past, key_value, frame.content_stop)
         key, value = split_heads(key_value, self.size).chunk(2, 1)
+        if past is not None:  # The heads that share a key are further rows of one: none is copied.
+            query = query.unflatten(-1, (-1, self.group, self.size)).permute(0, 2, 3, 1, 4)
+            mask = frame.mask[-wanted:].repeat(self.group, 1)
+            mixed: Any = attend(query.flatten(2, 3), key, value, mask)
+            mixed = mixed.unflatten(2, (self.group, -1)).permute(0, 3, 1, 2, 4).flatten(2)
+            return self.out(mixed), kept if frame.options.cache else None
         if self.group > 1:
             key, value = (part.repeat_interleave(self.group, 1) for part in (key, value))
         causal = not (frame.options.query or frame.sinks) and bool(wanted == key.shape[2])
         query = split_heads(query, self.size)
         if frame.block_masks and self.size in _FLEX_SIZES:
-            mixed: Any = flex_attention(query, key, value, block_mask=frame.block_masks[wanted])
+            mixed = flex_attention(query, key, value, block_mask=frame.block_masks[wanted])
         else:
             mixed = attend(query, key, value, frame.mask[-wanted:], causal)
         mixed = frame.once(self.out, join_heads(mixed))
-        return mixed, key_value[:, :keep] if frame.options.cache else None
+        return mixed, kept if frame.options.cache else None
 
 
 class FeedForward(nn.Module):
