@@ -41,12 +41,11 @@ class Cursor:
         window, stride = model.spec.window, model.spec.stride
         while rest.shape[1]:
             if cursor.ids.shape[1] == window:
-                # The cache has run past the overlap, so the full window is read again in one pass.
-                options = model.options(skip=cursor.skip, stride=stride)
-                opening, overlap = (
-                    model(cursor.ids, cursor.opening, options)[1],
-                    cursor.ids[:, stride:],
-                )
+                opening, overlap = State(), cursor.ids[:, stride:]
+                if model.rnns or model.spec.architecture.memory:
+                    # Their state has run past the overlap, so the full window is read again.
+                    options = model.options(skip=cursor.skip, stride=stride)
+                    opening = model(cursor.ids, cursor.opening, options)[1]
                 cursor = Cursor(model=model, ids=overlap, skip=window - stride, opening=opening)
             new, rest = rest.tensor_split([window - cursor.ids.shape[1]], 1)
             read = torch.cat([cursor.ids, new], 1)
@@ -87,8 +86,36 @@ class Cursor:
         text = None if self.text is None else self.text.select(rows)
         return replace(self, ids=self.ids[rows], opening=opening, cache=cache or None, text=text)
 
+    @staticmethod
+    def joined(cursors: Sequence["Cursor"]) -> "Cursor":
+        """One for all the rows of these, which have read equally many tokens."""
+        if len(cursors) == 1:
+            return cursors[0]
+        first, texts = cursors[0], [each.text for each in cursors if each.text is not None]
+        opening, cache = (
+            {key: torch.cat([state[key] for state in states]) for key in states[0]}
+            for states in zip(*((each.opening, each.cache or {}) for each in cursors), strict=True)
+        )
+        text = None
+        if texts:  # Each remembers as much as the blend can use, and some remember more.
+            shortest = min(len(each.positions) for each in texts)
+            ids, positions, keys = zip(*(each.part(-shortest) for each in texts), strict=True)
+            text = Text(torch.cat(ids), positions[0], torch.cat(keys))
+        read = torch.cat([each.ids for each in cursors])
+        return replace(first, ids=read, opening=opening, cache=cache or None, text=text)
+
+
+class Reader:
+    """Reads prompts, each from a fresh start."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+
+    def read(self, ids: Sequence[int]) -> tuple[Tensor, Cursor]:
+        """As `Cursor.predict`, for one text."""
+        end = self.model.spec.conventions.end_id
+        return Cursor.fresh(self.model).predict(torch.tensor([[end, *ids]]))
+
 
 def read_prompt(loaded: Loaded, ids: Sequence[int]) -> tuple[Tensor, Cursor]:
-    """As `Cursor.predict`, for one text read from a fresh start."""
-    end = loaded.lexicon.conventions.end_id
-    return Cursor.fresh(loaded.model).predict(torch.tensor([[end, *ids]]))
+    return Reader(loaded.model).read(ids)

@@ -1,0 +1,127 @@
+"""Sampling many texts at once, each from its own prompt and with its own seed."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from random import Random
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cas.model.cursor import Cursor, Reader
+from cas.model.devices import memory_bytes
+from cas.model.model import Loaded
+
+_MOST_ROWS = 256
+"""In a batch. By then a CPU's matrix products run at their full speed."""
+_IDLE_SHARE = 1 / 8
+"""Of a batch's rows may have ended before they are dropped, which copies all keys and values."""
+_BLOCK = 256
+
+
+@dataclass(eq=False, kw_only=True)
+class Draft:
+    """A text that is being sampled. Its reader may end it early, by setting `is_done`."""
+
+    prompt: tuple[int, ...] = ()
+    """The ids after a fresh start."""
+    max_tokens: int
+    temperature: float = 1
+    top_p: float = 1
+    random: Random
+    first: Tensor | None = None
+    """[vocabulary]: which tokens may come first, if fewer than may come later."""
+    ids: list[int] = field(default_factory=list)
+    """Drawn so far. An end mark is the last."""
+    is_done: bool = False
+
+
+def sample_texts(
+    loaded: Loaded, count: int, max_tokens: int, seed: int, beat: Callable[[], None] = lambda: None
+) -> Iterator[tuple[str, bool]]:
+    """`count` texts from the model's own distribution, each with whether it reached an end mark.
+
+    They come as they end, the short ones first: to stop early would favour those.
+    """
+    lexicon, seeds = loaded.lexicon, Random(seed)
+    allowed = torch.arange(loaded.model.spec.vocabulary_size) < lexicon.size
+    allowed[list(lexicon.reserved_ids)] = False
+    drafts = [Draft(max_tokens=max_tokens, random=Random(seeds.random())) for _ in range(count)]
+    for draft, _ in sample(Reader(loaded.model), drafts, allowed):
+        beat()
+        if draft.is_done:
+            has_ended = draft.ids[-1] == lexicon.conventions.end_id
+            text = lexicon.tokenizer.decode(draft.ids[: -1 if has_ended else None])
+            yield text.removeprefix(lexicon.opening_space), has_ended
+
+
+def sample(
+    reader: Reader, drafts: Sequence[Draft], allowed: Tensor
+) -> Iterator[tuple[Draft, Tensor]]:
+    """A draft each time that it has grown, and the log-probabilities that its token was drawn by.
+
+    They are the model's own, but minus infinity for all but the end mark and the `allowed` tokens.
+    A batch's rows share one position, so a draft joins when the batch is as long as its prompt.
+    """
+    model, end = reader.model, reader.model.spec.conventions.end_id
+    barred = torch.where(allowed, 0, -math.inf).index_fill_(0, torch.tensor(end), 0)
+    # A quarter of the memory goes to keys and values: two float32 vectors a token in each block.
+    token_bytes = 8 * model.backbone.width * len(model.backbone.blocks)
+    longest = max((len(each.prompt) + each.max_tokens for each in drafts), default=1)
+    fitting = memory_bytes(model.device.type) // 4 // token_bytes // min(longest, model.spec.window)
+    size, ordered = min(max(fitting, 1), _MOST_ROWS), sorted(drafts, key=_by_length)
+    for start in range(0, len(ordered), size):
+        waiting, rows = deque(ordered[start : start + size]), list[Draft]()
+        parts: list[tuple[Tensor, Cursor]] = []
+        length = 0
+        while waiting or rows:
+            length = length + 1 if rows else len(waiting[0].prompt)
+            joining = [waiting.popleft() for each in [*waiting] if len(each.prompt) == length]
+            for prompt, copies in groupby(joining, lambda each: each.prompt):
+                log_probs, cursor = reader.read(prompt)
+                rows += (alike := [*copies])
+                same = torch.zeros(len(alike), dtype=torch.long)
+                parts.append((log_probs[same], cursor.select(same)))
+            cursor = Cursor.joined([cursor for _, cursor in parts])
+            for draft, row in zip(rows, (row for part, _ in parts for row in part), strict=True):
+                if not draft.is_done:
+                    yield draft, _extend(draft, row + barred, end)
+            going = [index for index, each in enumerate(rows) if not each.is_done]
+            if len(going) <= (1 - _IDLE_SHARE) * len(rows):
+                rows, cursor = [rows[i] for i in going], cursor.select(torch.tensor(going).long())
+            last = [each.ids[-1:] or [end] for each in rows]
+            parts = [cursor.predict(torch.tensor(last))] if rows else []
+
+
+def _by_length(draft: Draft) -> tuple[int, tuple[int, ...]]:
+    return len(draft.prompt), draft.prompt
+
+
+def _extend(draft: Draft, log_probs: Tensor, end: int) -> Tensor:
+    if draft.first is not None and not draft.ids:
+        log_probs = log_probs.masked_fill(~draft.first, -math.inf)
+    draft.ids.append(draw(log_probs.numpy(), draft.temperature, draft.top_p, draft.random))
+    draft.is_done = draft.ids[-1] == end or len(draft.ids) == draft.max_tokens
+    return log_probs
+
+
+def draw(log_probs: NDArray[np.float32], temperature: float, top_p: float, random: Random) -> int:
+    """One id. `log_probs` is [vocabulary], and need not be normalised.
+
+    Nothing is sorted: a token outside the nucleus is drawn again from among those likelier than it.
+    """
+    if not (temperature and top_p):
+        return int(log_probs.argmax())
+    weights = np.exp((log_probs - log_probs.max()) / min(max(temperature, 1e-6), 1e6))
+    nucleus, starts = top_p * float(weights.sum()), range(0, len(weights), _BLOCK)
+    while True:
+        # A block and then one of its tokens, since a running sum of the whole vocabulary is slow.
+        (start,) = random.choices(starts, np.add.reduceat(weights, starts).tolist())
+        block = weights[start : start + _BLOCK].tolist()
+        token = start + random.choices(range(len(block)), block)[0]
+        if top_p == 1 or float((weights := weights * (weights > weights[token])).sum()) < nucleus:
+            return token
