@@ -45,9 +45,8 @@ def pin_model(name: str, database: Database) -> Base | None:
                 loaded = load_study(studies, name, "cpu", "float32")
         save_export(folder, replace(loaded, seen=None))
         spec = loaded.model.spec
-        earlier = replace(
-            spec.architecture, keep_blocks=(), feed_forward=1, vocabulary="whole", target="cas"
-        )
+        whole = replace(spec.architecture, keep_blocks=(), feed_forward=1, widths=())
+        earlier = replace(whole, vocabulary="whole", target="cas")
         facts = spec.config, spec.vocabulary_size, spec.conventions
         write_manifest(folder, *facts, revision=None, pretrained=True, earlier=earlier)
 

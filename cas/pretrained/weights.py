@@ -88,7 +88,7 @@ def traits_of(
 ) -> Traits:
     backbone = empty_backbone(config)
     blocks = backbone.blocks
-    layers = [each for each in blocks[-1].modules() if isinstance(each, nn.Linear)]
+    layers = [each for each in blocks.modules() if isinstance(each, nn.Linear)]
     return Traits(
         name=name,
         depth=len(blocks),
@@ -101,7 +101,7 @@ def traits_of(
         memory=backbone.memory,
         pretrained=pretrained,
         is_decoder=backbone.is_decoder,
-        block_sides=sum(sum(layer.weight.shape) for layer in layers),
+        block_sides=sum(sum(layer.weight.shape) for layer in layers) // len(blocks),
         weight_bytes=2 if "16" in str(config.get("dtype", config.get("torch_dtype"))) else 4,
     )
 

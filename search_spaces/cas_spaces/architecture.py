@@ -28,11 +28,15 @@ class Architecture(Values):
     @property
     def source(self) -> tuple[object, ...]:
         """Equal for those that start from the same weights: one base, pruned in the same way."""
-        return self.base, self.keep_blocks, self.feed_forward, self.vocabulary
+        return self.base, self.keep_blocks, self.feed_forward, self.widths, self.vocabulary
 
     @property
     def is_pruned(self) -> bool:
-        return bool(self.keep_blocks) or self.feed_forward < 1 or self.vocabulary != "whole"
+        return self.has_pruned_blocks or self.vocabulary != "whole"
+
+    @property
+    def has_pruned_blocks(self) -> bool:
+        return bool(self.keep_blocks or self.widths) or self.feed_forward < 1
 
     @property
     def scores_every_id(self) -> bool:

@@ -29,6 +29,7 @@ from cas_spaces.architecture import (
     train_flags,
 )
 from cas_spaces.coordinates import COORDINATES
+from cas_spaces.coordinates.widths import Width
 from cas_spaces.space import PRESETS, Space, load_space
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 from cas_workers.training.worker import set_up
@@ -61,7 +62,10 @@ def architectures(draw, space=None):
     at = space.nearest(START, TRAITS)
     for name in draw(st.lists(st.sampled_from(list(COORDINATES)), max_size=8)):
         at = rng.choice(space.neighbours(name, at, TRAITS, rng) or [at])
-    return replace(at, **draw(SETTLED))
+    settled = draw(SETTLED)
+    if "feed_forward" not in settled and draw(st.booleans()):
+        settled["widths"] = (Width(2, 0), Width(0, 16), *[Width(4, 64)] * 4)
+    return replace(at, **settled)
 
 
 def own_fields(coordinate):

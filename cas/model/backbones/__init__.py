@@ -8,12 +8,13 @@ from cas.errors import InputError
 from cas.model.backbones.bert import Bert, DistilBert, Roberta
 from cas.model.backbones.generic import Generic, UnsupportedError
 from cas.model.backbones.gpt2 import Gpt2
-from cas.model.backbones.interface import Backbone
+from cas.model.backbones.interface import WIDTHS_KEY, Backbone
 from cas.model.backbones.llama import Llama, Qwen2, Qwen3
 from cas.model.backbones.modernbert import ModernBert
 from cas.model.backbones.published import UNQUANTISED
 from cas.model.backbones.transfo_xl import TransfoXl
 from cas.model.backbones.xlnet import Xlnet
+from cas_spaces.coordinates.widths import Width
 
 FAMILIES: dict[str, type[Backbone[Any]]] = {
     "bert": Bert,
@@ -48,7 +49,12 @@ def empty_backbone(config: dict[str, Any], window: int = 0) -> Backbone[Any]:
     for family in families:
         try:
             with torch.device("meta"):
-                return family(family.config_type.read(config), window)
+                backbone = family(family.config_type.read(config), window)
+                if widths := config.get(WIDTHS_KEY):
+                    blocks: Any = backbone.blocks
+                    for block, width in zip(blocks, widths, strict=True):
+                        block.narrow(Width(*width))
+            return backbone
         except UnsupportedError as error:
             causes.append(f"{error}. Choose an attention-based decoder, or one of: {_OTHERS}")
         except ValueError as error:

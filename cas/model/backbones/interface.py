@@ -16,6 +16,8 @@ from cas_spaces.coordinates.objective import Objective
 from cas_spaces.coordinates.readout import Readout
 
 C = TypeVar("C", bound=Config)
+WIDTHS_KEY = "cas_widths"
+"""In the configuration of a model whose blocks differ: each one's heads and units."""
 _MOST_COMPILED = 200
 """Each dropout rate, adapter and readout that a search tries is compiled apart."""
 State = dict[str, Tensor]
@@ -121,6 +123,8 @@ class Backbone(nn.Module, ABC, Generic[C]):
     depth_key: ClassVar[str] = "num_hidden_layers"
     inner_key: ClassVar[str] = "intermediate_size"
     """The configuration's keys that pruning changes."""
+    allows_widths: ClassVar[bool] = True
+    """Whether each block can have its own number of heads and units, under `WIDTHS_KEY`."""
 
     has_output_bias = False
     """Whether a decoder's published head has one."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from cas.model.backbones.interface import ForwardOptions, Frame
+from cas_spaces.coordinates.widths import Width
 
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu"]
 Step = tuple[Tensor, Tensor | None]
@@ -189,24 +190,58 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention and a feed-forward layer, each with a norm: before it if `pre_norm`, else after."""
+    """Attention and a feed-forward layer, each with a norm: before it if `pre_norm`, else after.
+
+    A pruned block may lack either, with its norm.
+    """
 
     def __init__(
         self, attention: nn.Module, feed: nn.Module, norm: Callable[[], nn.Module], pre_norm: bool
     ) -> None:
         super().__init__()
-        self.attention, self.attention_norm = attention, norm()
-        self.feed, self.feed_norm = feed, norm()
+        self.attention: Any = attention
+        self.attention_norm: Any = norm()
+        self.feed: Any = feed
+        self.feed_norm: Any = norm()
         self.dropout, self.pre_norm = Dropout(), pre_norm
 
     def forward(self, rows: Tensor, frame: Frame, past: Tensor | None, wanted: int) -> Step:
         """`past` is [batch, time, anything]: cached keys and values, or memory."""
+        rows, past = self.after_attention(rows, frame, past, wanted)
+        return frame.once(self.after_feed, rows), past
+
+    def after_attention(self, rows: Tensor, frame: Frame, past: Tensor | None, wanted: int) -> Step:
+        if self.attention is None:
+            return rows[:, -wanted:], None
         read = self.attention_norm(rows) if self.pre_norm else rows
         mixed, past = self.attention(read, frame, past, wanted)
-        return frame.once(self._feed, rows[:, -wanted:] + self.dropout(mixed)), past
+        rows = rows[:, -wanted:] + self.dropout(mixed)
+        return rows if self.pre_norm else self.attention_norm(rows), past
 
-    def _feed(self, rows: Tensor) -> Tensor:
+    def after_feed(self, rows: Tensor) -> Tensor:
+        if self.feed is None:
+            return rows
         if self.pre_norm:
             return rows + self.dropout(self.feed(self.feed_norm(rows)))
-        rows = self.attention_norm(rows)
         return self.feed_norm(rows + self.dropout(self.feed(rows)))
+
+    @property
+    def width(self) -> Width:
+        attention, feed = self.attention, self.feed
+        heads = attention.out.in_features // attention.size if attention else 0
+        return Width(heads, feed.down.in_features if feed else 0)
+
+    def narrow(self, width: Width) -> None:
+        """Give a block that has no weights yet the shapes of so many heads and units."""
+        whole = self.width
+        if not width.heads:
+            self.attention = self.attention_norm = None
+        if not width.units:
+            self.feed = self.feed_norm = None
+        for part, kept, count in zip((self.attention, self.feed), width, whole, strict=True):
+            for name, layer in list(part.named_children()) if part else ():
+                if isinstance(layer, nn.Linear):
+                    sides = [layer.in_features, layer.out_features]
+                    inner = name not in ("out", "down")
+                    sides[inner] = sides[inner] * kept // count
+                    setattr(part, name, nn.Linear(sides[0], sides[1], layer.bias is not None))

@@ -23,6 +23,7 @@ from cas_spaces.coordinates import (
     rnn,
     target,
     vocabulary,
+    widths,
 )
 from cas_spaces.coordinates.interface import Coordinate
 
@@ -41,6 +42,7 @@ class Values(
     l2sp.Value,
     keep_blocks.Value,
     feed_forward.Value,
+    widths.Value,
     vocabulary.Value,
     precision.Value,
     target.Value,

@@ -36,6 +36,8 @@ def check_decoder(base: str, is_decoder: bool) -> None:
 def beyond_transformers(architecture: Architecture) -> Iterator[str]:
     """The parts of a decoder that it has no place for."""
     yield from (f"the RNN {rnn}" for rnn in architecture.rnns)
+    if architecture.widths:
+        yield "blocks of unequal widths"
     if architecture.head == "mixture":
         yield "the mixture head"
     if architecture.precision == "int8":
