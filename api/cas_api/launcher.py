@@ -9,13 +9,14 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from subprocess import DEVNULL, Popen
 
 import sqlalchemy as sa
 
 from cas.controller.budget import parse_budget
-from cas.errors import CasError, ConflictError, InputError
+from cas.errors import CasError, ConflictError, InputError, about
 from cas.files import home
 from cas.records.studies import Study
 from cas.run import manage
@@ -32,8 +33,9 @@ class Launcher:
 
     def start(self, request: StudyRequest, wait_seconds: float) -> Study:
         """Every path in `request` must be absolute. One that is refused in time leaves no study."""
-        request, *later = manage.for_each_seed(self._studies, request)
+        seeds, request = tuple(request.seeds or ()), manage.for_each_seed(self._studies, request)[0]
         settings, key = manage.settings_for(request, cwd_counts=False), manage.new_key()
+        settings = replace(settings, seeds=seeds)
         with self._locks.waiting_for("launching"), ExitStack() as launch:
             self._studies.check_name_is_free(request.study or "")
             self.check_room()
@@ -41,7 +43,7 @@ class Launcher:
             study = manage.create(
                 self._studies, request.study, parse_budget(request.budget), settings, key
             )
-            process = self._spawn(study, launch.pop_all(), [each.seed for each in later])
+            process = self._spawn(study, launch.pop_all(), seeds[1:])
         return self._outcome(study, process, wait_seconds)
 
     def resume(self, name: str, request: ResumeRequest, wait_seconds: float) -> Study:
@@ -114,5 +116,6 @@ class Launcher:
                 time.sleep(_PAUSE_SECONDS)
             if not study.plan:
                 manage.discard(self._studies, study.name)
-            raise (InputError if status == 2 else CasError)(study.error)
+            with about(study.settings.refused_key or ""):
+                raise (InputError if status == 2 else CasError)(study.error)
         return study

@@ -104,12 +104,16 @@ class Settings:
     strategy: str
     space: Space
     seed: int
+    seeds: tuple[int, ...] = ()
+    """Its own and those of the studies that follow it, if the service started several."""
     steps: int | None
     hardware: Hardware
     training: Training | None = None
     blend: bool = False
     public_text: bool = False
     """Whether the blend may keep phrases that only one document holds."""
+    refused_key: str | None = None
+    """The part of the request that was at fault, if its start was refused."""
     choice: str | None = None
     """Why `--base auto` took these bases."""
     conventions: tuple[Conventions, ...] = ()

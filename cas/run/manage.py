@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from itertools import count
+from itertools import count, dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,8 @@ def request_of(study: Study) -> dict[str, Any]:
         **{key: getattr(settings, key) for key in ("target", "seed", "steps")},
         **{key: getattr(settings.hardware, key) for key in ("device", "workers")},
     }
+    if settings.seeds and not study.plan:  # None of them has begun.
+        asked |= {"study": _stem(study), "seed": 0, "seeds": settings.seeds}
     usual = {key: field.default for key, field in NewStudy.model_fields.items()}
     return {key: value for key, value in asked.items() if value != usual[key] or key == "base"}
 
@@ -167,8 +169,13 @@ def for_each_seed(studies: Studies, request: StudyRequest) -> list[StudyRequest]
 
 def create_sibling(studies: Studies, first: Study, seed: int, key: str) -> Study:
     """As `first` was when it was stored, with another seed. The caller holds a lock of `key`."""
-    name = seed_name(first.name.removesuffix(seed_name("", first.settings.seed)), seed)
-    return create(studies, name, first.budget, replace(first.settings, seed=seed), key)
+    left = tuple(dropwhile(lambda each: each != seed, first.settings.seeds))
+    settings = replace(first.settings, seed=seed, seeds=left)
+    return create(studies, seed_name(_stem(first), seed), first.budget, settings, key)
+
+
+def _stem(study: Study) -> str:
+    return study.name.removesuffix(seed_name("", study.settings.seed))
 
 
 def _unused_name(settings: Settings, taken: Collection[str]) -> str:
@@ -210,26 +217,27 @@ def ask_to_resume(studies: Studies, study: Study, request: ResumeRequest) -> Stu
     return replace(study, **starting(start))
 
 
-def withdraw(studies: Studies, study: Study, error: str | None) -> None:
+def withdraw(studies: Studies, study: Study, error: str | None, key: str | None = None) -> None:
     """Undo a start that has not got as far as running. The caller holds the study's lock."""
     with suppress(sa.exc.OperationalError):
         if start := studies.get(study.name).start:
             state = start.after if study.plan else "failed"
-            studies.update(study, state=state, start=None, error=error)
+            settings = replace(study.settings, refused_key=None if study.plan else key)
+            studies.update(study, state=state, start=None, error=error, settings=settings)
 
 
 def stop(studies: Studies, name: str) -> Study:
     """Ask the study's driver to stop, wherever it runs, and wait until it has."""
     if (study := studies.get(name)).active:
         studies.update(study, stop_requested=True)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while studies.is_driven(study):
-            if time.monotonic() > deadline:
-                raise CasError(
-                    f"The study has been asked to stop, but {study.driver} has not answered. "
-                    "Ending that process loses no finished trial."
-                )
-            time.sleep(0.1)
+    deadline = time.monotonic() + _STOP_SECONDS
+    while studies.is_driven(study):  # Also while the driver of one that has just ended lets go.
+        if time.monotonic() > deadline:
+            raise CasError(
+                f"The study has been asked to stop, but {study.driver} has not answered. "
+                "Ending that process loses no finished trial."
+            )
+        time.sleep(0.1)
     return studies.get(name)
 
 

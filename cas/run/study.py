@@ -90,7 +90,8 @@ def carry_out(studies: Studies, study: Study, held: Held, spent_seconds: float) 
     try:
         _Run(studies, study, held, Observer(), spent_seconds).to_the_end()
     except Exception as error:
-        manage.withdraw(studies, study, studies.database.hide_password(str(error)))
+        cause = studies.database.hide_password(str(error))
+        manage.withdraw(studies, study, cause, getattr(error, "key", None))
         raise
     return studies.get(study.name).state == "finished"
 

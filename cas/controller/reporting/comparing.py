@@ -32,7 +32,7 @@ def _asked(study: Study) -> object:
     settings = study.settings
     flags = settings.training and settings.training.flags
     plain = replace(settings, seed=0, training=None, choice=None, shapes=(), hardware=Hardware())
-    return plain, flags, study.budget_kind, study.total_seconds
+    return replace(plain, seeds=(), refused_key=None), flags, study.budget_kind, study.total_seconds
 
 
 def finished_metrics(group: Sequence[Study], split: str) -> list[Metrics]:
@@ -59,7 +59,10 @@ def obstacle(ours: Sequence[Study], theirs: Sequence[Study]) -> str | None:
 
 
 def paired_gain(ours: Sequence[Study], theirs: Sequence[Study], split: str) -> Gain | None:
-    """Over the same passages. With several seeds on a side, their spread widens the interval."""
+    """Of one side's mean perplexity over the other's, on the same passages.
+
+    With several seeds on a side, their spread widens the interval.
+    """
     sides = [[s.best for s in g if s.best and split in s.best.blocks] for g in (ours, theirs)]
     scored = {(getattr(b, split).words, len(b.blocks[split])) for side in sides for b in side}
     if not all(sides) or len(scored) > 1:
@@ -70,7 +73,9 @@ def paired_gain(ours: Sequence[Study], theirs: Sequence[Study], split: str) -> G
     spread = math.sqrt(sum(variance(each) / len(each) for each in seeds))
     draws = 1 + sum(len(each) - 1 for each in seeds)
     margin = math.hypot(gain.high - gain.mean, students_t(draws) * spread)
-    return Gain(mean=gain.mean, low=gain.mean - margin, high=gain.mean + margin)
+    after, before = (fmean(getattr(b, split).word_perplexity for b in side) for side in sides)
+    mean = math.log(before / after)
+    return Gain(mean=mean, low=mean - margin, high=mean + margin)
 
 
 def best_so_far(trials: Sequence[Trial]) -> list[tuple[float, float]]:
