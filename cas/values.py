@@ -4,8 +4,9 @@ pydantic is imported on first use: a model trains where only torch and transform
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
 
 from cas.errors import InputError
 
@@ -47,13 +48,22 @@ def from_json(kind: type[T], data: object, source: str) -> T:
         return _adapter(kind).validate_python((data,))[0]  # type: ignore[arg-type]
     except ValidationError as error:
         first = error.errors()[0]
-        raise InputError(f"{source}: {explain(first, first['loc'][1:])}") from None
+        keys = first["loc"][1:]
+        raise InputError(f"{source}: {explain(first, keys, _keys_of(kind, keys[:-1]))}") from None
 
 
-def explain(error: Mapping[str, Any], keys: Sequence[object]) -> str:
+def _keys_of(kind: Any, path: Sequence[object]) -> list[str]:
+    """Of the dataclass that `path` leads to, if it leads to one."""
+    for key in path:
+        kind = get_type_hints(kind).get(str(key)) if is_dataclass(kind) else None
+    return [each.name for each in fields(kind)] if is_dataclass(kind) else []
+
+
+def explain(error: Mapping[str, Any], keys: Sequence[object], known: Sequence[str] = ()) -> str:
     """One of pydantic's errors, at `keys`, as a sentence that does not repeat the input."""
     unknown = error["type"] in ("unexpected_keyword_argument", "extra_forbidden")
-    cause = "no such key; check its spelling" if unknown else error["msg"]
+    remedy = f"use {', '.join(sorted(known))}" if known else "check its spelling"
+    cause = f"no such key; {remedy}" if unknown else error["msg"]
     parts = ".".join(map(str, keys))[:100], cause.removeprefix("Value error, ").rstrip(".")
     return ": ".join(filter(None, parts)) + "."
 

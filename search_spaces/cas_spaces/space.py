@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from cas.data.reading.decoding import detect
 from cas.values import check_format, from_json
@@ -44,18 +45,22 @@ class Space(*CHOICES):  # type: ignore[misc]
         return [other for other in found if other != at]
 
 
-def load_space(preset_or_path: str) -> Space:
-    """A preset by name, or a TOML file whose missing keys take the default space's values."""
+def load_space(given: str | dict[str, Any]) -> Space:
+    """A preset by name, or a TOML file or a dict whose missing keys take the default space's."""
+    data, source = (dict(given), "space") if isinstance(given, dict) else (_toml(given), given)
+    check_format(data.pop("format", FORMAT), FORMAT, source)
+    return from_json(Space, data, source)
+
+
+def _toml(preset_or_path: str) -> dict[str, Any]:
     if preset_or_path in PRESETS:
         text = resources.files("cas_spaces").joinpath(f"presets/{preset_or_path}.toml").read_text()
     else:
         text = _read(Path(preset_or_path).expanduser())
     try:
-        data = tomllib.loads(text)
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SpaceError(f"{preset_or_path} is not valid TOML: {error}.") from None
-    check_format(data.pop("format", FORMAT), FORMAT, preset_or_path)
-    return from_json(Space, data, preset_or_path)
 
 
 def _read(path: Path) -> str:
