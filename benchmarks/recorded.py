@@ -13,11 +13,13 @@ from cas_spaces.architecture import Architecture, parameters
 TABLE = Path(__file__).with_name("curves.json")
 LONGER, SHORTER = "length up", "length down"
 """The kinds of move that change only how long a run is."""
+_OF_AN_RNN = re.compile(r"rnn\d*_")
 
 
 def move_kind(old: Architecture, new: Architecture) -> str:
     """What moves on different bases have in common, such as `dropout down` or `readout query`."""
-    before, changes = parameters(old), set()
+    # A new RNN renumbers those after it, so only their number is compared.
+    before, changes = {k: v for k, v in parameters(old).items() if not _OF_AN_RNN.match(k)}, set()
     for name, (value, _) in parameters(new).items():
         if name in before and (was := before[name][0]) != value:
             change = value if isinstance(value, str) else "up" if value > was else "down"

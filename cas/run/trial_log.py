@@ -36,7 +36,7 @@ class TrialLog:
     def __init__(self, studies: Studies, study: Study, meter: Meter) -> None:
         self._studies, self._study, self._meter = studies, study, meter
         self._optuna = OptunaRecord(studies.database, study.name)
-        self._optuna.open(study.settings.bases, study.settings.limits)
+        self._optuna.open(study.settings.limits)
         self.folder = folder_of(study)
         self.trials = [
             replace(trial, state="waiting") if trial.state == "running" else trial

@@ -2,16 +2,21 @@
 
 Optuna commits apart from our tables, so ours are written first and `record` is safe to repeat:
 a resumed study records all its trials again, which fills in whatever a crash left out.
+
+A parameter is whatever differs between the trials so far, as a choice among the values that were
+tried. Optuna's importances would otherwise credit a constant, or a number with gaps in its range.
 """
 
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict
+from typing import Any
 
 import optuna
 import sqlalchemy as sa
-from optuna import distributions
+from optuna.distributions import CategoricalDistribution, distribution_to_json
 from optuna.trial import TrialState
 
 from cas.controller.planning.limits import limited
@@ -22,7 +27,8 @@ from cas.records.trials import Trial
 from cas.schemas.models import Best as BestView
 from cas.store.database import SCHEMA_LOCK, Database
 from cas_spaces.architecture import parameters
-from cas_spaces.coordinates.interface import Range
+
+Parameters = dict[str, Any]
 
 _STATES = {
     "waiting": TrialState.WAITING,
@@ -31,6 +37,9 @@ _STATES = {
     "pruned": TrialState.PRUNED,
     "failed": TrialState.FAIL,
 }
+_COLUMNS = "trial_id", "param_name", "param_value", "distribution_json"
+_PARAMETERS = sa.table("trial_params", *map(sa.column, _COLUMNS))
+"""Optuna's own table. Its API cannot give a finished trial a parameter that varies only later."""
 
 
 class OptunaRecord:
@@ -40,14 +49,17 @@ class OptunaRecord:
         with database.locks.waiting_for(SCHEMA_LOCK):
             _check_version_table(database)
             self._storage = optuna.storages.RDBStorage(url, engine_kwargs=database.engine_options)
-        self._name = name
+        self._name, self._engine = name, database.engine
+        self._parameters: dict[int, Parameters] = {}
+        """All that each trial has, by Optuna's id for it."""
+        self._varying: dict[str, CategoricalDistribution] = {}
 
     def exists(self) -> bool:
         return self._name in optuna.get_all_study_names(self._storage)
 
-    def open(self, bases: Sequence[str], limits: ServingCost = ServingCost()) -> None:
+    def open(self, limits: ServingCost = ServingCost()) -> None:
         """Each limited quantity is a further objective, after perplexity."""
-        self._bases, self._limits = tuple(dict.fromkeys(bases)), limits
+        self._limits = limits
         names = ["word_perplexity", *self._limited(limits)]
         self._study = optuna.create_study(
             storage=self._storage,
@@ -56,19 +68,22 @@ class OptunaRecord:
             load_if_exists=True,
         )
         self._study.set_user_attr("objectives", names)
+        if names[1:]:  # A lone value keeps its usual name in Optuna's tables and plots.
+            with warnings.catch_warnings(action="ignore"):
+                self._study.set_metric_names(names)
         self._id = self._storage.get_study_id_from_name(self._name)
-        stored = self._study.get_trials(deepcopy=False)
-        self._finished = {trial.number for trial in stored if trial.state.is_finished()}
 
     def record(self, trial: Trial, serving: ServingCost = ServingCost()) -> None:
         """Trials must first be recorded in order of number."""
-        if trial.number in self._finished:
-            return
         storage = self._storage
         try:
             trial_id = storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
         except KeyError:
-            trial_id = storage.create_new_trial(self._id, self._template(trial))
+            labels = {"move": trial.proposal.move, "stage": trial.proposal.stage}
+            template = optuna.trial.create_trial(state=TrialState.WAITING, user_attrs=labels)
+            trial_id = storage.create_new_trial(self._id, template)
+        if (own := parameters_of(trial)) != self._parameters.get(trial_id):
+            self._write_parameters(trial_id, self._parameters | {trial_id: own})
         old, new, values = storage.get_trial(trial_id).state, _STATES[trial.state], None
         if old == new or old.is_finished():
             return
@@ -100,23 +115,40 @@ class OptunaRecord:
         self._storage.remove_session()
         self._storage.engine.dispose()
 
-    def _template(self, trial: Trial) -> optuna.trial.FrozenTrial:
-        found = {"base": (trial.architecture.base, self._bases)} | parameters(trial.architecture)
-        return optuna.trial.create_trial(
-            state=TrialState.WAITING,
-            params={name: value for name, (value, _) in found.items()},
-            distributions={name: _distribution(domain) for name, (_, domain) in found.items()},
-            user_attrs={"move": trial.proposal.move},
-        )
+    def _write_parameters(self, changed: int, every: dict[int, Parameters]) -> None:
+        """Of one trial, or of all if it has changed what varies."""
+        varying = _varying(every.values())
+        ids = [changed] if varying == self._varying else list(every)
+        rows = [
+            (each, name, own.to_internal_repr(value), distribution_to_json(own))
+            for each in ids
+            for name, value in every[each].items()
+            if (own := varying.get(name))
+        ]
+        with self._engine.begin() as connection:
+            connection.execute(_PARAMETERS.delete().where(_PARAMETERS.c.trial_id.in_(ids)))
+            for row in rows:
+                connection.execute(_PARAMETERS.insert().values(row))
+        self._parameters, self._varying = every, varying
 
 
-def _distribution(domain: Range | tuple[str, ...]) -> distributions.BaseDistribution:
-    if not isinstance(domain, Range):
-        return distributions.CategoricalDistribution(domain)
-    low, high, log = domain
-    if isinstance(low, int) and isinstance(high, int):
-        return distributions.IntDistribution(low, high, log)
-    return distributions.FloatDistribution(low, high, log)
+def parameters_of(trial: Trial) -> Parameters:
+    """With its length, or a final run's architecture would get the credit for training longer."""
+    proposal, architecture = trial.proposal, trial.architecture
+    found = {name: value for name, (value, _) in parameters(architecture).items()}
+    length = {"runs": proposal.runs} if proposal.averages else {"steps": proposal.schedule.steps}
+    return {"base": architecture.base} | found | length
+
+
+def _varying(trials: Collection[Parameters]) -> dict[str, CategoricalDistribution]:
+    """One that only some trials have, such as an RNN's position, varies too."""
+    names = dict.fromkeys(name for own in trials for name in own)
+    values = {name: {own.get(name) for own in trials} for name in names}
+    return {
+        name: CategoricalDistribution(sorted(own - {None}))
+        for name, own in values.items()
+        if len(own) > 1
+    }
 
 
 def _check_version_table(database: Database) -> None:

@@ -11,14 +11,12 @@ import torch
 import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from optuna.trial import create_trial
 
 from cas.cli.main import app
 from cas.controller.costs import Cost
 from cas.data.tokens import open_tokens
 from cas.pretrained.weights import base_traits
 from cas.records.plans import Recipe
-from cas.store.optuna_record import _distribution
 from cas.values import from_json, to_json
 from cas_spaces.architecture import (
     Architecture,
@@ -29,6 +27,7 @@ from cas_spaces.architecture import (
     train_flags,
 )
 from cas_spaces.coordinates import COORDINATES
+from cas_spaces.coordinates.interface import Range
 from cas_spaces.coordinates.widths import Width
 from cas_spaces.space import PRESETS, Space, load_space
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
@@ -118,7 +117,7 @@ def test_it_survives_json_its_keyword_and_a_printed_command(coordinate, at):
 def test_its_parameters_lie_in_ranges_that_never_change(coordinate, one, other):
     ours, theirs = coordinate.parameters(one), coordinate.parameters(other)
     for name, (value, domain) in ours.items():
-        create_trial(params={name: value}, distributions={name: _distribution(domain)}, value=0)
+        assert domain.low <= value <= domain.high if isinstance(domain, Range) else value in domain
         assert theirs.get(name, (None, domain))[1] == domain
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 from cas.records.metrics import Metrics
 from cas.records.studies import Start
@@ -45,6 +46,30 @@ def trial(number, state="complete"):
         progress=scored if state in ("complete", "pruned") else Progress(),
         error="It diverged." if state == "failed" else None,
     )
+
+
+def planted(cause, rng, count=60):
+    """Trials that differ in every way, though only `cause` changes their perplexity."""
+    for number in range(count):
+        position, rate = rng.randrange(3), rng.choice((5e-4, 1e-3, 2e-3))
+        rnn = Rnn(kind=rng.choice(("lstm", "gru")), width=rng.choice((8, 16)), position=position)
+        architecture = replace(
+            ARCHITECTURE,
+            frozen=frozenset(block for block in (0, 1) if rng.random() < 0.5),
+            rnns=(rnn,) * (cause == "rnn_position" or rng.random() < 0.5),
+            learning_rate=rate,
+            dropout=rng.choice((0.0, 0.1)),
+        )
+        steps = rng.choice((10, 100))
+        helps = {
+            "rnn_position": position == 2,
+            "freeze_1": 1 in architecture.frozen,
+            "learning_rate": rate == 2e-3,
+            "steps": steps == 100,
+        }
+        own, metrics = trial(number), replace(METRICS, nats=rng.gauss(500 - 20 * helps[cause], 2))
+        proposal = replace(own.proposal, architecture=architecture, schedule=Schedule(steps=steps))
+        yield replace(own, proposal=proposal, progress=replace(own.progress, metrics=metrics))
 
 
 @contextmanager

@@ -50,7 +50,7 @@ print("ready", flush=True)
 for url in sys.stdin:
     with open_studies(url.strip()) as studies:
         create(studies, str(os.getpid()))
-        OptunaRecord(studies.database, str(os.getpid())).open(["bert"])
+        OptunaRecord(studies.database, str(os.getpid())).open()
     print("created", flush=True)
 """
 
@@ -87,7 +87,7 @@ def test_the_flag_wins_over_the_variable_and_that_over_the_home(fresh_home, monk
 def test_a_home_with_awkward_characters_holds_one_database(tmp_path, monkeypatch):
     monkeypatch.setenv("CAS_HOME", str(tmp_path / "100%41 of it? #@ü"))
     with open_studies() as studies, closing(OptunaRecord(studies.database, "study")) as copy:
-        copy.open(["bert"])
+        copy.open()
         assert {"studies", "cas_studies"} <= {
             *sa.inspect(studies.database.engine).get_table_names()
         }
@@ -107,7 +107,7 @@ def test_a_password_that_needs_escaping(postgres_url):
         connection.execute(sa.text(f"CREATE USER {url.database} SUPERUSER PASSWORD 'a@b/c%d'"))
     url = url.set(username=url.database, password="a@b/c%d").render_as_string(hide_password=False)
     with open_studies(url) as studies, closing(OptunaRecord(studies.database, "study")) as copy:
-        copy.open(["bert"])
+        copy.open()
         assert copy.exists()
 
 

@@ -1,16 +1,21 @@
 """The copy in Optuna's tables, which must come out the same wherever a crash falls."""
 
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import count
+from random import Random
 
 import optuna
 import pytest
 import sqlalchemy as sa
+from optuna.distributions import CategoricalDistribution
+from optuna.importance import get_param_importances
 
 from cas.errors import InputError
 from cas.records.studies import Best
 from cas.store.optuna_record import OptunaRecord
-from tests.store.records import ARCHITECTURE, METRICS, create, trial
+from cas.store.studies import open_studies
+from tests.store.records import ARCHITECTURE, METRICS, create, planted, trial
 
 STATES = ("complete", "pruned", "failed", "running", "waiting")
 TRIALS = [trial(number, state) for number, state in enumerate(STATES)]
@@ -19,7 +24,7 @@ TRIALS = [trial(number, state) for number, state in enumerate(STATES)]
 @contextmanager
 def opened(studies, name="study"):
     with closing(OptunaRecord(studies.database, name)) as copy:
-        copy.open(["bert", "gpt2"])
+        copy.open()
         yield copy
 
 
@@ -42,10 +47,46 @@ def test_optuna_reads_the_trials_and_the_best(studies, storage):
     names = [trial.state.name for trial in study.trials]
     assert names == ["COMPLETE", "PRUNED", "FAIL", "RUNNING", "WAITING"]
     assert study.best_value == pytest.approx(METRICS.word_perplexity)
-    assert study.best_params.items() >= {"freeze_0": 0, "freeze_1": 1, "rnn_2_kind": "gru"}.items()
+    assert study.best_params == {}  # They are all alike.
     assert study.best_trial.intermediate_values == {2**40 // 1000: pytest.approx(study.best_value)}
     assert study.trials[2].user_attrs["error"] == "It diverged."
     assert study.user_attrs["best"]["valid"]["words"] == 100
+
+
+def recorded(studies, trials, name="study"):
+    with opened(studies, name) as copy:
+        for each in trials:
+            copy.record(each)
+    return optuna.load_study(study_name=name, storage=studies.database.url_with_password)
+
+
+def changed(number, **fields):
+    own = trial(number)
+    moved = replace(own.proposal, architecture=replace(ARCHITECTURE, **fields))
+    return replace(own, proposal=moved)
+
+
+def test_only_what_varies_is_a_parameter_of_every_trial(studies):
+    first = replace(ARCHITECTURE.rnns[0], position=0)
+    trials = [changed(0), changed(1, dropout=0.25), changed(2, rnns=(first,)), changed(3)]
+    study, usual = recorded(studies, trials), ARCHITECTURE.dropout
+    assert [each.params for each in study.trials] == [
+        {"dropout": dropout, "rnn_position": position}
+        for dropout, position in ((usual, 2), (0.25, 2), (usual, 0), (usual, 2))
+    ]
+    assert study.trials[0].distributions == {
+        "dropout": CategoricalDistribution([usual, 0.25]),
+        "rnn_position": CategoricalDistribution([0, 2]),
+    }
+    assert recorded(studies, trials).trials == study.trials  # As on a resume.
+
+
+@pytest.mark.quick_for("rnn_position")
+@pytest.mark.parametrize("cause", ["rnn_position", "freeze_1", "learning_rate", "steps"])
+def test_importances_find_a_planted_effect(tmp_path, cause):
+    with open_studies(f"sqlite:///{tmp_path / 'cas.db'}") as studies:
+        study = recorded(studies, planted(cause, Random(0)))
+    assert next(iter(get_param_importances(study))) == cause
 
 
 def test_a_resume_fills_in_what_a_crash_between_the_two_commits_left_out(studies):

@@ -111,7 +111,7 @@ class Coordinate(ABC):
 
     @abstractmethod
     def parameters(self, architecture: Architecture) -> Parameters:
-        """What Optuna stores and queries filter by. A released name never changes its range."""
+        """What queries filter by, and Optuna stores where it varies. A name has one range."""
 
     @abstractmethod
     def check(self, architecture: Architecture) -> None:

@@ -121,10 +121,12 @@ class Rnns(Coordinate):
 
     def parameters(self, architecture: Architecture) -> Parameters:
         found: Parameters = {"rnns": (len(architecture.rnns), Range(0, 1000))}
-        for rnn in architecture.rnns:
-            found[f"rnn_{rnn.position}_kind"] = rnn.kind, get_args(RnnKind)
-            found[f"rnn_{rnn.position}_width"] = rnn.width, WIDTHS
-            found[f"rnn_{rnn.position}_layers"] = rnn.layers, LAYERS
+        for count, rnn in enumerate(architecture.rnns, 1):
+            name = f"rnn{count}" if count > 1 else "rnn"
+            found[f"{name}_position"] = rnn.position, Range(0, 1000)
+            found[f"{name}_kind"] = rnn.kind, get_args(RnnKind)
+            found[f"{name}_width"] = rnn.width, WIDTHS
+            found[f"{name}_layers"] = rnn.layers, LAYERS
         return found
 
     def check(self, architecture: Architecture) -> None:
