@@ -37,6 +37,8 @@ def _base_plan(track: Json, steps: int | None) -> Json:
     """Its rounds are given up: a study that is resumed goes on to its final run."""
     workload, renamed = track["workload"], {"strands": "interleaved_streams", "tether": "l2sp_rate"}
     workload.pop("old_text_tokens", None)
+    traits = workload["traits"]
+    traits.setdefault("is_decoder", traits["readouts"] == ["shift"] and not traits["memory"])
     half_held_out = round(workload["held_out_tokens"] / workload["tokens_per_word"] / 2)
     full_steps = track["useful_tokens"] // track["recipe"]["batch_tokens"]
     final_steps = steps and steps * track["shape"].get("final_slices", 4)
