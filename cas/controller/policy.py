@@ -17,6 +17,12 @@ class Policy:
     """Of the budget, for a part of each split, where the whole would take more."""
     untuned_share: float = 0.02
     """Of the budget, at most, for scoring the untuned base, which only explains the result."""
+    longer_window_factor: int = 4
+    window_tokens: int = 2048
+    window_share: float = 0.15
+    """A window so many times the trained one is tried on so many validation tokens, if that takes
+    at most this share of the budget. The share costs 0.014, and the window gains several times
+    that on long documents."""
     evaluation_margin: float = 1.15
     """On its estimated time: a shared machine's speed drifts by this much within minutes."""
 

@@ -51,6 +51,12 @@ class Tokens:
         start = self.spans["stop"][spans.start - 1] if spans.start else 0
         return self.ids[start : self.spans["stop"][spans.stop - 1] + 1]
 
+    def longest_texts(self, count: int) -> list[Ids]:
+        """Of those that are read from a fresh start. A stream is one."""
+        marks = self.marks if self.layout == "documents" else np.array([0, len(self)])
+        rows = np.argsort(-np.diff(marks), kind="stable")[:count]
+        return [self.ids[marks[row] : marks[row + 1] + 1] for row in rows]
+
     def counts(self, vocabulary_size: int) -> NDArray[np.int64]:
         """How often each id occurs."""
         counts = np.zeros(vocabulary_size, np.int64)

@@ -77,7 +77,7 @@ print(logprob)
 ```
 
 Open each text with `bos_token`, as here. Without `split_special_tokens`, a special token's name in
-a text is that token. The model was trained on at most {window} tokens at a time.{spacing}
+a text is that token. Give the model at most {window} tokens at a time.{spacing}
 """,
     "onnx": """\
 ```python

@@ -113,6 +113,7 @@ def read_best(study: Study, device: str) -> tuple[Loaded, Base, Best]:
     name = checkpoint.spec.architecture.base
     base = Base(name, folder.base(study.settings.place_of(checkpoint.spec.architecture)))
     loaded = load_checkpoint(base, checkpoint, device)
+    loaded.model.spec = loaded.model.spec.reading(best.protocol)
     if best.blend:
         try:
             loaded.model.blend = read_blend(folder.path / Path(best.blend.file).name, device)

@@ -46,6 +46,10 @@ class ModelSpec:
     def protocol(self) -> Protocol:
         return Protocol(window=self.window, stride=self.stride, memory=self.architecture.memory)
 
+    def reading(self, protocol: Protocol | None) -> "ModelSpec":
+        """With that window and stride, if one is given."""
+        return replace(self, window=protocol.window, stride=protocol.stride) if protocol else self
+
 
 class LanguageModel(nn.Module):
     """A base, shaped by an architecture, with `tuned` tensors in place of the base's own.

@@ -43,6 +43,8 @@ class Workload:
     """The same, in float32."""
     blend: BlendCost | None = None
     """None if the winner gets no blend."""
+    longest_text_tokens: int = 0
+    """Of the validation split's documents, or all of it if it is a stream."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,7 +6,15 @@ from typing import Any, Literal
 
 from cas.data.lexicon import Conventions
 from cas.data.sources import DataSpec
-from cas.records.metrics import Blocks, Change, Metrics, OldText, ServingCost, SplitMetrics
+from cas.records.metrics import (
+    Blocks,
+    Change,
+    Metrics,
+    OldText,
+    Protocol,
+    ServingCost,
+    SplitMetrics,
+)
 from cas.records.plans import Budget, Plan
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.target import Format
@@ -53,6 +61,8 @@ class Best:
     blocks: Blocks = field(default_factory=dict)
     untuned: Metrics | None = None
     """The base's own metrics on the trials' sample, if there was time to take it."""
+    protocol: Protocol | None = None
+    """The finished model's, if it reads with a longer window than it was trained on."""
 
     @property
     def is_scored(self) -> bool:
@@ -114,6 +124,9 @@ class Settings:
     """Whether the blend may keep phrases that only one document holds."""
     refused_key: str | None = None
     """The part of the request that was at fault, if its start was refused."""
+    teacher: str = "none"
+    """Or `auto`, or a model's name."""
+    window: int | None = None
     choice: str | None = None
     """Why `--base auto` took these bases."""
     conventions: tuple[Conventions, ...] = ()

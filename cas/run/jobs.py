@@ -84,6 +84,7 @@ class JobMaker:
             **self._shared(trial, 1),
             words=evaluation.words,
             untuned_words=words if evaluation.scores_untuned or has_time else None,
+            longer_window=evaluation.longer_window,
             blend=self.folder.new_blend() if self.settings.blend else None,
             public_text=self.settings.public_text,
             limits=self.settings.limits,

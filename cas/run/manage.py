@@ -48,22 +48,23 @@ def settings_for(request: StudyRequest, cwd_counts: bool = True) -> Settings:
     if target == "onnx":
         check_extra()
     data = request.data_spec.absolute()
-    bases = map(lasting_name, request.bases) if cwd_counts else request.bases
+    strategy, named = strategy_named(request.strategy), lasting_name if cwd_counts else str
+    teacher = request.teacher or (strategy.teacher if not training else "none")
     return Settings(
-        bases=tuple(dict.fromkeys(bases)),
+        bases=tuple(dict.fromkeys(map(named, request.bases))),
         data=data,
         old_data=request.old_data_spec and request.old_data_spec.absolute(),
         corpus=Path(data.paths[0]).name,
         strategy="train" if training else request.strategy,
-        space=load_space(request.space or strategy_named(request.strategy).space),
+        space=load_space(request.space or strategy.space),
         seed=request.seed,
         steps=request.steps,
         hardware=Hardware(**request.model_dump(include=_HARDWARE)),
         training=training,
-        blend=request.blend == "auto"
-        and strategy_named(request.strategy).blends
-        and target != "transformers",
+        blend=request.blend == "auto" and strategy.blends and target != "transformers",
         public_text=request.public_text or data.is_named,
+        teacher=teacher if teacher == "none" else named(teacher),
+        window=request.window,
         limits=request.limits,
         target=target,
     )
@@ -72,6 +73,7 @@ def settings_for(request: StudyRequest, cwd_counts: bool = True) -> Settings:
 def request_of(study: Study) -> dict[str, Any]:
     """The keys of a request that would give this study's settings, where they are not the usual."""
     settings, limits = study.settings, study.settings.limits
+    strategy = "start" if settings.training else settings.strategy
     asked = {
         **settings.data.as_keywords(),
         "unit": settings.data.unit,
@@ -80,13 +82,16 @@ def request_of(study: Study) -> dict[str, Any]:
         "budget": format_budget(study.budget),
         "data": settings.data.paths,
         "old_data": settings.old_data.paths if settings.old_data else (),
-        "strategy": "start" if settings.training else settings.strategy,
+        "strategy": strategy,
+        "teacher": None
+        if settings.teacher == strategy_named(strategy).teacher
+        else settings.teacher,
         "space": next((each for each in PRESETS if load_space(each) == settings.space), None),
         "blend": "auto" if settings.blend else "none",
         "public_text": settings.public_text and not settings.data.is_named,
         "max_latency": limits.latency_seconds and f"{1e3 * limits.latency_seconds:g}ms",
         "max_size": limits.size_bytes and f"{limits.size_bytes / 1e6:g}MB",
-        **{key: getattr(settings, key) for key in ("target", "seed", "steps")},
+        **{key: getattr(settings, key) for key in ("target", "seed", "steps", "window")},
         **{key: getattr(settings.hardware, key) for key in ("device", "workers")},
     }
     if settings.seeds and not study.plan:  # None of them has begun.

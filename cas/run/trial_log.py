@@ -73,6 +73,7 @@ class TrialLog:
             serving=report.serving,
             blocks=report.blocks,
             untuned=report.untuned,
+            protocol=report.protocol,
         )
         self.update(best=best)
         self._patiently(self._optuna.record_best, best)

@@ -51,6 +51,8 @@ class Best(View):
     network: SplitMetrics
     """Without the blend, on the same text."""
     tokens_trained: int | None
+    window: int | None
+    """The one that it reads with, if that is longer than the one that it was trained on."""
     old_text: OldText | None
     """With `--old-data`: the metrics on that text, before and after this study."""
     latency_seconds: Number | None
@@ -62,6 +64,7 @@ class Best(View):
     def of(cls, best: BestRecord, **more: Any) -> Self:
         more |= {
             "layers": cells(best.architecture),
+            "window": best.protocol and best.protocol.window,
             "blend": best.blend.parts if best.blend else (),
         }
         return cls(**shared_fields(cls, best) | shared_fields(cls, best.serving) | more)

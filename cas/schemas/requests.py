@@ -95,6 +95,11 @@ class StudyOptions(DataRequest):
     """auto mixes in an n-gram model of the training text and a cache, where they help."""
     public_text: bool = False
     """The text holds no secrets, so the blend may keep its rare phrases."""
+    teacher: Annotated[str | None, Field(min_length=1)] = None
+    """A larger decoder that learns the text and writes more of it: auto, none or a model. By
+    default auto for the strategies coordinate and start, and otherwise none."""
+    window: Annotated[int | None, between(8, 65536)] = None
+    """Tokens read at a time. By default, chosen from the base and the documents' length."""
     device: Device = "auto"
     """auto takes a GPU if there is one."""
     workers: Annotated[int | None, between(1, 1024)] = None
@@ -259,7 +264,7 @@ class EvaluationRequest(Scoring, DataRequest):
     split: Literal["valid", "test"] | None = None
     """By default, valid if the data has splits of its own, and otherwise all of it."""
     window: int | None = None
-    """Tokens read at a time. By default, as in training."""
+    """Tokens read at a time. By default, the model's own window."""
     stride: int | None = None
     """Tokens from the start of one window to the start of the next."""
     memory: int | None = None

@@ -5,7 +5,7 @@ import math
 import shlex
 import shutil
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -49,6 +49,18 @@ class StudyFolder:
     def texts(self) -> Path:
         """The study's own copy of text that came from `cas.texts`, and so has no other file."""
         return self.path / "texts.jsonl"
+
+    def teacher_shard(self, index: int) -> Path:
+        return self.path / "teacher" / f"text-{index}.jsonl"
+
+    def teacher_lines(self) -> Iterator[str]:
+        """The lines or documents that the study's teacher wrote. None overlaps held-out text.
+
+        They may repeat a phrase of one training document any number of times.
+        """
+        for shard in sorted(self.path.glob("teacher/text-*.jsonl"), key=_number):
+            with shard.open("rb") as rows:
+                yield from (json.loads(row)["text"] for row in rows)
 
     @property
     def seen_bytes(self) -> int:

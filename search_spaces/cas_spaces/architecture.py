@@ -71,6 +71,8 @@ class Traits:
     """What has been settled before training, if anything. The sizes above are after any pruning."""
     is_limited: bool = False
     """Whether `shape` was chosen to meet a limit on latency or size."""
+    window: int | None = None
+    """As `--window` gave it."""
 
     @property
     def parameters(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cas.data.lexicon import Conventions
 from cas.pretrained.base import Base
-from cas.records.metrics import Blocks, Metrics, OldText, ServingCost, SplitMetrics
+from cas.records.metrics import Blocks, Metrics, OldText, Protocol, ServingCost, SplitMetrics
 from cas.records.plans import Machine, Recipe, Workload
 from cas.records.studies import Blended, Shape
 from cas.records.trials import Ending, Progress, Schedule, TrialState
@@ -27,7 +27,8 @@ class JobInputs:
     """The text that the base was trained on, if CAS made it."""
     shape: Architecture | None = None
     is_limited: bool = False
-    """Both as in `Traits`."""
+    window: int | None = None
+    """All three as in `Traits`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -120,6 +121,8 @@ class ScoreJob(ModelJob):
     """Of each held-out split, if not all."""
     untuned_words: int | None = None
     """The trials' sample, if the base is to be scored on it."""
+    longer_window: int | None = None
+    """One to try in place of the window that it was trained on."""
     blend: Path | None = None
     """Where to write a blend, if one is wanted and helps."""
     public_text: bool = False
@@ -145,6 +148,7 @@ class Report:
     held_out: SplitMetrics | None = None
     blocks: Blocks = field(default_factory=dict)
     untuned: Metrics | None = None
+    protocol: Protocol | None = None
     blend: Blended | None = None
     old_text: OldText | None = None
     shapes: tuple[Shape, ...] = ()

@@ -9,6 +9,7 @@ from cas.controller.budget import TimeLeft, format_seconds
 from cas.controller.costs import cost
 from cas.controller.planning.recipe import (
     LARGE_BATCH_TOKENS,
+    longer_window,
     make_recipe,
     plain_architecture,
     useful_tokens,
@@ -36,6 +37,8 @@ class FinalEvaluation(NamedTuple):
     words: int | None
     """Of each held-out split, or None for all."""
     scores_untuned: bool
+    longer_window: int | None
+    """To try in place of the trained one."""
     seconds: float
     """To set aside for it, the blend included."""
 
@@ -53,7 +56,11 @@ def final_evaluation(
     price, scored = cost(base, winner), words or math.inf
     seconds = price.finishing_seconds(scored) + price.held_out_seconds(scored)
     seconds += untuned if scores_untuned else 0
-    return FinalEvaluation(words, scores_untuned, POLICY.evaluation_margin * seconds)
+    trying = start.scoring_seconds(2 * POLICY.window_tokens / base.workload.tokens_per_word)
+    is_affordable = trying <= POLICY.window_share * budget_seconds
+    window = longer_window(base.workload, base.recipe.window) if is_affordable else None
+    seconds += trying if window else 0
+    return FinalEvaluation(words, scores_untuned, window, POLICY.evaluation_margin * seconds)
 
 
 def first_plan(
@@ -192,7 +199,8 @@ def _plain_run(workload: Workload, seconds: float, trained: int = 0) -> BasePlan
 
 def _with_batch_that_fits(base: BasePlan) -> BasePlan:
     """Down to the size from which the learning rate no longer follows the batch."""
-    while not cost(base).fits and (half := base.recipe.batch_tokens // 2) >= LARGE_BATCH_TOKENS:
+    least = max(LARGE_BATCH_TOKENS, base.recipe.window)
+    while not cost(base).fits and (half := base.recipe.batch_tokens // 2) >= least:
         base = replace(base, recipe=replace(base.recipe, batch_tokens=half))
     return base
 

@@ -8,7 +8,8 @@ import math
 from dataclasses import replace
 
 from cas.controller.policy import POLICY
-from cas.records.plans import Recipe
+from cas.errors import InputError
+from cas.records.plans import Recipe, Workload
 from cas_spaces.architecture import Architecture, Traits
 
 LARGE_BATCH_TOKENS = 2048
@@ -29,11 +30,23 @@ def is_small(traits: Traits) -> bool:
 
 def usual_window(traits: Traits) -> tuple[int, int]:
     """The window and the stride. At a third of the width, attention is 5% of a block's work."""
-    masked = "query" in traits.readouts
-    window = min(traits.max_window, _power_of_two(traits.width / 3, 64, 128 if masked else 256))
+    usual = _power_of_two(traits.width / 3, 64, 128 if "query" in traits.readouts else 256)
+    if (window := traits.window or min(traits.max_window, usual)) > traits.max_window:
+        raise InputError(f"{traits.name} reads at most {traits.max_window} tokens: lower --window.")
     if traits.memory:
         return window, window
     return window, window // 2 if is_small(traits) else window * 3 // 4
+
+
+def longer_window(workload: Workload, window: int) -> int | None:
+    """One that a finished decoder may score better with, if the text is long enough to use it.
+
+    Short texts score the same with either. An encoder's would not: its [SEP] follows the window.
+    """
+    traits, text = workload.traits, 1 << (workload.longest_text_tokens - 1).bit_length()
+    longer = min(POLICY.longer_window_factor * window, traits.max_window, text)
+    may_grow = traits.is_decoder and not (traits.window or traits.memory)
+    return longer if may_grow and longer > window else None
 
 
 def useful_tokens(traits: Traits, corpus_tokens: int) -> int:
@@ -56,6 +69,7 @@ def make_recipe(traits: Traits, corpus_tokens: int, planned_tokens: float, gpu: 
     bounds = (LARGE_BATCH_TOKENS, 16384) if gpu else (256, 4096)
     batch = _power_of_two(0.7 * planned_tokens**0.5, *bounds)
     batch = min(batch, _power_of_two(corpus_tokens / 16, window, batch))  # 16 steps an epoch.
+    batch = max(1, batch // window) * window
     memory_bytes = 4 * (batch // window) * traits.memory * traits.width * traits.depth
     return Recipe(
         window=window,

@@ -9,7 +9,7 @@ from cas.records.metrics import Metrics, perplexity
 from cas.records.studies import Best
 from cas.records.trials import Trial
 
-Cause = Literal["base", "training", "moves", "averaging", "split", "blend"]
+Cause = Literal["base", "training", "moves", "averaging", "window", "split", "blend"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,10 +57,13 @@ def steps_to(best: Best | None, trials: Sequence[Trial]) -> list[Step]:
     if (count := winner.proposal.runs) > 1:
         add("averaging", f"Averaging {count} runs", sample)
     network, precision = best.network.valid, best.architecture.precision
-    if best.is_scored and (network.words != sample.words or precision != "float32"):
-        label = "The same network" if precision == "float32" else f"In {precision}"
-        note = "Another text, so neither a gain nor a loss." * (network.words != sample.words)
-        add("split", label, network, note)
+    changes = [f"in {precision}"] * (precision != "float32")
+    changes += [f"with a window of {best.protocol.window:,}"] if best.protocol else []
+    is_other_text = network.words != sample.words
+    if best.is_scored and (is_other_text or changes):
+        note = "Another text, so neither a gain nor a loss." * is_other_text
+        label = ", ".join(changes).capitalize() or "The same network"
+        add("window" if best.protocol and not is_other_text else "split", label, network, note)
     if best.blend:
         parts = " and ".join({"ngrams": "n-grams"}.get(each, each) for each in best.blend.parts)
         add("blend", "The blend", best.valid, f"With {parts}.")

@@ -27,7 +27,7 @@ _IN_ORDER = sorted(COORDINATES, key=lambda name: COORDINATES[name].order)
 
 
 class Coordinate(Strategy):
-    searches = True
+    searches, teacher = True, "auto"
 
     def start(self, base: BasePlan, space: Space, training_seconds: float) -> Architecture:
         return recommended_start(base, space, training_seconds)

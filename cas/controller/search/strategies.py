@@ -31,6 +31,8 @@ class NoSearch(Strategy):
 class StartOnly(Strategy):
     """The control that a search must beat: the architecture that `coordinate` starts from."""
 
+    teacher = "auto"
+
     def start(self, base: BasePlan, space: Space, training_seconds: float) -> Architecture:
         return recommended_start(base, space, training_seconds)
 

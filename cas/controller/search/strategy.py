@@ -25,6 +25,8 @@ class Strategy:
     """The preset that it searches unless told otherwise."""
     blends = True
     """Whether its winner may get a blend."""
+    teacher = "none"
+    """The default of `--teacher`."""
     searches = False
     final_multiple = POLICY.final_multiple
 

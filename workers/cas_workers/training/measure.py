@@ -27,7 +27,8 @@ _GPU_STEPS = 5
 
 def measure(inputs: JobInputs, base: Tensors, blend: bool) -> Workload:
     """From a few steps of the plain architecture, with an adapter if it would not fit without."""
-    traits = replace(base_traits(inputs.base), shape=inputs.shape, is_limited=inputs.is_limited)
+    asked = {key: getattr(inputs, key) for key in ("shape", "is_limited", "window")}
+    traits = replace(base_traits(inputs.base), **asked)
     train, valid, test = (open_tokens(inputs.tokens_folder, s) for s in ("train", "valid", "test"))
     gpu = next(iter(base.values())).is_cuda
     recipe = make_recipe(traits, len(train), 1e8 if gpu else 4e8 / traits.width, gpu)
@@ -42,6 +43,7 @@ def measure(inputs: JobInputs, base: Tensors, blend: bool) -> Workload:
         classes=len(start.weights["kept"]) + 1,
         gpu=gpu,
         device_memory_bytes=memory_bytes("cuda" if gpu else "cpu"),
+        longest_text_tokens=len(valid.longest_texts(1)[0]) - 1,
     )
     architecture = replace(
         whole, adapter=0 if Cost(workload, recipe, whole).fits else _ADAPTER_RANK

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from cas.controller.policy import POLICY
 from cas.data.lexicon import Lexicon
+from cas.data.text import take
 from cas.data.tokens import Tokens, open_tokens
 from cas.exporting.folder import BLEND_FILE, export_bytes
 from cas.model.blend.blend import read_blend, write_blend
@@ -15,24 +16,30 @@ from cas.model.evaluation import evaluate
 from cas.model.latency import latency_seconds
 from cas.model.model import EARLIER, LanguageModel, Loaded, ModelSpec, Tensors
 from cas.model.precision import set_precision
+from cas.model.windows import collect_nats, network_runs
 from cas.pretrained.weights import base_traits, untuned_architecture
-from cas.records.metrics import Metrics, OldText, ServingCost
+from cas.records.metrics import Metrics, OldText, Protocol, ServingCost
 from cas.records.studies import Blended
 from cas_workers.jobs import Report, ScoreJob
 from cas_workers.training.blending import blend_and_score
 
+_OVERLAP_DIVISOR = 8
+"""An eighth of a window that is four times as long is no less context than before, read twice."""
+
 
 def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Report:
     loaded, earlier = _finished_network(job, base), None
-    model = loaded.model
+    model, trained = loaded.model, loaded.model.spec
     train, valid, test = (
         open_tokens(job.inputs.tokens_folder, split) for split in ("train", "valid", "test")
     )
     if layers := job.inputs.base.manifest.earlier:
-        spec = replace(model.spec, architecture=layers)
+        spec = replace(trained, architecture=layers)
         earlier = LanguageModel(spec, base, {"kept": base[f"{EARLIER}kept"]})
         if BLEND_FILE in job.inputs.base.manifest.sizes:
             earlier.blend = read_blend(job.inputs.base.folder / BLEND_FILE, model.device)
+    protocol = _better_protocol(model, valid, job.longer_window, beat)
+    model.spec = trained.reading(protocol)
     done = blend_and_score(
         model,
         train if job.blend else None,
@@ -45,7 +52,8 @@ def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Repo
         beat=beat,
     )
     model.blend = done.blend
-    report = Report(state="complete", held_out=done.network, serving=_serving(loaded, job))
+    serving = _serving(loaded, job)
+    report = Report(state="complete", held_out=done.network, serving=serving, protocol=protocol)
     if model.blend is done.blend:
         report = replace(report, held_out=done.held_out, blocks=done.blocks)
     if job.blend and model.blend:
@@ -53,19 +61,36 @@ def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Repo
         blended = Blended(file=job.blend.name, parts=model.blend.parts, network=done.network)
         report = replace(report, blend=blended)
 
-    def metrics(scorer: LanguageModel, tokens: Tokens, words: int) -> Metrics:
-        return evaluate(scorer, tokens, words, None, lambda _: beat()).metrics
+    def metrics(scorer: LanguageModel, text: Tokens, words: int, read: Protocol | None) -> Metrics:
+        return evaluate(scorer, text, words, read, lambda _: beat()).metrics
 
     if earlier and job.inputs.old_tokens_folder:
-        old = open_tokens(job.inputs.old_tokens_folder, "valid")
-        before, after = (metrics(each, old, POLICY.least_sample_words) for each in (earlier, model))
+        old, words = open_tokens(job.inputs.old_tokens_folder, "valid"), POLICY.least_sample_words
+        before, after = (metrics(each, old, words, protocol) for each in (earlier, model))
         report = replace(report, old_text=OldText(before=before, after=after))
     if job.untuned_words:
-        untuned = earlier or _untuned(job, model.spec, base)
+        untuned = earlier or _untuned(job, trained, base)
         untuned.blend = None
-        sample = metrics(untuned, valid, job.untuned_words)
+        sample = metrics(untuned, valid, job.untuned_words, None)
         report = replace(report, untuned=sample if math.isfinite(sample.nats) else None)
     return report
+
+
+def _better_protocol(
+    model: LanguageModel, valid: Tokens, window: int | None, beat: Callable[[], None]
+) -> Protocol | None:
+    """With the longer `window`, if that beats the trained one by two standard errors."""
+    if not window:
+        return None
+    longer = Protocol(window=window, stride=window - window // _OVERLAP_DIVISOR)
+    longest = valid.longest_texts(POLICY.window_tokens // model.spec.window)
+    texts = take((ids[: POLICY.window_tokens + 1] for ids in longest), len, POLICY.window_tokens)
+    nats = []
+    for protocol in (model.spec.protocol, longer):
+        runs = network_runs(model, texts, protocol, None, lambda _: beat(), features=False)
+        nats.append(collect_nats(runs, None, sum(len(ids) - 1 for ids in texts)))
+    gains = nats[0] - nats[1]
+    return longer if gains.mean() > 2 * gains.std() / math.sqrt(len(gains)) else None
 
 
 def _untuned(job: ScoreJob, spec: ModelSpec, base: Tensors) -> LanguageModel:
