@@ -16,7 +16,7 @@ from cas.files import PARTIAL, atomic_folder, cache_folder
 
 KINDS = {
     "downloads": "named corpora",
-    "given": "strings from cas.texts",
+    "given": "text that Python held in memory",
     "text": "corpora, read and split",
     "tokens": "corpora, tokenised",
     "bases": "bases, ready to load",

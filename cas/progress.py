@@ -1,8 +1,12 @@
 """How a command tells of its progress. Notices go to the `cas` logger."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from tqdm import tqdm
+
+from cas.controller.budget import format_seconds
 from cas.data.summary import Summary
 from cas.records.studies import Study
 from cas.records.trials import Trial
@@ -14,6 +18,9 @@ _PROGRESS_EVERY = 500
 
 class Observer:
     """This one says nothing."""
+
+    asks_to_stop = False
+    """Once this is set, the study stops as it would on Ctrl-C."""
 
     def doing(self, what: str) -> None:
         """A step of preparing or finishing has begun."""
@@ -44,3 +51,40 @@ class Observer:
             if done % _PROGRESS_EVERY == 0:
                 self.doing(f"Scoring: {done:,} {what} read")
             yield item
+
+
+class Bar(Observer):
+    """One line of text, redrawn. A notebook shows it too, and needs no widgets for that."""
+
+    def __init__(self, is_shown: bool | None = None) -> None:
+        if is_shown is None:
+            is_shown = sys.stderr.isatty() or "ipykernel" in sys.modules
+        layout = "{percentage:3.0f}%|{bar:20}| {desc}"
+        self._bar = tqdm(total=1, disable=not is_shown, leave=False, bar_format=layout, miniters=0)
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def doing(self, what: str) -> None:
+        self._bar.set_description_str(what)
+
+    def downloading(self, label: str, done_bytes: int, total_bytes: int) -> None:
+        self._show(f"Downloading {label}", done_bytes, total_bytes)
+
+    def scoring(self, done_tokens: int, total_tokens: int) -> None:
+        self._show(f"Scoring {total_tokens:,} tokens", done_tokens, total_tokens)
+
+    def trials(self, trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> None:
+        label = f"{spending(trials, spent_seconds, total_seconds)}, trial {len(trials) - 1}"
+        self._show(label, spent_seconds, total_seconds)
+
+    def _show(self, label: str, done: float, total: float) -> None:
+        self._bar.set_description_str(label, refresh=False)
+        self._bar.n = min(1, done / total) if total else 0
+        self._bar.update(0)  # It redraws at most ten times a second.
+
+
+def spending(trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> str:
+    best = min(filter(None, (trial.word_perplexity for trial in trials)), default=None)
+    spent = f"Budget {format_seconds(spent_seconds)} of {format_seconds(total_seconds)}"
+    return f"{spent}, best perplexity so far {best:,.2f}" if best else spent

@@ -12,10 +12,9 @@ from rich.text import Text
 
 from cas.cli import drawing
 from cas.cli.output import errors
-from cas.controller.budget import format_seconds
 from cas.controller.reporting.gains import reason
 from cas.data.summary import Summary
-from cas.progress import Observer
+from cas.progress import Observer, spending
 from cas.records.studies import Study
 from cas.records.trials import Trial
 from cas.schemas.plans import Plan
@@ -69,10 +68,8 @@ class Display(Observer):
             if trial.verdict and trial.verdict.measured and trial.number not in self._judged:
                 self._judged.add(trial.number)
                 errors.print(f"      Trial {trial.number}. {reason(trial)}", style="dim")
-        best = min(filter(None, (trial.word_perplexity for trial in trials)), default=None)
-        spent = f"{format_seconds(spent_seconds)} of {format_seconds(total_seconds)}"
         running = [self._line(trial) for trial in trials if trial.state == "running"]
-        label = f"Budget {spent}, best perplexity so far {drawing.number(best)}"
+        label = spending(trials, spent_seconds, total_seconds)
         self._bar(label, spent_seconds, total_seconds, *running)
 
     def _line(self, trial: Trial) -> Text:

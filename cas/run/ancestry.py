@@ -72,9 +72,8 @@ def _model_folder(study: Study) -> Path:
 
 def _text_of(study: Study) -> Corpus | None:
     """None if it has been moved or changed."""
-    data, copy = study.settings.data, folder_of(study).texts
     with suppress(CasError, OSError):
-        corpus = open_corpus(replace(data, paths=(str(copy),)) if copy.exists() else data)
+        corpus = open_corpus(folder_of(study).located(study.settings.data))
         if corpus.fingerprint == study.settings.fingerprint:
             return corpus
     return None

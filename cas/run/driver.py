@@ -244,3 +244,4 @@ class Driver:
         self._log.put(*trials)
         meter = self._meter
         self._observer.trials(self._log.trials, meter.spent_seconds, meter.budget.seconds)
+        self._supervisor.stops = max(self._supervisor.stops, self._observer.asks_to_stop)

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from cas.controller.budget import Meter
@@ -18,7 +17,6 @@ from cas.data.text import Corpus
 from cas.data.tokens import tokenise
 from cas.errors import DamagedFileError, InputError, about
 from cas.exporting.as_base import Database, pin_model
-from cas.files import link_or_copy
 from cas.pretrained.base import Base
 from cas.pretrained.hub import SCRATCH, locate
 from cas.pretrained.pinning import pin_published, pin_scratch
@@ -60,7 +58,7 @@ def prepare(
     data = _fetched(settings, folder, meter, observer)
     with about("data"):
         corpus, seen = _first_read(data, list(parents), settings.old_data, database)
-        old = _old_corpus(settings, seen)
+        old = _old_corpus(settings.old_data, seen)
     if choose and settings.bases == (AUTO,):
         settings = choose(settings, corpus)
     observer.doing("Fetching the base")
@@ -105,7 +103,7 @@ def _resumed(
                 raise  # Only the record knew its ancestors' text.
             write_seen(folder.path, seen := SeenText().adding(_as_first_read(settings, data)[1]))
         settings, corpus = _as_first_read(settings, data, seen and seen.ancestors)
-        old = _old_corpus(settings, seen)
+        old = _old_corpus(settings.old_data and folder.located(settings.old_data), seen)
     observer.doing("Tokenising")
     return settings, _tokenised(settings, bases, corpus, old)
 
@@ -113,19 +111,14 @@ def _resumed(
 def _fetched(
     settings: Settings, folder: StudyFolder | None, meter: Meter, observer: Observer
 ) -> DataSpec:
-    """The data, downloaded. Text from `cas.texts` is copied out of the cache, which may go."""
-    data, path = settings.data, Path(settings.data.paths[0])
+    """The data, downloaded. Text that was given in memory is copied into the study."""
     with meter.paused():
-        for spec in filter(None, (data, settings.old_data)):
+        for spec in filter(None, (settings.data, settings.old_data)):
             fetch(spec, observer.downloading)
+            if folder:
+                folder.keep_given(spec.paths)
     observer.doing("Reading the text")
-    is_given = not data.paths[1:] and path.parent.parent.name == "given"
-    if not (folder and is_given and path.name == folder.texts.name):
-        return data
-    if not folder.texts.exists():
-        folder.path.mkdir(parents=True, exist_ok=True)
-        link_or_copy(path, folder.texts)
-    return data if path.exists() else replace(data, paths=(str(folder.texts),))
+    return folder.located(settings.data) if folder else settings.data
 
 
 def _tokenised(
@@ -207,11 +200,11 @@ def _pin(
     return pin_published(name, source, check)
 
 
-def _old_corpus(settings: Settings, seen: SeenText | None) -> Corpus | None:
+def _old_corpus(data: DataSpec | None, seen: SeenText | None) -> Corpus | None:
     """The validation split of `--old-data`."""
-    if not settings.old_data:
+    if not data:
         return None
-    corpus = open_as_trained(settings.old_data, seen)
+    corpus = open_as_trained(data, seen)
     return replace(corpus, splits={"valid": corpus.splits["valid"]})
 
 

@@ -10,7 +10,8 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 from pydantic.fields import FieldInfo
 
-from cas.errors import InputError
+from cas.data.in_memory import as_paths
+from cas.errors import InputError, about
 from cas.values import explain
 
 T = TypeVar("T")
@@ -38,14 +39,23 @@ class Body(BaseModel):
 
     @classmethod
     def of(cls, **values: Any) -> Self:
-        """For a caller in this process, who may give paths as objects, and gets an `InputError`."""
+        """For a caller in this process, who may give paths and tables as objects."""
         given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in values.items()}
+        for key in given.keys() & {"data", "old_data"}:
+            with about(key):
+                given[key] = as_paths(given[key])
         try:
             return cls.model_validate(given, strict=False)
         except ValidationError as error:
             first = error.errors()[0]
             flag = [f"--{name}".replace("_", "-") for name in first["loc"][:1]]
-            refusal = InputError(explain(first, flag))
+            own = (each["msg"] for each in error.errors() if each["loc"][:1] == first["loc"][:1])
+            causes = ", or ".join(dict.fromkeys(own)).replace("or Input should be", "or")
+            message = explain({**first, "msg": causes}, flag)
+            if first["type"].endswith("_type") and flag:
+                field, kind = cls.model_fields[str(first["loc"][0])], type(first["input"]).__name__
+                message = f"{message[:-1]}, not this {kind}. {field.description or ''}".strip()
+            refusal = InputError(message)
             refusal.key = key_at_fault(first, first["loc"])
             raise refusal from None
 

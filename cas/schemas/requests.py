@@ -171,9 +171,16 @@ class NewStudy(StudyOptions):
         return parse_limits(self.max_latency, self.max_size)
 
 
+def _as_in_new_study(name: str) -> Any:
+    """The default and the help of a field that takes more in Python than JSON could hold."""
+    field = NewStudy.model_fields[name]
+    return Field(field.default, description=field.description)
+
+
 class StudyRequest(NewStudy):
     """With what only a user of this machine may ask."""
 
+    space: str | dict[str, Any] | None = _as_in_new_study("space")  # type: ignore[assignment]
     ray_address: RayAddress = None
     out: Path | None = Field(None, exclude=True)
     """Makes it `cas train`: a study of one trial, which is exported to this folder."""

@@ -5,12 +5,13 @@ import math
 import shlex
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 from cas.data.seen import SEEN_FILE
+from cas.data.sources import DataSpec
 from cas.errors import DamagedFileError
 from cas.files import (
     PARTIAL,
@@ -45,11 +46,6 @@ class StudyFolder:
     def snapshot(self, trial: int) -> Path:
         return self.path / f"snapshot-{trial}.safetensors"
 
-    @property
-    def texts(self) -> Path:
-        """The study's own copy of text that came from `cas.texts`, and so has no other file."""
-        return self.path / "texts.jsonl"
-
     def teacher_shard(self, index: int) -> Path:
         return self.path / "teacher" / f"text-{index}.jsonl"
 
@@ -61,6 +57,25 @@ class StudyFolder:
         for shard in sorted(self.path.glob("teacher/text-*.jsonl"), key=_number):
             with shard.open("rb") as rows:
                 yield from (json.loads(row)["text"] for row in rows)
+
+    def keep_given(self, paths: Iterable[str]) -> None:
+        """What was given in memory has no other file than the cache's, which may go."""
+        for path in paths:
+            if (copy := self.copy_of(path)) and not copy.exists() and Path(path).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                link_or_copy(Path(path), copy)
+
+    def located(self, data: DataSpec) -> DataSpec:
+        """With the study's own copy of each file, where it has one."""
+        copies = {path: self.copy_of(path) for path in data.paths}
+        kept = {path: str(copy) for path, copy in copies.items() if copy and copy.exists()}
+        return replace(data, paths=tuple(kept.get(path, path) for path in data.paths))
+
+    def copy_of(self, path: str) -> Path | None:
+        if not (file := Path(path)).match("cache/given/*/*"):
+            return None
+        old = self.path / file.name  # Studies of formats 1 to 5 kept one file at most.
+        return old if old.exists() else self.path.joinpath(*file.parts[-3:])
 
     @property
     def seen_bytes(self) -> int:

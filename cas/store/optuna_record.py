@@ -9,7 +9,7 @@ tried. Optuna's importances would otherwise credit a constant, or a number with 
 
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -40,6 +40,15 @@ _STATES = {
 _COLUMNS = "trial_id", "param_name", "param_value", "distribution_json"
 _PARAMETERS = sa.table("trial_params", *map(sa.column, _COLUMNS))
 """Optuna's own table. Its API cannot give a finished trial a parameter that varies only later."""
+
+
+class _Stoppable(optuna.Study):
+    """Optuna's own `stop` works only within its `optimize`."""
+
+    is_stopped = False
+
+    def stop(self) -> None:
+        self.is_stopped = True
 
 
 class OptunaRecord:
@@ -106,6 +115,20 @@ class OptunaRecord:
 
     def record_best(self, best: Best) -> None:
         self._study.set_user_attr("best", BestView.of(best).plain())
+
+    def call(self, callbacks: Iterable[Callable[..., object]], trial: Trial) -> bool:
+        """Returns whether one has stopped the study.
+
+        Their trial has every parameter, since a tracker cannot be told later what came to vary.
+        """
+        study = _Stoppable(self._name, self._storage)
+        stored = study.trials[trial.number]
+        stored.params = parameters_of(trial)
+        constants = {name: CategoricalDistribution([own]) for name, own in stored.params.items()}
+        stored.distributions = constants | stored.distributions
+        for callback in callbacks:
+            callback(study, stored)
+        return study.is_stopped
 
     def delete(self) -> None:
         with suppress(KeyError):

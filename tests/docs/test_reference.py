@@ -24,7 +24,8 @@ def test_the_reference_is_up_to_date():
 def test_a_commands_flags_are_its_functions_keywords(name):
     flags = {each.name for each in typer.main.get_command(app).commands[name].params}
     function = getattr(cas, {"eval": "evaluate"}.get(name, name))
-    assert flags - {"as_json"} == set(inspect.signature(function).parameters)
+    keywords = set(inspect.signature(function).parameters)
+    assert flags - {"as_json"} == keywords - {"progress", "callbacks"}
     assert name != "search" or flags > set(NewStudy.model_fields)
 
 
