@@ -17,7 +17,6 @@ from cas.errors import BusyError
 
 LANES = ((1000, 256), (30_000, 32), (float("inf"), 4))
 """The largest size that each takes, in characters, and how many requests may wait in it."""
-_BATCH_SIZE = 4000
 _MOST_PAUSE_SECONDS = 1.0
 """At a time, so that a stream of short requests slows a long one, but cannot starve it."""
 _running = threading.local()
@@ -31,6 +30,8 @@ class Task:
     size: int
     batch: object = None
     """Tasks that have the same one may be done in one call."""
+    batch_size: int = 4000
+    """The most that the sizes in that call may add up to."""
     result: "Future[Any]" = field(default_factory=Future)
 
 
@@ -91,7 +92,7 @@ def _take(waiting: deque[Task]) -> list[Task]:
     taken = [first := waiting.popleft()]
     size = first.size
     for other in [each for each in waiting if each.batch == first.batch is not None]:
-        if (size := size + other.size) > _BATCH_SIZE:
+        if (size := size + other.size) > first.batch_size:
             break
         waiting.remove(other)
         taken.append(other)

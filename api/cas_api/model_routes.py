@@ -1,6 +1,7 @@
 """The routes that call a model. They wait in the event loop, and so hold no thread."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -19,12 +20,15 @@ from cas_api.service import Service, TheService
 
 if TYPE_CHECKING:
     from cas.inference.model import Model
+    from cas.inference.token_by_token import Continuation, Part, TokenByToken
 
 MAX_TEXTS, MAX_TOKENS = 1000, 2000
 MAX_READ_CHARACTERS = 2_000_000
 """In one request, with a context counted for each text."""
 WRITING_SIZE = 30
 """Writing a token takes about as long as reading so many characters."""
+_WRITING_BATCH_SIZE = 60_000
+"""Larger than for scoring, since a token costs far less in a batch than alone."""
 
 Text = Annotated[str, Field(max_length=100_000)]
 
@@ -79,10 +83,41 @@ class _Caller:
     async def run(self, task: Task) -> Any:
         return await self.service.lanes.run(task, self.request.is_disconnected)
 
-    async def method(self, name: str, body: ToContinue | ToGenerate, written: int) -> Any:
+    async def method(self, name: str, body: ToContinue, written: int) -> Any:
         """The model's method `name`, with the body's keys as its keywords."""
         size, given = len(body.text) + WRITING_SIZE * written, body.model_dump(exclude={"study"})
         return await self(body.study, size, lambda model: getattr(model, name)(**given))
+
+    async def write(
+        self, model: "TokenByToken", begun: list["Continuation"]
+    ) -> AsyncGenerator[tuple[int, "Part"], None]:
+        """Each part as it is written, with its text's index. Waiting requests share a batch."""
+        loop, parts = asyncio.get_running_loop(), asyncio.Queue[Any]()
+
+        def deliver(index: int, part: "Part") -> None:
+            loop.call_soon_threadsafe(parts.put_nowait, (index, part))
+
+        readers = {each: partial(deliver, index) for index, each in enumerate(begun)}
+        size = sum(4 * len(each.prompt) + WRITING_SIZE * each.max_tokens for each in begun)
+        task = Task(partial(_write, model), readers, size, model, _WRITING_BATCH_SIZE)
+        running, left = asyncio.create_task(self.run(task)), len(begun)
+        running.add_done_callback(lambda _: parts.put_nowait(None))
+        try:
+            while left:
+                index, part = await parts.get() or running.result()  # Which raises its failure.
+                left -= part.finish_reason is not None
+                yield index, part
+        finally:
+            running.cancel()
+            for each in begun:  # If the client has gone, they leave the batch.
+                each.is_done = True
+
+
+def _write(model: "TokenByToken", requests: Sequence[dict["Continuation", Any]]) -> list[None]:
+    readers = dict(chain.from_iterable(each.items() for each in requests))
+    for each, part in model.write([*readers]):
+        readers[each](part)
+    return [None] * len(requests)
 
 
 async def _caller(service: TheService, request: Request) -> _Caller:
@@ -130,4 +165,5 @@ async def complete(body: ToComplete, call: Caller) -> list[Completion]:
 @router.post("/generate")
 async def generate(body: ToGenerate, call: Caller) -> dict[Literal["text"], str]:
     """The text, and a continuation that is sampled up to an end mark."""
-    return {"text": await call.method("generate", body, body.max_tokens)}
+    model, begun = await call(body.study, 0, lambda m: (m._tokens, m._begin(body.text, body)))
+    return {"text": begun.whole([part async for _, part in call.write(model, [begun])])}

@@ -1,25 +1,25 @@
 """OpenAI's completions, and each model's tokenizer as lm-evaluation-harness asks for it."""
 
-import secrets
+import asyncio
 import time
 import uuid
-from collections.abc import Callable
-from functools import partial
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from contextlib import aclosing
 from itertools import accumulate, product
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from cas.errors import InputError, about
-from cas.schemas.base import Body, Line, Number, View, shared_fields
-from cas.schemas.requests import Sampling
-from cas_api.model_routes import MAX_TEXTS, MAX_TOKENS, WRITING_SIZE, Caller, Text
-from cas_api.problems import documented
+from cas.errors import CasError, InputError, about
+from cas.schemas.base import Body, Line, Number, View
+from cas_api.model_routes import MAX_TEXTS, MAX_TOKENS, Caller, Text
+from cas_api.problems import documented, explained
 from cas_api.service import OWN, StudyName, TheService
 
 if TYPE_CHECKING:
-    from cas.inference.token_by_token import TokenByToken
+    from cas.inference.token_by_token import Continuation, Part, TokenByToken
 
 MAX_ALL_TOKENS = 50_000
 """That one request may have written, or echoed with their log-probabilities."""
@@ -49,7 +49,7 @@ class CompletionRequest(Body):
     stop: Stop | Annotated[list[Stop], Field(max_length=16)] = ""
     seed: int | None = None
     stream: bool = False
-    """The whole answer comes as one event."""
+    """Each token comes as an event of its own, as soon as it is drawn."""
     stream_options: dict[str, bool | None] = Field(default_factory=dict)
     user: str = ""
     best_of: int = 1
@@ -97,13 +97,14 @@ class Choice(View):
     index: int
     text: str
     logprobs: Logprobs | None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length"] | None
+    """In a stream, null until the choice's last event."""
 
 
 class Usage(View):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    total_tokens: int = 0
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
 
 
 class TextCompletion(View):
@@ -146,8 +147,17 @@ async def create_completion(body: CompletionRequest, call: Caller) -> Response:
             f"A request can have {MAX_TEXTS:,} choices, and read or write {MAX_ALL_TOKENS:,} "
             "tokens in all. Send fewer prompts at a time."
         )
-    size = 4 * read + WRITING_SIZE * choices * body.max_tokens
-    return await _with_tokens(call, body.model, size, partial(_respond, body))
+    model, begun = await _with_tokens(call, body.model, 0, lambda m: (m, _begin(body, m)))
+    answer, parts = _Answer(body, begun), call.write(model, begun)
+    if body.stream:  # A refusal comes before the first part, and so can still have its status.
+        events = answer.events(await anext(parts), parts, call.request)
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # Else nginx holds them.
+        return StreamingResponse(events, media_type="text/event-stream", headers=headers)
+    by_choice: list[list[Part]] = [[] for _ in begun]
+    async for index, part in parts:
+        by_choice[index].append(part)
+    whole = await asyncio.to_thread(answer.json, enumerate(by_choice), has_usage=True)
+    return Response(whole, media_type="application/json")
 
 
 @router.post("/models/{name}", response_model=TextCompletion)
@@ -186,40 +196,62 @@ async def _with_tokens(
     return await call(None if is_own else name, size, lambda model: use(model._tokens))
 
 
-def _respond(body: CompletionRequest, model: "TokenByToken") -> Response:
-    """Where a stream is to include its usage, that follows as an event of its own."""
-    with about("prompt"):
-        answer = _answer(body, model)
-    if not body.stream:
-        return Response(answer.model_dump_json(), media_type="application/json")
-    has_usage = body.stream_options.get("include_usage")
-    changes: list[dict[str, Any]] = [{"usage": None}, {"choices": []}] if has_usage else [{}]
-    events = [*(answer.model_copy(update=each).model_dump_json() for each in changes), "[DONE]"]
-    return Response("".join(f"data: {each}\n\n" for each in events), media_type="text/event-stream")
-
-
-def _answer(body: CompletionRequest, model: "TokenByToken") -> TextCompletion:
+def _begin(body: CompletionRequest, model: "TokenByToken") -> list["Continuation"]:
+    options = body.model_dump(include={"max_tokens", "temperature", "top_p", "echo"})
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
-    choices, usage, sampling = list[Choice](), Usage(), None
-    for prompt, copy in product(body.prompts, range(body.n)):
-        if body.max_tokens:
-            seed = secrets.randbits(63) if body.seed is None else (body.seed + copy) % 2**63
-            sampling = Sampling(**shared_fields(Sampling, body) | {"seed": seed})
-        scores_prompt = body.echo and body.logprobs is not None
-        done = model.continue_prompt(prompt, sampling, stops, body.logprobs or 0, scores_prompt)
-        text, tokens, offset = done.text, done.tokens, len(done.prompt)
-        if body.echo:
-            text, tokens, offset = done.prompt + text, done.echoed + tokens, 0
+    seeds = [None if body.seed is None else (body.seed + copy) % 2**63 for copy in range(body.n)]
+    with about("prompt"):
+        return [
+            model.begin(prompt, seed, stops=stops, likeliest=body.logprobs, **options)
+            for prompt, seed in product(body.prompts, seeds)
+        ]
+
+
+class _Answer:
+    """As JSON: all of it at once, or an event for each part."""
+
+    def __init__(self, body: CompletionRequest, begun: list["Continuation"]) -> None:
+        self._body, self._begun = body, begun
+        self._head: Any = {"id": f"cmpl-{uuid.uuid4().hex}", "created": int(time.time())}
+        self._offsets = [0 if body.echo else len(each.prompt_text) for each in begun]
+
+    async def events(
+        self, first: tuple[int, "Part"], rest: AsyncGenerator[Any, None], request: Request
+    ) -> AsyncIterator[str]:
+        """A failure half way is an event too, on which OpenAI's clients raise their error."""
+        try:
+            async with aclosing(rest):
+                yield f"data: {self.json([(first[0], [first[1]])])}\n\n"
+                async for index, part in rest:
+                    yield f"data: {self.json([(index, [part])])}\n\n"
+        except Exception as error:
+            yield f"data: {bytes(explained(request, error).body).decode()}\n\n"
+            if not isinstance(error, CasError):
+                raise  # For the server's log.
+            return
+        if self._body.stream_options.get("include_usage"):
+            yield f"data: {self.json([], has_usage=True)}\n\n"
+        yield "data: [DONE]\n\n"
+
+    def json(self, parts: Iterable[tuple[int, list["Part"]]], has_usage: bool = False) -> str:
+        choices, usage = [self._choice(*each) for each in parts], None
+        if has_usage:
+            read = sum(len(each.prompt) + each.is_marked for each in self._begun[:: self._body.n])
+            new = sum(len(each.ids) for each in self._begun)
+            usage = Usage(prompt_tokens=read, completion_tokens=new, total_tokens=read + new)
+        answer = TextCompletion(**self._head, model=self._body.model, choices=choices, usage=usage)
+        return answer.model_dump_json()
+
+    def _choice(self, index: int, parts: list["Part"]) -> Choice:
+        tokens = [token for part in parts for token in part.tokens]
+        lengths = (len(each.text) for each in tokens)
+        *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
         logprobs = Logprobs(
             tokens=[each.text for each in tokens],
             token_logprobs=[each.logprob for each in tokens],
             top_logprobs=[each.likeliest for each in tokens],
-            text_offset=[*accumulate((len(each.text) for each in tokens), initial=offset)][:-1],
+            text_offset=offsets,
         )
-        asked, reason = None if body.logprobs is None else logprobs, done.finish_reason
-        choices.append(Choice(index=len(choices), text=text, logprobs=asked, finish_reason=reason))
-        usage.prompt_tokens += done.prompt_length * (not copy)
-        usage.completion_tokens += len(done.tokens)
-    usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
-    name, now = f"cmpl-{uuid.uuid4().hex}", int(time.time())
-    return TextCompletion(id=name, created=now, model=body.model, choices=choices, usage=usage)
+        text, reason = "".join(part.text for part in parts), parts[-1].finish_reason
+        asked = None if self._body.logprobs is None else logprobs
+        return Choice(index=index, text=text, logprobs=asked, finish_reason=reason)

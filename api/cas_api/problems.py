@@ -68,11 +68,11 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 def explain_errors(app: FastAPI) -> None:
     outages = sa.exc.OperationalError, sa.exc.TimeoutError
-    for kind in (CasError, OSError, RequestValidationError, HTTPException, *outages):
-        app.add_exception_handler(kind, _explained)
+    for kind in (CasError, OSError, RequestValidationError, HTTPException, *outages, Exception):
+        app.add_exception_handler(kind, explained)
 
 
-def _explained(request: Request, error: Exception) -> Response:
+def explained(request: Request, error: Exception) -> Response:
     scope, service = request.scope, request.app.state.service
     if isinstance(error, HTTPException):  # An unknown path, a wrong method or an unreadable body.
         return problem(scope, error.status_code, error.detail, error.headers)
@@ -85,6 +85,10 @@ def _explained(request: Request, error: Exception) -> Response:
         whole = [] if first["type"] == "value_error" else [where]
         keys = [] if first["type"] == "json_invalid" else keys
         return problem(scope, 422, explain(first, keys or whole), key=key_at_fault(first, keys))
+    if not isinstance(error, CasError | OSError):
+        return problem(
+            scope, 500, "CAS has failed on this request. The server's log has the cause."
+        )
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     detail = service.root.shown(service.studies.database.hide_password(str(error)))
     headers = {"Retry-After": "1"} if status == 429 else None

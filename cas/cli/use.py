@@ -138,7 +138,8 @@ def complete(
 ) -> None:
     """Finish the word that is being typed, or after a space, offer the next."""
     offers = cas.load(model, **dict(loading)).complete(text, **dict(options))
-    show(offers, as_json, *(f"{each['probability']:6.1%}  {each['text']}" for each in offers))
+    lines = (f"{each['probability']:6.1%}  {each['text']}" for each in offers)
+    show(offers, as_json, *(line.replace("\n", "↵") for line in lines))
 
 
 def predict(

@@ -11,11 +11,12 @@ from cas.inference.filtering import Ranker, costs_of, select
 from cas.inference.rescore.lists import Lists
 from cas.inference.rescore.rescore import Rescoring
 from cas.inference.scoring import score_texts
-from cas.inference.token_by_token import TokenByToken
-from cas.inference.writing import Pieces, clean_prompt, continuation
+from cas.inference.token_by_token import Continuation, TokenByToken
+from cas.inference.writing import Pieces, clean_prompt
+from cas.model.cursor import Reader
 from cas.model.model import Loaded
 from cas.progress import Observer
-from cas.schemas.base import flattened
+from cas.schemas.base import flattened, shared_fields
 from cas.schemas.requests import Completing, FilterOptions, Predicting, RescoreOptions, Sampling
 
 
@@ -23,7 +24,7 @@ class Model:
     """Each method does what the command of its name does."""
 
     def __init__(self, loaded: Loaded) -> None:
-        self._loaded = loaded
+        self._loaded, self._reader = loaded, Reader(loaded.model)
 
     def score(
         self, texts: Iterable[str], per_word: bool = False, *, context: str | Iterable[str] = ""
@@ -38,20 +39,20 @@ class Model:
     @flattened("self", "text", "count")
     def predict(self, text: str, options: Predicting) -> list[dict[str, Any]]:
         """The likeliest whole words after `text`."""
-        words = next_words(self._loaded, self._pieces, _prompt(text).rstrip(), options.count)
+        words = next_words(self._reader, self._pieces, _prompt(text).rstrip(), options.count)
         return [{"word": each.text, "probability": each.probability} for each in words]
 
     @flattened("self", "text", "count", "max_words")
     def complete(self, text: str, options: Completing) -> list[dict[str, Any]]:
         """Phrases that start with the whole of the word being typed, or else with the next."""
-        found = completions(self._loaded, self._pieces, _prompt(text), **dict(options))
+        found = completions(self._reader, self._pieces, _prompt(text), options)
         return [offer._asdict() for offer in found]
 
     @flattened("self", "text")
     def generate(self, sampling: Sampling, text: str = "") -> str:
         """`text` and a continuation, sampled up to an end mark."""
-        prompt = _prompt(text)
-        return prompt + continuation(self._loaded, self._pieces, prompt, sampling)
+        begun = self._begin(text, sampling)
+        return begun.whole(part for _, part in self._tokens.write([begun]))
 
     @flattened("self", "texts", "keep")
     def filter(
@@ -72,13 +73,16 @@ class Model:
         chosen, summary = Rescoring(lists, tune_on, options).run(self._loaded, Observer())
         return summary.plain() | {"chosen": chosen}
 
+    def _begin(self, text: str, sampling: Sampling) -> Continuation:
+        return self._tokens.begin(_prompt(text), **shared_fields(Sampling, sampling))
+
     @cached_property
     def _pieces(self) -> Pieces:
         return Pieces(self._loaded.lexicon, self._loaded.model.spec.vocabulary_size)
 
-    @property
+    @cached_property
     def _tokens(self) -> TokenByToken:
-        return TokenByToken(self._loaded, self._pieces)
+        return TokenByToken(self._reader, self._pieces)
 
 
 def _cleaned(texts: Iterable[str]) -> list[str]:

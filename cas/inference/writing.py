@@ -1,10 +1,9 @@
-"""From tokens back to text: which pieces open a word, and sampled continuations."""
+"""From tokens back to text: which pieces open a word, and where a prompt ends."""
 
-import math
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -12,9 +11,6 @@ from torch import Tensor
 
 from cas.data.lexicon import UNKNOWN_WORD, Lexicon, without
 from cas.data.text import UNSPACED, clean_row
-from cas.model.cursor import Cursor, read_prompt
-from cas.model.model import Loaded
-from cas.schemas.requests import Sampling
 
 PART_OF_A_CHARACTER = "\ufffd"
 _APOSTROPHES = ("'", "’")
@@ -35,7 +31,7 @@ class Pieces:
     """
 
     def __init__(self, lexicon: Lexicon, vocabulary_size: int) -> None:
-        self._tokenizer = lexicon.tokenizer
+        self.lexicon, self._tokenizer = lexicon, lexicon.tokenizer
         self._loses_spacing = "spacing" in lexicon.losses
         self._by_character = lexicon.conventions.unit == "character"
         # A decoder treats the first token differently, so each is decoded after another.
@@ -53,6 +49,14 @@ class Pieces:
         self.opens = self.writable & ~self.joins & _mask(text[:1] == " " for text in texts)
         self.keeps_spacing = not self._loses_spacing and bool(self.continues.any())
         """Whether `e-mail` and `e- mail` both have tokens, and different ones."""
+        self.marks = self.writable & _mask(
+            text != " " and not is_inside_a_word(text.lstrip(" ")) for text in texts
+        )
+        """Punctuation, line breaks and indentation."""
+
+    def ending(self, log_probs: Tensor) -> Tensor:
+        """From `log_probs` [..., vocabulary], that of nothing carrying the last word on."""
+        return (log_probs.exp() @ (~self.continues).float()).log()
 
     def folded(self, text: str) -> str:
         """Without what the tokenizer cannot tell apart."""
@@ -119,46 +123,10 @@ def spell_prompt(lexicon: Lexicon, text: str) -> tuple[list[int], bool]:
     A word's first token holds the space before it, so that space is left for the next token.
     """
     if lexicon.conventions.verbatim:
+        if text.endswith("\n"):  # GPT-2 spells two line breaks in one way only if no word follows.
+            *ids, last = lexicon.spell(lexicon.split(f"{text}a")).ids
+            if lexicon.tokenizer.decode([last]) == "a":
+                return ids, False
         return lexicon.spell(lexicon.split(text.removesuffix(" "))).ids, text.endswith(" ")
     ids = lexicon.spell(lexicon.split(text)).ids
     return ids, bool(ids) and text[-1].isspace()
-
-
-def continuation(loaded: Loaded, pieces: Pieces, text: str, sampling: Sampling) -> str:
-    """What follows the last character of the clean prompt `text`, up to an end mark."""
-    ids, owes_space = spell_prompt(loaded.lexicon, text)
-    drawn = sampled(pieces, *read_prompt(loaded, ids), sampling, owes_space)
-    new = [token for token, _ in drawn if token != loaded.lexicon.conventions.end_id]
-    rest = pieces.text(new, text)
-    return rest.removeprefix(" ") if owes_space or not ids else rest
-
-
-def sampled(
-    pieces: Pieces, log_probs: Tensor, cursor: Cursor, sampling: Sampling, owes_space: bool
-) -> Iterator[tuple[int, Tensor]]:
-    """Each next token, and the log-probabilities that it was drawn by. An end mark is the last.
-
-    They are the model's own, but minus infinity for tokens that may not be drawn.
-    """
-    generator = torch.Generator().manual_seed(sampling.seed)
-    end, allowed = cursor.model.spec.conventions.end_id, pieces.writable.clone()
-    allowed[end] = True
-    now = pieces.opens if owes_space else allowed
-    for left in reversed(range(sampling.max_tokens)):
-        choices = log_probs[0].masked_fill(~now, -math.inf)
-        yield (token := draw(choices, sampling, generator)), choices
-        if token == end or not left:
-            return
-        (log_probs, cursor), now = cursor.predict(torch.tensor([[token]])), allowed
-
-
-def draw(log_probs: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
-    """One id. `log_probs` is [vocabulary], and need not be normalised."""
-    if not (sampling.temperature and sampling.top_p):
-        return int(log_probs.argmax())
-    scaled = (log_probs - log_probs.max()).double() / sampling.temperature
-    shares, ids = scaled.softmax(0).sort(descending=True, stable=True)
-    totals = shares.cumsum(0)
-    last = torch.searchsorted(totals, sampling.top_p * totals[-1])
-    point = torch.rand((), generator=generator, dtype=totals.dtype) * totals[last]
-    return int(ids[torch.searchsorted(totals, point)])

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from cas.model.backbones.interface import State
 from cas.model.blend.parts import Text
-from cas.model.model import LanguageModel, Loaded
+from cas.model.model import LanguageModel
+
+_KEPT_BYTES, _MOST_KEPT = 1 << 30, 32
+_UNDONE_TOKENS = 16
+"""A long text is also remembered without so many of its last tokens, for a writer who deletes."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,8 +84,8 @@ class Cursor:
         """A cursor for these rows, which may repeat."""
         rows = rows.to(self.model.device)
         opening, cache = (
-            {key: value[rows] for key, value in state.items()}
-            for state in (self.opening, self.cache or {})
+            {k: v[rows] if len(v) > 1 else v.expand(len(rows), *v.shape[1:]) for k, v in s.items()}
+            for s in (self.opening, self.cache or {})
         )
         text = None if self.text is None else self.text.select(rows)
         return replace(self, ids=self.ids[rows], opening=opening, cache=cache or None, text=text)
@@ -106,16 +110,33 @@ class Cursor:
 
 
 class Reader:
-    """Reads prompts, each from a fresh start."""
+    """Reads prompts from a fresh start, but goes on from a recent one that a new one begins with.
+
+    So the text before an editor's cursor is read once, and not again for each key.
+    """
 
     def __init__(self, model: LanguageModel) -> None:
         self.model = model
+        kept = min(max(self.fitting(_KEPT_BYTES, model.spec.window), 2), _MOST_KEPT)
+        self._recent = deque[tuple[tuple[int, ...], Tensor, Cursor]](maxlen=kept)
+
+    def fitting(self, memory_bytes: int, length: int) -> int:
+        """How many texts' keys and values fit: two float32 vectors a token, in each block."""
+        backbone, tokens = self.model.backbone, min(length, self.model.spec.window)
+        return memory_bytes // (8 * backbone.width * len(backbone.blocks) * tokens)
 
     def read(self, ids: Sequence[int]) -> tuple[Tensor, Cursor]:
-        """As `Cursor.predict`, for one text."""
-        end = self.model.spec.conventions.end_id
-        return Cursor.fresh(self.model).predict(torch.tensor([[end, *ids]]))
+        """As `Cursor.predict`, for one text. The log-probabilities must not be changed."""
+        text = (self.model.spec.conventions.end_id, *ids)
+        starts = [each for each in self._recent.copy() if each[0] == text[: len(each[0])]]
+        fresh = (), torch.empty(0), Cursor.fresh(self.model)
+        known, log_probs, cursor = max(starts, key=lambda each: len(each[0]), default=fresh)
+        is_long = len(text) - len(known) > 4 * _UNDONE_TOKENS
+        for part in [text[:-_UNDONE_TOKENS]] * is_long + [text] * (known != text):
+            log_probs, cursor = cursor.predict(torch.tensor([part[len(known) :]]))
+            self.keep(known := part, log_probs, cursor)
+        return log_probs, cursor
 
-
-def read_prompt(loaded: Loaded, ids: Sequence[int]) -> tuple[Tensor, Cursor]:
-    return Reader(loaded.model).read(ids)
+    def keep(self, text: Sequence[int], log_probs: Tensor, cursor: Cursor) -> None:
+        """Remember what reading `text`, with its opening end mark, has given."""
+        self._recent.append((tuple(text), log_probs, cursor))

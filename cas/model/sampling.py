@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from random import Random
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from cas.model.cursor import Cursor, Reader
 from cas.model.devices import memory_bytes
 from cas.model.model import Loaded
 
+D = TypeVar("D", bound="Draft")
 _MOST_ROWS = 256
 """In a batch. By then a CPU's matrix products run at their full speed."""
 _IDLE_SHARE = 1 / 8
@@ -39,6 +41,10 @@ class Draft:
     """Drawn so far. An end mark is the last."""
     is_done: bool = False
 
+    @property
+    def so_far(self) -> tuple[int, ...]:
+        return *self.prompt, *self.ids
+
 
 def sample_texts(
     loaded: Loaded, count: int, max_tokens: int, seed: int, beat: Callable[[], None] = lambda: None
@@ -59,9 +65,7 @@ def sample_texts(
             yield text.removeprefix(lexicon.opening_space), has_ended
 
 
-def sample(
-    reader: Reader, drafts: Sequence[Draft], allowed: Tensor
-) -> Iterator[tuple[Draft, Tensor]]:
+def sample(reader: Reader, drafts: Sequence[D], allowed: Tensor) -> Iterator[tuple[D, Tensor]]:
     """A draft each time that it has grown, and the log-probabilities that its token was drawn by.
 
     They are the model's own, but minus infinity for all but the end mark and the `allowed` tokens.
@@ -69,19 +73,17 @@ def sample(
     """
     model, end = reader.model, reader.model.spec.conventions.end_id
     barred = torch.where(allowed, 0, -math.inf).index_fill_(0, torch.tensor(end), 0)
-    # A quarter of the memory goes to keys and values: two float32 vectors a token in each block.
-    token_bytes = 8 * model.backbone.width * len(model.backbone.blocks)
-    longest = max((len(each.prompt) + each.max_tokens for each in drafts), default=1)
-    fitting = memory_bytes(model.device.type) // 4 // token_bytes // min(longest, model.spec.window)
-    size, ordered = min(max(fitting, 1), _MOST_ROWS), sorted(drafts, key=_by_length)
+    ordered = sorted((each for each in drafts if not each.is_done), key=_by_length)
+    longest = max((len(each.prompt) + each.max_tokens for each in ordered), default=1)
+    size = min(max(reader.fitting(memory_bytes(model.device.type) // 4, longest), 1), _MOST_ROWS)
     for start in range(0, len(ordered), size):
-        waiting, rows = deque(ordered[start : start + size]), list[Draft]()
+        waiting, rows = deque(ordered[start : start + size]), list[D]()
         parts: list[tuple[Tensor, Cursor]] = []
         length = 0
         while waiting or rows:
-            length = length + 1 if rows else len(waiting[0].prompt)
-            joining = [waiting.popleft() for each in [*waiting] if len(each.prompt) == length]
-            for prompt, copies in groupby(joining, lambda each: each.prompt):
+            length = length + 1 if rows else len(waiting[0].so_far)
+            joining = [waiting.popleft() for each in [*waiting] if len(each.so_far) == length]
+            for prompt, copies in groupby(joining, lambda each: each.so_far):
                 log_probs, cursor = reader.read(prompt)
                 rows += (alike := [*copies])
                 same = torch.zeros(len(alike), dtype=torch.long)
@@ -98,14 +100,14 @@ def sample(
 
 
 def _by_length(draft: Draft) -> tuple[int, tuple[int, ...]]:
-    return len(draft.prompt), draft.prompt
+    return len(draft.so_far), draft.so_far
 
 
 def _extend(draft: Draft, log_probs: Tensor, end: int) -> Tensor:
     if draft.first is not None and not draft.ids:
         log_probs = log_probs.masked_fill(~draft.first, -math.inf)
     draft.ids.append(draw(log_probs.numpy(), draft.temperature, draft.top_p, draft.random))
-    draft.is_done = draft.ids[-1] == end or len(draft.ids) == draft.max_tokens
+    draft.is_done |= draft.ids[-1] == end or len(draft.ids) == draft.max_tokens
     return log_probs
 
 

@@ -298,7 +298,9 @@ class Predicting(Body):
 
 class Completing(Predicting):
     max_words: Annotated[int, between(1, 10)] = 1
-    """Offer phrases of up to this many words."""
+    """Offer phrases of up to this many words. Each ends where the model stops being sure."""
+    min_probability: Annotated[float, between(0, 1)] = 0.01
+    """Leave out offers that are less likely than this, and end each phrase before it is."""
 
 
 class FilterOptions(Body, coerce_numbers_to_str=True):

@@ -1,5 +1,6 @@
 import json
 import math
+from random import Random
 
 import pytest
 from typer.testing import CliRunner
@@ -36,13 +37,32 @@ def test_odds_between_completions_are_those_of_the_whole_words(learned):
     assert given["likes"] / given["lost"] == pytest.approx(plain["likes"] / plain["lost"], rel=1e-3)
 
 
-def test_typed_capitals_stay_and_phrases_keep_to_their_length(learned):
+def test_typed_capitals_stay_and_a_phrase_ends_where_the_model_is_unsure(learned):
     model = Model(learned())
     assert texts(model.complete("My Ca", 1)) == ["Card"]
-    phrases = model.complete("our te", 4, max_words=3)
-    assert {len(text.split()) for text in texts(phrases)} == {3}
-    assert all(text.startswith("team ") for text in texts(phrases))
+    assert texts(model.complete("our te", 1, max_words=3)) == ["team"]  # Any verb may follow.
     assert all(t.startswith("é") for t in texts(Model(learned("gpt2")).complete("the é")))
+
+
+def test_unlikely_offers_are_left_out(learned):
+    model = Model(learned("gpt2"))
+    every = model.complete("the cat ", 12, min_probability=0)
+    assert len(every) == 12 > len(usual := model.complete("the cat ", 12))
+    assert texts(usual) == [each["text"] for each in every if each["probability"] >= 0.01]
+    assert model.complete("the cat ", min_probability=usual[1]["probability"] - 1e-4) == usual[:2]
+    with pytest.raises(cas.InputError, match="min-probability"):
+        model.complete("the", min_probability=2)
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_typing_and_deleting_give_what_a_fresh_model_does(learned, family):
+    model, random = Model(learned(family)), Random(0)
+    whole, length = " ".join(tiny.sentences(30)), 400
+    for _ in range(12):
+        length += random.choice([1, 1, 1, 7, -1, -30])
+        fresh = Model(learned(family)).complete(whole[:length], max_words=3)
+        offers = model.complete(whole[:length], max_words=3)
+        assert offers == [pytest.approx(each, abs=1e-4) for each in fresh]
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])

@@ -105,6 +105,33 @@ def test_kept_white_space_is_read_up_to_the_last_character(reciting):
         assert model.complete(prompt)[0]["text"] == word
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_phrases_hold_punctuation_and_line_breaks_and_do_not_loop(reciting, family):
+    lines = ("Dear Ann,\n\nThanks, it works.", "Say no no no no no no", "Go left, go left, go on")
+    model = reciting(family, lines, verbatim=True)
+    for prompt, max_words, phrase in (
+        ("Dear A", 1, "Ann"),
+        ("Dear A", 2, "Ann,\n\nThanks,"),
+        ("Dear A", 10, "Ann,\n\nThanks, it works."),
+        ("Dear Ann,", 3, "\n\nThanks, it"),
+        ("Dear Ann,\n\n", 2, "Thanks, it"),
+        ("Sa", 10, "Say no"),
+        ("Go l", 10, "left, go left"),
+    ):
+        best = model.complete(prompt, max_words=max_words)[0]
+        assert (best["text"], best["needs_space"]) == (phrase, False)
+    longest = model.complete("Dear A", max_words=10)[0]
+    (shorter,) = model.complete(
+        "Dear A", max_words=10, min_probability=longest["probability"] + 1e-3
+    )
+    assert longest["text"].startswith(shorter["text"]) and shorter != longest
+    whole, stem = (
+        sum(word["logprob"] for word in model.score(text, per_word=True)[0]["per_word"][:-1])
+        for text in (lines[0], "Dear")
+    )
+    assert longest["probability"] == pytest.approx(math.exp(whole - stem), rel=0.02)
+
+
 def test_a_mark_may_share_its_token_with_the_next_word(reciting):
     """GPT-2 has one token for `'s`, as Qwen has for `-mail`."""
     model = reciting("gpt2", ("the 我's end",))

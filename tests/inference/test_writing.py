@@ -1,7 +1,6 @@
 """Predicting the next word, and generating."""
 
 import math
-from collections import Counter
 
 import pytest
 import torch
@@ -9,9 +8,8 @@ import torch
 import cas as library
 from cas.errors import InputError
 from cas.inference.model import Model
-from cas.inference.writing import Pieces, draw
+from cas.inference.writing import Pieces
 from cas.model.windows import token_nats
-from cas.schemas.requests import Sampling
 from tests import tiny
 
 OBJECTS = {text.split()[0] for text in tiny.OBJECTS}
@@ -95,18 +93,6 @@ def test_greedy_generation_past_the_window_equals_scoring_every_choice(tiny_base
         nats = [each[-1] for each in token_nats(loaded.model, texts)]
         ids.append(choices[nats.index(min(nats))])
     assert model.generate(prompt, temperature=0, max_tokens=4) == prompt + pieces.text(ids)
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "expected"),
-    [(1, 1, [0.1, 0.6, 0, 0.3]), (1, 0.8, [0, 2 / 3, 0, 1 / 3]), (0.5, 1, [0.02, 0.78, 0, 0.2])],
-)
-def test_draws_follow_the_distribution(temperature, top_p, expected):
-    sampling = Sampling(max_tokens=1, temperature=temperature, top_p=top_p, seed=0)
-    log_probs, generator = torch.tensor([0.1, 0.6, 0, 0.3]).log(), torch.Generator().manual_seed(0)
-    counts = Counter(draw(log_probs, sampling, generator) for _ in range(2000))
-    assert [counts[token] / 2000 for token in range(4)] == pytest.approx(expected, abs=0.03)
-    assert counts[2] == 0
 
 
 @pytest.mark.parametrize(

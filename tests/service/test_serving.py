@@ -1,8 +1,12 @@
 """The model's routes under load, from other sites, and as OpenAI's client calls them."""
 
 import asyncio
+import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -13,6 +17,7 @@ from cas.errors import BusyError, InputError
 from cas.inference.model import Model
 from cas_api import lanes
 from cas_api.guards import read_origin
+from tests import tiny
 from tests.service.servers import in_thread, until
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client's, of the route.
@@ -67,7 +72,6 @@ def test_openai_s_options_are_honoured_or_refused_by_name(completions, model):
         first.text.partition(first.text[3:6])[0],
         "stop",
     )
-    assert [each.choices[0].text for each in completions(**given, stream=True)] == [first.text]
     for wrong in (
         {"presence_penalty": 1},
         {"logit_bias": {"1": 2}},
@@ -90,9 +94,94 @@ def test_neutral_options_are_accepted(completions):
     greedy = completions(**given, temperature=0).choices[0].text
     answer = completions(**given, top_p=0, n=2, best_of=2, extra_body={"repetition_penalty": 1})
     assert [each.text for each in answer.choices] == [greedy] * 2
-    text, usage = completions(**given, top_p=0, stream=True, stream_options={"include_usage": True})
-    assert (text.choices[0].text, text.usage, usage.choices) == (greedy, None, [])
-    assert usage.usage.completion_tokens == 9
+    *text, last = completions(**given, top_p=0, stream=True, stream_options={"include_usage": True})
+    assert "".join(each.choices[0].text for each in text) == greedy
+    assert ({each.usage for each in text}, last.choices) == ({None}, [])
+    assert last.usage.completion_tokens == len(text) == 9
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_a_stream_adds_up_to_the_whole_answer(studies, tiny_base, family):
+    """Random weights write parts of characters, lone apostrophes and the starts of stops."""
+    random = Random(0)
+    with in_thread(studies, model=cas.load(tiny_base(family))) as client:
+        for seed in range(6):
+            body = {
+                "prompt": ["the", "my card "],
+                "n": 2,
+                "seed": seed,
+                "max_tokens": 25 * (seed > 0),
+            }
+            body |= {"echo": seed % 3 == 0, "logprobs": 1}
+            text = client.post("/v1/completions", json=body).json()["choices"][0]["text"]
+            body["stop"] = [text[(start := random.randrange(60)) : start + 6], "e!", " q"]
+            whole = client.post("/v1/completions", json=body).json()["choices"]
+            events = client.post("/v1/completions", json=body | {"stream": True}).text.split("\n\n")
+            assert events[-2:] == ["data: [DONE]", ""]
+            parts = [json.loads(each.removeprefix("data: "))["choices"][0] for each in events[:-2]]
+            for choice in whole:
+                *own, last = (each for each in parts if each["index"] == choice["index"])
+                assert "".join(each["text"] for each in (*own, last)) == choice["text"]
+                assert not any(each["finish_reason"] for each in own)
+                assert last["finish_reason"] == choice["finish_reason"]
+                for key in ("tokens", "text_offset"):
+                    found = [one for each in (*own, last) for one in each["logprobs"][key]]
+                    assert found == choice["logprobs"][key]
+
+
+@pytest.fixture
+def steps(model):
+    """The rows of each step, which waits for its `permits`, and raises any `failure`."""
+    seen = SimpleNamespace(rows=[], permits=threading.Semaphore(0), failure=None)
+
+    def step(_, given):
+        seen.rows.append(len(given[0]))
+        assert seen.permits.acquire(timeout=60)
+        if seen.failure:
+            raise seen.failure
+
+    model.generate("the", max_tokens=1)  # So that this prompt takes no step.
+    with model._loaded.model.register_forward_pre_hook(step):
+        yield seen
+
+
+def test_a_token_is_sent_before_the_next_is_drawn_and_a_failure_follows_it(completions, steps):
+    stream = completions(prompt="the", temperature=0, stream=True)
+    assert next(stream).choices[0].finish_reason is None
+    steps.failure = RuntimeError("a path of the server's")
+    steps.permits.release(2)
+    with pytest.raises(openai.APIError, match="server's log"):
+        next(stream)
+    with pytest.raises(openai.InternalServerError) as failure:
+        steps.permits.release(9)
+        completions(prompt="the", temperature=0)
+    assert failure.value.type == "server_error"
+
+
+def test_requests_that_wait_together_are_written_in_one_batch(client, model, steps):
+    def ask(seed):
+        body = {"text": "the", "seed": seed, "max_tokens": 40}
+        return client.post("/api/v1/generate", json=body).json()["text"]
+
+    with ThreadPoolExecutor(4) as pool:
+        asked = [pool.submit(ask, 0)]
+        until(lambda: steps.rows)
+        asked += [pool.submit(ask, seed) for seed in range(1, 4)]
+        time.sleep(1)
+        steps.permits.release(1000)
+    assert max(steps.rows) == 3
+    alone = [model.generate("the", seed=seed, max_tokens=40) for seed in range(4)]
+    assert [each.result() for each in asked] == alone
+
+
+def test_the_text_before_the_cursor_is_read_once(client, model):
+    text, read = " ".join(tiny.sentences(30)), []
+    client.post("/api/v1/complete", json={"text": text})
+    with model._loaded.model.register_forward_pre_hook(lambda _, ids: read.append(ids[0].shape[1])):
+        for typed in (text[:-8], f"{text} m", f"{text} my", f"{text} my c"):
+            assert client.post("/api/v1/complete", json={"text": typed}).status_code == 200
+    assert 0 < max(read) <= model._loaded.model.spec.window < len(text.split())
+    assert sum(each > 16 for each in read) <= 4  # Only where a new window opens.
 
 
 def test_equal_prompts_give_independent_samples_unless_seeded(completions):
