@@ -47,17 +47,20 @@ class _Watcher(Bar):
         super().__init__(progress)
 
     def studying(self, study: Study) -> None:
-        self._name = study.name
-        self._told = {trial.number for trial in self._studies.trials(study) if trial.finished}
+        self._study = study
+        self._told = {each.number for each in self._ended(self._studies.trials(study))}
+
+    def _ended(self, trials: Sequence[Trial]) -> list[Trial]:
+        return [t for t in trials if t.finished and not self._study.settings.awaits_measure(t)]
 
     def trials(self, trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> None:
         from cas.store.optuna_record import OptunaRecord
 
         super().trials(trials, spent_seconds, total_seconds)
-        for trial in trials if self._callbacks else ():
-            if trial.finished and trial.number not in self._told:
+        for trial in self._ended(trials) if self._callbacks else ():
+            if trial.number not in self._told:
                 self._told.add(trial.number)
-                with closing(OptunaRecord(self._studies.database, self._name)) as record:
+                with closing(OptunaRecord(self._studies.database, self._study.name)) as record:
                     self.asks_to_stop |= record.call(self._callbacks, trial)
 
 
@@ -99,15 +102,16 @@ def train(
 def resume(
     study: str,
     request: ResumeRequest,
+    select: "Callable[[Model], float] | None" = None,
     storage: str | None = None,
     progress: bool | None = None,
     callbacks: Callbacks = None,
 ) -> Result:
-    """Go on with a study, and return it."""
+    """Go on with a study, and return it. One that selects by a function needs that again."""
     from cas.run import study as run
 
     with open_studies(storage) as studies, closing(_Watcher(studies, progress, callbacks)) as own:
-        run.resume(_name(study), request, studies, own)
+        run.resume(_name(study), request, studies, own, select=select)
         return studies.view(study).plain()
 
 

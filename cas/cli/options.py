@@ -11,10 +11,10 @@ from cas import clock
 from cas.data.options import ReadOptions
 from cas.errors import InputError
 from cas.schemas.base import flattened, requests_of
-from cas.schemas.requests import Loading, TrainRequest
+from cas.schemas.requests import Loading, NewStudy, StudyRequest, TrainRequest
 
 _STARTED = clock.now()
-_TYPED_AS = {"data": list[str], "old_data": list[str], "seeds": str, "space": str}
+_TYPED_AS = {"data": list[str], "old_data": list[str], "seeds": str}
 _PLACES = {"budget": -3, "base": -2, "data": -1, "device": 1, "storage": 2, "as_json": 3}
 """In the help, where the other flags come at 0."""
 
@@ -36,7 +36,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     for kind in requests_of(command).values():
         for name, field in kind.options().items():
             is_coordinate = kind is TrainRequest and name not in kind.model_fields
-            parameters[name] = _flag(parameters[name], field, is_coordinate)
+            typed = NewStudy.model_fields.get(name, field) if kind is StudyRequest else field
+            parameters[name] = _flag(parameters[name], typed, is_coordinate)
 
     def run(context: Context, **given: Any) -> None:
         if context.args:  # A shell's glob gives `--data a.txt b.txt`.
@@ -55,7 +56,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(parameter: Parameter, field: FieldInfo, is_coordinate: bool) -> Parameter:
-    name, kind = parameter.name, parameter.annotation
+    name, kind = parameter.name, field.annotation
     if name in _TYPED_AS:
         parameter, kind = parameter.replace(default=None), _TYPED_AS[name] | None
     panel = (

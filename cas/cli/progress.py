@@ -62,7 +62,8 @@ class Display(Observer):
 
     def trials(self, trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> None:
         for trial in trials:
-            if trial.finished and trial.number not in self._printed:
+            has_ended = trial.finished and not self._study.settings.awaits_measure(trial)
+            if has_ended and trial.number not in self._printed:
                 self._printed.add(trial.number)
                 errors.print(self._line(trial), soft_wrap=True)
             if trial.verdict and trial.verdict.measured and trial.number not in self._judged:

@@ -113,9 +113,8 @@ def _changed(
 def _with_metrics(best: Best, own: SplitMetrics, network: SplitMetrics | None) -> Best:
     """`network` is given if the blend stays. Nothing else that was measured holds any longer."""
     blend = replace(best.blend, network=network) if best.blend and network else None
-    return replace(
-        best, valid=own.valid, test=own.test, blend=blend, old_text=None, serving=ServingCost()
-    )
+    best = replace(best, measure=None, old_text=None, serving=ServingCost())
+    return replace(best, valid=own.valid, test=own.test, blend=blend)
 
 
 def _metrics(loaded: Loaded, corpus: Corpus) -> Metrics:

@@ -76,8 +76,8 @@ def trial_as_best(studies: Studies, study: Study, number: int) -> Best:
         listed = ", ".join(map(str, sorted(saved))) or "none"
         cause = "has no weights left" if 0 <= number < len(trials) else "does not exist"
         raise InputError(
-            f"Trial {number} of {study.name!r} {cause}. Only the best and the front keep theirs: "
-            f"{listed}."
+            f"Trial {number} of {study.name!r} {cause}. Only the best and the front keep theirs, "
+            f"without --keep-trials: {listed}."
         )
     trial, progress = trials[number], folder_of(study).saved(number)
     assert progress and progress.metrics
@@ -85,6 +85,7 @@ def trial_as_best(studies: Studies, study: Study, number: int) -> Best:
         trial=number,
         architecture=trial.architecture,
         valid=progress.metrics,
+        measure=trial.measure,
         tokens_trained=progress.kept_point.tokens,
     )
 

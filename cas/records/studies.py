@@ -16,6 +16,7 @@ from cas.records.metrics import (
     SplitMetrics,
 )
 from cas.records.plans import Budget, Plan
+from cas.records.trials import Trial
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.target import Format
 from cas_spaces.space import Space
@@ -53,6 +54,8 @@ class Best:
     """Of the validation sample, until the study finishes."""
     test: Metrics | None = None
     blend: Blended | None = None
+    measure: float | None = None
+    """As a trial's, until the study finishes, and then of the finished model."""
     tokens_trained: int | None = None
     """By these weights since the base's, in all the runs that they average. Not in format 1."""
     old_text: OldText | None = None
@@ -127,6 +130,11 @@ class Settings:
     teacher: str = "none"
     """Or `auto`, or a model's name."""
     window: int | None = None
+    select: str | None = None
+    """What chooses in place of perplexity: wer, or the name of a function, which is not stored."""
+    tune_on: str | None = None
+    """For wer: the n-best lists, with their references, as one file."""
+    keep_trials: bool = False
     choice: str | None = None
     """Why `--base auto` took these bases."""
     conventions: tuple[Conventions, ...] = ()
@@ -138,6 +146,10 @@ class Settings:
     target: Format = "cas"
     shapes: tuple[Shape, ...] = ()
     """If given, one for each base, and one name may then stand for several."""
+
+    def awaits_measure(self, trial: Trial) -> bool:
+        is_due = trial.state == "complete" and trial.measure is None and not trial.verdict
+        return is_due and self.select is not None
 
     def place_of(self, architecture: Architecture) -> int:
         """Of its base, among `bases`."""

@@ -122,6 +122,8 @@ class Trial:
     progress: Progress = Progress()
     ending: Ending | None = None
     error: str | None = None
+    measure: float | None = None
+    """Of its network, where the study selects by something other than perplexity."""
     verdict: Verdict | None = None
     """Given once the whole round has finished."""
     spent_seconds: float = 0.0
@@ -152,3 +154,8 @@ class Trial:
     def word_perplexity(self) -> float | None:
         metrics = self.progress.metrics
         return metrics.word_perplexity if metrics and self.state != "failed" else None
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Lower is better. Perplexity decides where there is no measure, or a tie."""
+        return math.inf if self.measure is None else self.measure, self.word_perplexity or math.inf

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from cas.controller.search.verdicts import judge
 from cas.data.seen import read_seen
 from cas.errors import CasError
 from cas.progress import Observer
-from cas.records.studies import StudyState
+from cas.records.studies import Best, StudyState
 from cas.records.trials import Trial, TrialState
 from cas.run.jobs import JobMaker
 from cas.run.supervision import Supervisor
@@ -48,10 +49,11 @@ class Driver:
         executor: Executor,
         supervisor: Supervisor,
         observer: Observer,
+        measure: Callable[[Best], float],
     ) -> None:
         self._log, self._jobs, self._executor, self._meter = log, jobs, executor, jobs.meter
         self._settings, self._strategy = jobs.settings, strategy_of(jobs.settings)
-        self._supervisor, self._observer = supervisor, observer
+        self._supervisor, self._observer, self._measure = supervisor, observer, measure
         self._losses: Counter[int] = Counter()
         self._furthest: Counter[int] = Counter()
         self._paused = {
@@ -94,6 +96,7 @@ class Driver:
     def _propose(self) -> bool:
         """Judge the round that has ended, and store the next one's trials, if there are any."""
         log, settings, plan = self._log, self._settings, self._jobs.plan
+        self._measure_trials()
         if unjudged := [trial for trial in log.trials if trial.verdict is None]:
             log.put(*judge(unjudged, log.trials, plan), stamp=False)
         if self._has_more_budget:
@@ -116,7 +119,8 @@ class Driver:
             *(Trial(number=n, state="waiting", proposal=p, seed=settings.seed) for n, p in numbered)
         )
         on_front = front(log.trials, settings, log.best) if settings.limits else []
-        log.folder.keep_only(state.worth_keeping.union(on_front, *(p.needs for p in proposals)))
+        needed = state.worth_keeping.union(on_front, *(p.needs for p in proposals))
+        log.folder.keep_only(state.checkpoints if settings.keep_trials else needed)
         return bool(proposals)
 
     def _run_round(self) -> None:
@@ -130,7 +134,19 @@ class Driver:
             if waiting and len(executor.running) < running:
                 self._start(waiting[0], running)
             else:
+                self._measure_trials()
                 self._listen()
+
+    def _measure_trials(self) -> None:
+        """Each is stored before it is measured, so a fault in the measure costs no training."""
+        for trial in filter(self._settings.awaits_measure, self._log.trials):
+            if (valid := trial.progress.metrics) and self._log.folder.saved(trial.number):
+                began = clock.now()
+                own = Best(trial=trial.number, architecture=trial.architecture, valid=valid)
+                measure, done = self._measure(own), trial.progress
+                seconds = done.evaluation_seconds + clock.now() - began  # Later runs allow for it.
+                done = replace(done, evaluation_seconds=seconds)
+                self._put(replace(trial, measure=measure, progress=done))
 
     def _start(self, trial: Trial, running: int) -> None:
         job: AverageJob | TrainJob
@@ -222,6 +238,8 @@ class Driver:
                 self.ending = "stopped", f"Scoring the winner failed: {cause}. {_ADVICE}"
                 return
             log.set_results(report)
+        if self._settings.select and log.best:
+            log.change_best(measure=self._measure(log.best))
         self._conclude(log.trials[-1])
 
     def _conclude(self, last: Trial) -> None:

@@ -70,6 +70,13 @@ def settings_for(request: StudyRequest, cwd_counts: bool = True) -> Settings:
     )
 
 
+def _measure_name(select: object) -> str | None:
+    """None for perplexity."""
+    if not callable(select):
+        return "wer" if select == "wer" else None
+    return getattr(select, "__name__", type(select).__name__).strip("<>")
+
+
 def request_of(study: Study) -> dict[str, Any]:
     """The keys of a request that would give this study's settings, where they are not the usual."""
     settings, limits = study.settings, study.settings.limits
@@ -202,13 +209,23 @@ def holding(studies: Studies, name: str) -> Iterator[tuple[Study, Held]]:
         yield replace(latest, state=study.state) if latest.active else latest, held
 
 
-def ask_to_resume(studies: Studies, study: Study, request: ResumeRequest) -> Study:
+def ask_to_resume(
+    studies: Studies, study: Study, request: ResumeRequest, select: object = None
+) -> Study:
     """Added time is of the study's own kind: an hour added to a GPU budget is one GPU-hour."""
     settings = study.settings
     if settings.training and study.state == "finished":
         raise ConflictError(
             f"{study.name!r} has finished, and its weights are only in {settings.training.out}. "
             "To train them further, give that folder to `cas train` as its --base."
+        )
+    function = None if settings.tune_on else settings.select
+    if (_measure_name(select) if callable(select) else select) != function:
+        raise InputError(
+            f"{study.name!r} selects by the function {function}, which is not stored. Give it "
+            f"again, in Python: cas.resume({study.name!r}, select=...)."
+            if function
+            else f"{study.name!r} was not started with a function: leave out select."
         )
     changes = request.model_dump(include=_HARDWARE, exclude_none=True)
     hardware = replace(settings.hardware, **changes)

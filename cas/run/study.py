@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -18,7 +19,7 @@ from cas.files import cache_folder
 from cas.progress import Observer
 from cas.records.plans import Budget, Plan
 from cas.records.studies import Study, StudyState
-from cas.run import manage
+from cas.run import manage, selecting
 from cas.run.driver import Driver
 from cas.run.jobs import JobMaker
 from cas.run.planning import Planner, needs_shaping
@@ -69,6 +70,7 @@ def resume(
     studies: Studies,
     observer: Observer,
     spent_seconds: float = 0,
+    select: object = None,
 ) -> Study:
     """Go on with a study. If that is refused, the study is as it was."""
     with manage.holding(studies, name) as (study, held):
@@ -77,9 +79,9 @@ def resume(
                 raise DamagedFileError(loss)
             _log.warning("This study has finished. To search further, give --add-budget.")
             return study
-        asked = manage.ask_to_resume(studies, study, request)
+        asked = manage.ask_to_resume(studies, study, request, select)
         try:
-            _Run(studies, asked, held, observer, spent_seconds).to_the_end()
+            _Run(studies, asked, held, observer, spent_seconds, select).to_the_end()
         finally:
             manage.withdraw(studies, asked, study.error)
     return studies.get(name)
@@ -119,10 +121,16 @@ class _Run:
     """Of a study that is `starting`, and whose lock is held."""
 
     def __init__(
-        self, studies: Studies, study: Study, held: Held, observer: Observer, spent_seconds: float
+        self,
+        studies: Studies,
+        study: Study,
+        held: Held,
+        observer: Observer,
+        spent_seconds: float,
+        select: Any = None,
     ) -> None:
         assert study.start
-        self._studies, self._observer = studies, observer
+        self._studies, self._observer, self._select = studies, observer, select
         self._study, self._start = study, study.start
         budget = Budget(study.total_seconds + study.start.added_seconds, study.budget_kind)
         self._meter = Meter(budget, study.spent_seconds + spent_seconds)
@@ -170,6 +178,7 @@ class _Run:
             settings, inputs, plan = planner.resumed(study, asked, studies.trials(study))
         else:
             settings, inputs, plan = planner.first(asked, folder, lambda: nullcontext(studies))
+        folder.keep_given(filter(None, [settings.tune_on]))
         self._study = replace(study, settings=settings)
         pool = replace(executor.pool, workers=executor.pool.workers // executor.group)
         return JobMaker(settings, plan, inputs, folder, pool, self._meter)
@@ -196,7 +205,8 @@ class _Run:
 
     def _drive(self, jobs: JobMaker, executor: Executor) -> None:
         with closing(TrialLog(self._studies, self._study, self._meter)) as trials:
-            driver = Driver(trials, jobs, executor, self._supervisor, self._observer)
+            measure = partial(selecting.measure, self._study, self._select)
+            driver = Driver(trials, jobs, executor, self._supervisor, self._observer, measure)
             try:
                 driver.run()
             finally:

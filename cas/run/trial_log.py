@@ -36,7 +36,7 @@ class TrialLog:
     def __init__(self, studies: Studies, study: Study, meter: Meter) -> None:
         self._studies, self._study, self._meter = studies, study, meter
         self._optuna = OptunaRecord(studies.database, study.name)
-        self._optuna.open(study.settings.limits)
+        self._optuna.open(study.settings.limits, study.settings.select)
         self.folder = folder_of(study)
         self.trials = [
             replace(trial, state="waiting") if trial.state == "running" else trial
@@ -63,9 +63,8 @@ class TrialLog:
 
     def set_results(self, report: Report) -> None:
         """Those of the final evaluation."""
-        assert self.best and report.held_out
-        self.best = best = replace(
-            self.best,
+        assert report.held_out
+        self.change_best(
             valid=report.held_out.valid,
             test=report.held_out.test,
             blend=report.blend,
@@ -75,6 +74,10 @@ class TrialLog:
             untuned=report.untuned,
             protocol=report.protocol,
         )
+
+    def change_best(self, **fields: Any) -> None:
+        assert self.best
+        self.best = best = replace(self.best, **fields)
         self.update(best=best)
         self._patiently(self._optuna.record_best, best)
 
@@ -92,6 +95,8 @@ class TrialLog:
         self._patiently(self._studies.save, self._study, changed, **values)
         for trial in changed:
             serving = self._study.settings.serving_of(trial.architecture)
+            if self._study.settings.awaits_measure(trial):  # Optuna takes all its values at once.
+                trial = replace(trial, state="running")
             self._patiently(self._optuna.record, trial, serving)
 
     def _follow_best(self) -> None:
@@ -106,6 +111,7 @@ class TrialLog:
                 trial=trial.number,
                 architecture=trial.architecture,
                 valid=trial.progress.metrics,
+                measure=trial.measure,
                 tokens_trained=saved.kept_point.tokens if saved else None,
             )
 

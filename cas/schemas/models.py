@@ -50,6 +50,8 @@ class Best(View):
     """What is mixed with the network: "ngrams", "cache", both or neither."""
     network: SplitMetrics
     """Without the blend, on the same text."""
+    measure: Number | None
+    """What `--select` chose it by. Once the study finishes, with the blend."""
     tokens_trained: int | None
     window: int | None
     """The one that it reads with, if that is longer than the one that it was trained on."""

@@ -66,10 +66,10 @@ class OptunaRecord:
     def exists(self) -> bool:
         return self._name in optuna.get_all_study_names(self._storage)
 
-    def open(self, limits: ServingCost = ServingCost()) -> None:
-        """Each limited quantity is a further objective, after perplexity."""
-        self._limits = limits
-        names = ["word_perplexity", *self._limited(limits)]
+    def open(self, limits: ServingCost = ServingCost(), select: str | None = None) -> None:
+        """The user's measure and each limited quantity are further objectives, after perplexity."""
+        self._limits, self._selects = limits, select is not None
+        names = ["word_perplexity", *filter(None, [select]), *self._limited(limits)]
         self._study = optuna.create_study(
             storage=self._storage,
             study_name=self._name,
@@ -106,7 +106,8 @@ class OptunaRecord:
             if trial.error:
                 storage.set_trial_user_attr(trial_id, "error", trial.error)
             if trial.word_perplexity is not None:
-                values = [trial.word_perplexity, *self._limited(serving).values()]
+                measure = trial.rank[: self._selects]
+                values = [trial.word_perplexity, *measure, *self._limited(serving).values()]
         storage.set_trial_state_values(trial_id, new, values)
 
     def _limited(self, serving: ServingCost) -> dict[str, float]:

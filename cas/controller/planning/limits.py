@@ -172,7 +172,7 @@ def front(trials: Sequence[Trial], settings: Settings, winner: Best | None) -> l
     points = {
         best.number: (
             *settings.serving_of(best.architecture).against(settings.limits),
-            best.word_perplexity or math.inf,
+            *best.rank,
         )
         for group in groups.values()
         if (best := best_trial(group, every))

@@ -90,6 +90,8 @@ def reason(trial: Trial) -> str | None:
     found = f"its perplexity was {abs(change):.1%} {direction} than trial {proposal.control}'s"
     if trial.state == "pruned":  # Only in studies of formats 1 to 4.
         return f"Stopped early: {found}."
+    if trial.measure is not None:
+        return f"{'Kept' if verdict.kept else 'Not kept'}, by its measure; {found}."
     if proposal.shuffle and not verdict.kept:
         return f"A repeat, for averaging: {found}."
     if verdict.kept or change >= 0:

@@ -108,8 +108,8 @@ class Sampled(Independent):
             if trial.proposal.stage == "round" and trial.state == "complete":
                 params = _chosen(edits, trial.architecture)
                 known = {name: ranges[name] for name in params}
-                ppl = trial.word_perplexity
-                study.add_trial(optuna.create_trial(params=params, distributions=known, value=ppl))
+                own = trial.word_perplexity if trial.measure is None else trial.measure
+                study.add_trial(optuna.create_trial(params=params, distributions=known, value=own))
         while True:
             params = study.ask(ranges).params
             edited = start

@@ -1,6 +1,5 @@
 """A study between two rounds, as a strategy sees it."""
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -15,14 +14,14 @@ from cas_spaces.space import Space
 
 
 def best_trial(trials: Iterable[Trial], checkpoints: Collection[int]) -> Trial | None:
-    """The lowest perplexity among the trials whose weights exist, finished or not.
+    """The lowest in rank among the trials whose weights exist, finished or not.
 
     One that has a control counts once it is kept: until then its gain may be chance.
     """
 
-    def rank(trial: Trial) -> tuple[bool, float]:
+    def rank(trial: Trial) -> tuple[float, ...]:
         is_unproven = trial.proposal.control is not None and not trial.is_kept
-        return is_unproven, trial.word_perplexity or math.inf
+        return is_unproven, *trial.rank
 
     usable = [t for t in trials if t.number in checkpoints and t.word_perplexity is not None]
     return min(usable, key=rank, default=None)

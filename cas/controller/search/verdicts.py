@@ -30,7 +30,7 @@ def judge(finished: Sequence[Trial], trials: Sequence[Trial], plan: Plan) -> lis
     """One finished round with its verdicts. At most one trial is kept.
 
     That is the one that clears its threshold by most. If none does, it is the best of those that
-    had no control to beat.
+    had no control to beat. Under `--select`, the measure overrules that.
     """
     gains = {trial.number: _gain(trial, trials) for trial in finished}
     surplus = {
@@ -43,10 +43,22 @@ def judge(finished: Sequence[Trial], trials: Sequence[Trial], plan: Plan) -> lis
         alone = [t for t in finished if t.state == "complete" and t.number not in surplus]
         best = min(alone, key=lambda trial: trial.word_perplexity or math.inf, default=None)
         kept = best.number if best else None
+    if measured := [trial for trial in finished if trial.measure is not None]:
+        kept = _by_measure(measured, trials, kept)
     return [
         replace(trial, verdict=Verdict(kept=trial.number == kept, measured=gains[trial.number]))
         for trial in finished
     ]
+
+
+def _by_measure(measured: list[Trial], trials: Sequence[Trial], usual: int | None) -> int | None:
+    """The lowest that is below its control. A tie goes to the `usual` one, kept by perplexity."""
+    for trial in sorted(measured, key=lambda t: (t.measure, t.number != usual, t.rank)):
+        control = trial.proposal.control
+        lead = math.inf if control is None else trials[control].rank[0] - trial.rank[0]
+        if lead > 0 or (lead == 0 and trial.number == usual):
+            return trial.number
+    return None
 
 
 def _gain(trial: Trial, trials: Sequence[Trial]) -> Gain | None:

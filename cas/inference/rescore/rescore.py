@@ -109,6 +109,12 @@ class _Scored:
         )
 
 
+def tuned_error_rate(loaded: Loaded, lists: Sequence[NBest]) -> float | None:
+    """After rescoring, with the weights that suit these very lists."""
+    scored = _Scored(loaded, lists, Observer())
+    return scored.error_rates(scored.tune()).wer_after
+
+
 class Rescoring:
     """Making one reads the lists, so that a mistake in them does not wait for the model."""
 
