@@ -15,9 +15,9 @@ from cas.data.seen import SEEN_FILE, SeenText, read_seen, write_seen
 from cas.errors import InputError
 from cas.files import check_sums, checksum
 from cas.model.blend.blend import read_blend, write_blend
-from cas.model.matrix import take_matrices
+from cas.model.matrix import take_matrices, widen_projected
 from cas.model.model import LanguageModel, Loaded, ModelSpec
-from cas.model.precision import install
+from cas.model.precision import install, set_precision
 from cas.model.tensor_files import read_tensors, write_tensors
 from cas.pretrained.hub import MODEL_TYPE, read_json
 from cas.pretrained.weights import blank_tensors
@@ -26,7 +26,7 @@ from cas.values import check_format, from_json, to_json
 FORMAT = 4
 """Format 4 adds the record of the training text. Earlier ones open with `Loaded.seen` as None."""
 BLEND_FILE = "blend.safetensors"
-_CARD_BYTES, _ENTRY_BYTES, _GRAPH_BYTES = 4000, 80, 100_000
+_CARD_BYTES, _ENTRY_BYTES, _GRAPH_BYTES = 4000, 62, 100_000
 
 
 def spec_without_paths(spec: ModelSpec) -> ModelSpec:
@@ -92,7 +92,8 @@ def export_bytes(loaded: Loaded) -> int:
     total += len(loaded.seen.to_bytes()) if loaded.seen else 0
     for name, tensor in tensors.items():
         is_narrow = name.endswith((".values", ".log_counts")) or not tensor.is_floating_point()
-        total += tensor.numel() * (tensor.itemsize if is_narrow else 4) + len(name) + _ENTRY_BYTES
+        total += tensor.numel() * (tensor.itemsize if is_narrow else 4) + len(name)
+    total += len(tensors) * (_ENTRY_BYTES + 2 * len(str(total)))  # Each has two offsets.
     if model.spec.architecture.target == "onnx":
         total += _GRAPH_BYTES * (model.spec.architecture.depth + 4)
     return total
@@ -119,7 +120,7 @@ def load_export(folder: Path, device: str = "cpu") -> Loaded:
     tuned = {name: tensor.to(device) for name, tensor in read_tensors(weights)[0].items()}
     blanks = blank_tensors(spec.config, spec.vocabulary_size)
     try:
-        matrices = take_matrices(tuned)
+        was_quantised, matrices = widen_projected(tuned), take_matrices(tuned)
     except KeyError:
         raise _mismatch(weights) from None
     if len(tuned.get("kept", ())) == spec.vocabulary_size:
@@ -132,6 +133,8 @@ def load_export(folder: Path, device: str = "cpu") -> Loaded:
     if model.fresh or not tuned or tuned.keys() - model.state_dict().keys():
         raise _mismatch(weights)
     install(model, matrices)
+    if was_quantised:
+        set_precision(model)
     if parts := read_json(folder / "config.json").get("blend"):
         model.blend = blend = read_blend(folder / BLEND_FILE, device)
         fits = not blend.ngrams or blend.ngrams.vocabulary_size == spec.vocabulary_size

@@ -1,17 +1,18 @@
 """A weight matrix quantised to int8 or bfloat16.
 
-A transformer's activations have outliers in a few directions, above all at the first token, which
-would swamp the rest. So each product projects those directions out of its input, and computes
-their part unquantised (after Li et al. 2024). In int8 the channels' ranges are also balanced
-between the input and the weights (SmoothQuant, Xiao et al. 2023), and every row of each has its own
-scale. The input takes only 7 bits, since AVX2 adds its products in pairs that must fit in 16.
+A transformer's activations are far larger in a few channels than in the rest. So a product first
+centres its input. In int8, it then balances the channels' ranges between the input and the weights
+(SmoothQuant, Xiao et al. 2023), and gives every row of each its own scale. The massive channels of
+an attention sink (Sun et al. 2024) are multiplied in float32, as in LLM.int8().
 
-Sums that precede a rounding are taken in float64: `invariance.py` says why.
+A hidden layer's only sums are of integers, so no bit of a row depends on the other rows:
+`invariance.py` says why that matters.
 """
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, Literal
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -20,22 +21,21 @@ from torch import Tensor, nn
 from cas.model.devices import training_precision
 from cas_spaces.coordinates.precision import Precision
 
-_PARTS = ("values", "scales", "smoothing", "directions", "images")
-_LARGEST = 127
-_MOST_DIRECTIONS = 7
+TILE = 4096
+"""A token table is multiplied so many outputs at a time."""
+_PARTS = ("values", "scales", "gains", "centre", "image", "outliers", "columns", "mean")
+_MOST_OUTLIERS, _OUTLIER_NORMS = 4, 3
+"""An outlier channel reaches so many times a usual row's whole norm. SmolLM2-135M's reach 480,
+and without them its first prediction is off by 8 nats."""
 _ALIGNED_ROWS = 16
 """A bfloat16 product takes a multiple of this: oneDNN sums a lone row in another order."""
-_ROWS = 256
-"""In one product of a hidden layer, so that its float64 parts stay in the CPU's cache."""
+_packed = WeakKeyDictionary["Matrix", dict[int, tuple[Tensor, ...]]]()
+"""Each tile in oneDNN's layout, which can be neither copied nor stored."""
 
 
 @cache
-def int8_kernel() -> Literal["plain", "packed"] | None:
-    """Without AVX-512 VNNI, PyTorch's plain integer product is a loop."""
-    abilities = torch.cpu.get_capabilities()
-    if abilities.get("avx512_vnni"):
-        return "plain"
-    return "packed" if abilities.get("avx2") and torch.backends.mkldnn.is_available() else None
+def has_int8_kernel() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx2")) and torch.backends.mkldnn.is_available()
 
 
 class Matrix(nn.Module):
@@ -48,54 +48,73 @@ class Matrix(nn.Module):
     values: Tensor
     scales: Tensor
     """[outputs]"""
-    smoothing: Tensor
-    """[inputs]: divides the input, and has multiplied the weights."""
-    directions: Tensor
-    """[few, inputs], orthonormal. `values` hold only what is left without them."""
-    images: Tensor
-    """[outputs, few]: the unquantised weights' product with each direction."""
+    gains: Tensor
+    """[inputs]: multiplies the input, and has divided the weights. An outlier's is 0."""
+    centre: Tensor
+    """[inputs]: the usual input, which is subtracted from each."""
+    image: Tensor
+    """[outputs]: the unquantised weights' product with `centre`."""
+    outliers: Tensor
+    """[few]: channels, or -1 for a place that is not needed."""
+    columns: Tensor
+    """[few, outputs]: their unquantised weights."""
+    mean: Tensor
+    """[inputs]: a token table's mean row, which is most of it, and is taken out of all the above.
+    A hidden layer's is empty."""
     sums: Tensor
-    """[outputs, 1]: of each row of `values`, scaled."""
+    """[outputs]: of each row of `values`, scaled."""
+    shifts: Tensor
+    """[inputs]: `centre`, as it is added after `gains`."""
     dtype = torch.float32
-    is_hidden = False
-    """Whether its products go on to other layers, and are not logits."""
 
     def __init__(self, *parts: Tensor) -> None:
         super().__init__()
         for name, part in zip(_PARTS, parts, strict=True):
             self.register_buffer(name, part)
+        sums = torch.cat([rows.sum(1, dtype=torch.float32) for rows in self.values.split(TILE)])
+        self.register_buffer("sums", sums * self.scales, persistent=False)
+        self.register_buffer("shifts", -self.centre * self.gains, persistent=False)
+        self._channels: list[int] = self.outliers[self.outliers >= 0].tolist()
         self._wide: Tensor | None = None
-        self._packed: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
-        sums = self.values.sum(1, dtype=torch.float32) * self.scales
-        self.register_buffer("sums", sums[:, None], persistent=False)
-        self.shape = self.values.shape
+        self.shape, self._is_int8 = self.values.shape, self.values.dtype == torch.int8
+        self._tile = TILE if len(self.mean) else self.shape[0]
 
     @classmethod
-    def of(cls, weight: Tensor, seen: Tensor | None, precision: Precision) -> "Matrix":
+    def of(
+        cls, weight: Tensor, seen: Tensor | None, precision: Precision, is_table: bool = True
+    ) -> "Matrix":
         """`seen` are rows that it has multiplied, unless it is only looked up."""
-        found = [weight.mean(0, keepdim=True)]  # The mean row is most of a token table.
-        if seen is not None:
-            principal = torch.linalg.eigh(seen @ seen.T).eigenvectors.T
-            found.append(principal[-_directions_of(weight.shape[1]) :] @ seen)
-        directions = torch.linalg.qr(torch.cat(found).T).Q.T.contiguous()
-        images, smoothing = weight @ directions.T, weight.new_ones(weight.shape[1])
-        rest = weight.addmm(images, directions, alpha=-1)
+        mean, gains = (
+            weight.mean(0) if is_table else weight.new_empty(0),
+            torch.ones_like(weight[0]),
+        )
+        rest = weight - mean if is_table else weight.clone()
+        centre = torch.zeros_like(gains) if seen is None else seen.quantile(0.5, 0)
+        outliers = torch.full((_MOST_OUTLIERS,), -1, device=weight.device)
+        if seen is not None and precision == "int8":
+            seen = seen - centre
+            peaks = seen.abs().amax(0).topk(min(_MOST_OUTLIERS, len(centre)))
+            found = peaks.indices[peaks.values > _OUTLIER_NORMS * seen.norm(dim=1).median()]
+            outliers[: len(found)] = found
+            # Each row has its own scale, so all count alike. Its range follows from its peaks, and
+            # the fourth norm has 40% less error than the second on SmolLM2-135M.
+            seen = F.normalize(seen.index_fill(1, found, 0), dim=1)
+            gains = (_spread(rest, 2) / _spread(seen, 4)).sqrt().index_fill(0, found, 0)
+        others = gains, centre, rest @ centre, outliers, rest.T[outliers], mean
         if precision == "bfloat16":
-            return cls(rest.bfloat16(), weight.new_ones(len(weight)), smoothing, directions, images)
-        if seen is not None:
-            smoothing = (_spread(seen - seen @ directions.T @ directions) / _spread(rest)).sqrt()
-        lowest, highest = rest.mul_(smoothing).aminmax(dim=1)
-        scales = highest.maximum(-lowest).clamp(min=1e-12) / _LARGEST
-        values = rest.mul_(1 / scales[:, None]).round_().to(torch.int8)
-        return cls(values, scales, smoothing, directions, images)
+            return cls(rest.bfloat16(), weight.new_ones(len(weight)), *others)
+        rest = rest.mul_(gains.reciprocal().nan_to_num(posinf=0))
+        scales = torch.cat([_peaks(rows) for rows in rest.split(TILE)]).clamp(min=1e-12) / 127
+        return cls(rest.mul_(1 / scales[:, None]).round_().to(torch.int8), scales, *others)
 
     @classmethod
-    def stand_in(cls, weight: Tensor, precision: Precision) -> "Matrix":
+    def stand_in(cls, weight: Tensor, precision: Precision, is_table: bool) -> "Matrix":
         """As large and as slow as `of` would give, and made at once."""
-        (outputs, inputs), few = weight.shape, _directions_of(weight.shape[1]) + 1
-        values = weight.new_ones(weight.shape, dtype=getattr(torch, precision))
-        vectors = weight.new_full((outputs,), 1e-3), weight.new_ones(inputs)
-        return cls(values, *vectors, weight.new_zeros(few, inputs), weight.new_zeros(outputs, few))
+        one = cls.of(torch.ones_like(weight[:1]), None, precision, is_table)
+        parts, outputs = one.state_dict(), len(weight)
+        for name, axis in {"values": 0, "scales": 0, "image": 0, "columns": 1}.items():
+            parts[name] = parts[name].repeat_interleave(outputs, axis)
+        return cls(*parts.values())
 
     @classmethod
     def __torch_function__(
@@ -108,89 +127,101 @@ class Matrix(nn.Module):
         return NotImplemented
 
     def __getitem__(self, ids: Tensor | slice) -> Tensor:
-        dtype = torch.float32 if isinstance(ids, slice) else torch.float64  # A slice may be huge.
-        rest = (self.values[ids] * self.scales[ids][..., None] / self.smoothing).to(dtype)
-        directions = self.directions.to(dtype)
-        return (rest + (self.images[ids] - rest @ directions.T) @ directions).float()
+        rows = self.values[ids] * self.scales[ids][..., None] * self.gains
+        for column, channel in zip(self.columns, self._channels, strict=False):
+            rows[..., channel] = column[ids]
+        return rows + self.mean if len(self.mean) else rows
 
     def linear(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-        flat, outputs = rows.reshape(-1, rows.shape[-1]), self.shape[0]
-        if not self.is_hidden or torch.compiler.is_exporting():
-            (result,) = self.tiles(flat, bias, outputs)
-        else:
-            result = flat.new_empty(len(flat), outputs)
-            for part, out in zip(flat.split(_ROWS), result.split(_ROWS), strict=True):
-                out.copy_(*self.tiles(part, bias, outputs))
-        return result.float().view(*rows.shape[:-1], outputs)
+        flat = rows.reshape(-1, rows.shape[-1])
+        first, *others = self.tiles(flat, bias)
+        result = torch.cat([first, *others], 1) if others else first
+        if len(mean := self.mean):
+            result = result.add_((flat.double() @ mean.double()[:, None]).float())
+        return result.view(*rows.shape[:-1], self.shape[0])
 
-    def tiles(self, rows: Tensor, bias: Tensor | None, size: int) -> Iterator[Tensor]:
-        """The product with `rows` [count, inputs], `size` outputs at a time.
+    def tiles(self, rows: Tensor, bias: Tensor | None) -> Iterator[Tensor]:
+        """The product with `rows` [count, inputs], a table's in tiles of outputs.
 
-        A hidden layer's is in float64, since a later layer quantises it.
+        It leaves out `mean`, which adds the same to all outputs, and so changes no softmax.
         """
-        wide, directions = rows.double(), self.directions.double()
-        along = (directions @ wide.T).T.float()  # Twice as fast this way round.
-        rest, images = wide.addmm_(along.double(), directions, alpha=-1).float(), [self.images]
-        if is_int8 := self.values.dtype == torch.int8:
-            lows = rest.div_(self.smoothing).amin(-1, keepdim=True)
-            scales = (rest.amax(-1, keepdim=True) - lows).clamp(min=1e-12) / _LARGEST
-            rest = rest.sub_(lows).mul_(1 / scales).round_().to(torch.int8)
-            along, images = torch.cat([along, lows], 1), [self.images, self.sums]
-        # The outlier directions, the offset of the 7-bit range and the bias are one small product.
-        dtype = torch.float64 if self.is_hidden else torch.float32
-        last = torch.zeros_like(self.sums) if bias is None else bias[:, None]
-        along, exact = (
-            F.pad(along, (0, 1), value=1).to(dtype),
-            torch.cat([*images, last], 1).to(dtype),
-        )
-        for part in (slice(start, start + size) for start in range(0, len(exact), size)):
-            result = self._product(rest, part)
-            if is_int8:
-                result = result.mul_(scales).mul_(self.scales[part])
-            yield result.to(dtype).addmm_(along, exact[part].T)
+        rounded = torch.addcmul(self.shifts, rows, self.gains)
+        offsets = self.image if bias is None else self.image + bias
+        terms = [
+            (rows[:, channel, None] - self.centre[channel], self.columns[place])
+            for place, channel in enumerate(self._channels)
+        ]
+        if self._is_int8:
+            rounded, steps, lows = _to_bytes(rounded)
+            terms.append((lows, self.sums))
+        size = self.shape[0] if torch.compiler.is_exporting() else self._tile
+        for part in (slice(start, start + size) for start in range(0, self.shape[0], size)):
+            result = self._product(rounded, part)
+            if not self._is_int8:
+                result = result.add_(offsets[part])
+            else:
+                result = torch.addcmul(offsets[part], result, steps, out=_own(result))
+            for factors, column in terms:
+                result = result.addcmul_(factors, column[part])
+            yield result
 
     def _product(self, rows: Tensor, outputs: slice) -> Tensor:
-        """With `values`, in float32."""
-        values = self.values[outputs].contiguous()
+        """With `values` and `scales`, in float32."""
         if torch.compiler.is_exporting():
-            return _onnx_product(rows, values)
-        kernel = int8_kernel() if rows.dtype == torch.int8 and rows.is_cpu and len(rows) else None
-        if kernel == "plain":
-            whole = torch._int_mm(rows, values.T)
-            return whole.view(torch.float32).copy_(whole)
-        if kernel == "packed":
-            if (key := (outputs.start, outputs.stop)) not in self._packed:
-                neutral = torch.ones(len(values)), torch.zeros(len(values), dtype=torch.long)
-                self._packed[key] = torch.ops.onednn.qlinear_prepack(values, None), *neutral
+            return _onnx_product(rows, self.values) * self.scales
+        if self._is_int8 and rows.is_cpu and has_int8_kernel() and len(rows):
+            if (packed := _packed.setdefault(self, {}).get(outputs.start)) is None:
+                values, scales = self.values[outputs].contiguous(), self.scales[outputs]
+                packed = torch.ops.onednn.qlinear_prepack(values, None), scales, scales.long() * 0
+                _packed[self][outputs.start] = packed
             unscaled: Any = None, 1.0, 0, torch.float32, "none", [], ""
-            unsigned = rows.contiguous().view(torch.uint8), 1.0, 0
-            return torch.ops.onednn.qlinear_pointwise(*unsigned, *self._packed[key], *unscaled)
-        if rows.is_cpu and values.dtype == training_precision(rows.device):
-            padded = F.pad(rows.to(values.dtype), (0, 0, 0, -len(rows) % _ALIGNED_ROWS))
-            return F.linear(padded, values)[: len(rows)].float()
+            return torch.ops.onednn.qlinear_pointwise.default(rows, 1.0, 0, *packed, *unscaled)
+        if rows.is_cpu and self.values.dtype == training_precision(rows.device):
+            padded = F.pad(rows.bfloat16(), (0, 0, 0, -len(rows) % _ALIGNED_ROWS))
+            return F.linear(padded, self.values[outputs])[: len(rows)].float()
         if self._wide is None or self._wide.device != rows.device:
             self._wide = self.values.float()
-        return F.linear(rows.float(), self._wide[outputs])
+        return F.linear(rows.float(), self._wide[outputs]).mul_(self.scales[outputs])
+
+
+def _own(result: Tensor) -> Any:
+    """For `out=`, which a traced graph cannot have."""
+    return None if torch.compiler.is_exporting() or result.requires_grad else result
+
+
+def _to_bytes(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Bytes, and each row's step and lowest value [count, 1]: rows ≈ bytes × step + lowest."""
+    width = rows.shape[1]
+    if not torch.compiler.is_exporting() and rows.is_cpu and has_int8_kernel() and len(rows):
+        # FBGEMM does the same in one pass, and puts the two floats after each row's bytes.
+        fused = torch.ops.quantized.embedding_bag_byte_prepack.default(rows)
+        ends = fused[:, width:]
+        ends = ends.clone(memory_format=torch.contiguous_format) if width % 4 else ends
+        return fused[:, :width].contiguous(), *ends.view(torch.float32).chunk(2, 1)
+    lows = rows.amin(1, keepdim=True)
+    spans = rows.amax(1, keepdim=True) - lows
+    inverses = torch.full_like(spans, 255) / (spans + 1e-8)
+    return ((rows - lows) * inverses).round().to(torch.uint8), spans / 255, lows
 
 
 def _onnx_product(rows: Tensor, values: Tensor) -> Tensor:
-    """Both sides unsigned: with signed weights, ONNX Runtime overflows on older processors."""
     if values.dtype != torch.int8:
         return F.linear(rows, values.float())
-    zero, shape = torch.tensor(128, dtype=torch.uint8), (rows.shape[0], values.shape[0])
-    sides = [(side.int() + 128).to(torch.uint8) for side in (rows, values.T)]
+    shape = rows.shape[0], values.shape[0]
     return torch.onnx.ops.symbolic(
-        "MatMulInteger", [*sides, zero, zero], dtype=torch.int32, shape=shape
+        "MatMulInteger", [rows, values.T], dtype=torch.int32, shape=shape
     ).float()
 
 
-def _directions_of(inputs: int) -> int:
-    return min(_MOST_DIRECTIONS, 1 + inputs // 96)
+def _peaks(weight: Tensor) -> Tensor:
+    """Of each row, and of its pairs' sums: AVX2 adds two neighbours' products in 16 bits."""
+    pairs = weight[:, 1::2] + weight[:, :-1:2]
+    return torch.cat([weight, pairs], 1).abs_().amax(1)
 
 
-def _spread(rows: Tensor) -> Tensor:
+def _spread(rows: Tensor, order: int) -> Tensor:
     """Of each column. One that was silent in calibration may not be so in use."""
-    spread = torch.linalg.vector_norm(rows, dim=0)
+    spread = sum(part.pow(order).sum(0) for part in rows.split(TILE)) ** (1 / order)
     return (spread / spread.mean().clamp(min=1e-12)).clamp(min=0.1)
 
 
@@ -201,3 +232,17 @@ def take_matrices(tensors: dict[str, Tensor]) -> dict[str, Matrix]:
         found[name] = Matrix(*(tensors.pop(f"{name}.{part}") for part in _PARTS))
         tensors[name] = found[name].scales.new_zeros(()).expand(found[name].shape)
     return found
+
+
+def widen_projected(tensors: dict[str, Tensor]) -> bool:
+    """Turn the matrices of exports up to format 4 into float32, and say whether there were any.
+
+    They held the weights' products with a few outlier directions, and the quantised remainder.
+    """
+    names = [name.removesuffix(".directions") for name in tensors if name.endswith(".directions")]
+    for name in names:
+        parts = "values", "scales", "smoothing", "directions", "images"
+        values, scales, smoothing, directions, images = (tensors.pop(f"{name}.{p}") for p in parts)
+        rest = values * scales[:, None] / smoothing
+        tensors[name] = rest.addmm_(images - rest @ directions.T, directions)
+    return bool(names)

@@ -17,8 +17,8 @@ from cas_spaces.coordinates.precision import Precision
 _CALIBRATION_TEXTS, _CALIBRATION_TOKENS = 8, 48
 
 
-def _matrices(model: LanguageModel) -> Iterator[tuple[str, nn.Parameter]]:
-    """Those that are only ever multiplied or looked up. RNN cells stay as they are."""
+def _matrices(model: LanguageModel) -> Iterator[tuple[str, nn.Parameter, bool]]:
+    """Those that are only multiplied or looked up, and whether each is a token table."""
     for prefix, module in model.named_modules():
         if prefix.startswith("vocabulary") and model.is_whole:
             continue
@@ -26,7 +26,7 @@ def _matrices(model: LanguageModel) -> Iterator[tuple[str, nn.Parameter]]:
         tables = ("input", "output", "rows") if isinstance(module, Vocabulary) else ("table",)
         for name, weight in module.named_parameters(recurse=False):
             if name == "weight" if is_linear else name in tables:
-                yield f"{prefix}.{name}", weight
+                yield f"{prefix}.{name}", weight, not is_linear
 
 
 class _Listener(TorchFunctionMode):
@@ -72,7 +72,8 @@ def set_precision(model: LanguageModel, precision: Precision | None = None) -> N
             model.softmax.log_probs(features[:1])
         tables = (key for key, row in head.seen.items() if row.shape[1] == features.shape[1])
         seen = body.seen | dict.fromkeys(tables, features)
-        install(model, {n: Matrix.of(w, seen.get(id(w)), precision) for n, w in _matrices(model)})
+        found = _matrices(model)
+        install(model, {n: Matrix.of(w, seen.get(id(w)), precision, t) for n, w, t in found})
     architecture = replace(model.spec.architecture, precision=precision)
     model.spec = replace(model.spec, architecture=architecture)
 
@@ -80,7 +81,7 @@ def set_precision(model: LanguageModel, precision: Precision | None = None) -> N
 def mimic_precision(model: LanguageModel) -> None:
     """Give it the size and the speed that its architecture's would, and meaningless scores."""
     if (precision := model.spec.architecture.precision) != "float32":
-        install(model, {name: Matrix.stand_in(w, precision) for name, w in _matrices(model)})
+        install(model, {n: Matrix.stand_in(w, precision, t) for n, w, t in _matrices(model)})
 
 
 def install(model: LanguageModel, weights: Mapping[str, Matrix | nn.Parameter]) -> None:
@@ -90,5 +91,4 @@ def install(model: LanguageModel, weights: Mapping[str, Matrix | nn.Parameter]) 
         setattr(module, own, weight)
         model.precision = "float32"
         if isinstance(weight, Matrix):
-            weight.is_hidden = isinstance(module, nn.Linear)
             model.precision = "int8" if weight.values.dtype == torch.int8 else "bfloat16"

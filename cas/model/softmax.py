@@ -7,14 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cas.model.devices import BITS_PER_NAT
-from cas.model.matrix import Matrix
+from cas.model.matrix import TILE, Matrix
 
 _SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
 _MIN_SLICE_ROWS = 128
-_TILE_ROWS, _TILE_COLUMNS, _TILE_LOGITS = 512, 512, 1 << 18
+_TILE_ROWS, _TILE_COLUMNS, _TILE_LOGITS = 256, 512, 1 << 18
 """A tile's logits take 1 MB, so they stay in the CPU's cache."""
-_MATRIX_TILES = 1024, 8192
-"""A quantised table has only these two tile widths, since it may be packed anew for each."""
 _ALIGNED_CLASSES = 64
 """A GPU's fast matrix products need sizes that are multiples of this."""
 
@@ -58,8 +56,7 @@ def _tiled_nats(features: Tensor, table: Tensor | Matrix, bias: Tensor, targets:
     """An online softmax over a few classes at a time."""
     size = max(_TILE_COLUMNS, _TILE_LOGITS // len(features))
     if isinstance(table, Matrix):
-        size = _MATRIX_TILES[size >= _MATRIX_TILES[1]]
-        tiles = table.tiles(features, bias, size)
+        size, tiles = TILE, table.tiles(features, bias)
     else:
         pairs = zip(table.split(size), bias.split(size), strict=True)
         tiles = (F.linear(features, *pair) for pair in pairs)

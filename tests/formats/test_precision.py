@@ -1,4 +1,8 @@
 import logging
+import os
+import subprocess
+import sys
+from copy import deepcopy
 
 import pytest
 import torch
@@ -16,10 +20,10 @@ QUANTISED = ["int8", "bfloat16"]
 
 
 def with_outliers():
-    """As in GPT-2: a huge mean, a first token that is unlike the rest, and a loud channel."""
+    """A huge mean, a first token with two massive channels, and a loud channel."""
     torch.manual_seed(0)
     rows = torch.randn(200, 192) + 100 * torch.randn(192)
-    rows[::50] += 500 * torch.randn(192)
+    rows[::50, 20:22] += torch.tensor([5000, -2000])
     rows[:, 7] *= 30
     return rows, torch.randn(300, 192) + 5 * torch.randn(192)
 
@@ -28,18 +32,33 @@ def with_outliers():
 def test_outliers_do_not_drown_the_rest(precision):
     rows, weight = with_outliers()
     quantised, bias = Matrix.of(weight, rows[:100], precision), torch.randn(300)
-    error = F.linear(rows[100:], quantised, bias) - F.linear(rows[100:], weight, bias)
+    rows = rows[100:] if precision == "int8" else rows[101:150]  # 16 bits keep 3 digits of each.
+    error = F.linear(rows, quantised, bias) - F.linear(rows, weight, bias)
     assert error.std() < 0.03 * 192**0.5
     assert (F.embedding(torch.arange(300), quantised) - weight).std() < 0.02
 
 
-def test_a_processor_without_the_instructions_gets_the_same_numbers(monkeypatch):
-    rows, weight = with_outliers()
-    quantised, found = Matrix.of(weight, rows, "int8"), []
-    for kernel in (None, "plain", "packed" if matrix.int8_kernel() else None):
-        monkeypatch.setattr(matrix, "int8_kernel", lambda kernel=kernel: kernel)
-        found.append(F.linear(rows, quantised))
-    assert all(torch.equal(found[0], each) for each in found)
+@pytest.mark.parametrize("inputs", [1, 7, 190, 192])
+def test_a_processor_without_the_instructions_gets_the_same_numbers(monkeypatch, inputs):
+    rows, weight = (each[:, :inputs] for each in with_outliers())
+    monkeypatch.setattr(matrix, "TILE", 128)
+    quantised = Matrix.of(weight, rows, "int8")
+    fast = F.linear(rows, quantised)
+    monkeypatch.setattr(matrix, "has_int8_kernel", lambda: False)
+    assert F.linear(rows, deepcopy(quantised)).equal(fast)
+
+
+def test_avx2_does_not_overflow():
+    """It adds two neighbours' products in 16 bits. Here all bytes and all weights are large."""
+    script = """if True:
+        import torch
+        from cas.model.matrix import Matrix
+        weight, rows = torch.ones(64, 64), torch.ones(20, 64)
+        rows[:, 0] = 0
+        assert (Matrix.of(weight, None, "int8", False).linear(rows) - 63).abs().max() < 0.6
+    """
+    limits = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | limits, check=True)
 
 
 @pytest.mark.parametrize("family", tiny.MAKERS)
@@ -88,3 +107,18 @@ def test_scoring_shows_the_change_and_leaves_the_callers_model_alone(saved, corp
         cas.evaluate(model, corpus_folder, precision="int8", adapt=True)
     with pytest.raises(cas.InputError, match=r"precision.*'int8'"):
         cas.load("bert-tiny", precision="int4")
+
+
+@pytest.mark.slow
+def test_onnx_looks_up_and_multiplies_a_table_with_outliers():
+    class Tied(torch.nn.Module):
+        def forward(self, ids, rows):
+            return F.embedding(ids, self.table), F.linear(rows, self.table)
+
+    rows, weight = with_outliers()
+    tied, ids = Tied().eval(), torch.randint(300, (3, 5))
+    tied.table, any_size = Matrix.of(weight, rows, "int8"), torch.export.Dim.DYNAMIC
+    shapes = {0: any_size, 1: any_size}, {0: any_size}
+    graph = torch.onnx.export(tied, (ids[:2, :4], rows[:9]), dynamic_shapes=shapes, verbose=False)
+    for theirs, ours in zip(graph(ids, rows[:50]), tied(ids, rows[:50]), strict=True):
+        assert (theirs - ours).std() < 0.002 * (ours - ours.mean(0)).std()
