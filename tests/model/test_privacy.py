@@ -46,6 +46,34 @@ def test_it_holds_exactly_the_phrases_of_two_different_lines(monkeypatch, branch
     assert_proper(ngrams, made_up(300, seed=9))
 
 
+@pytest.mark.parametrize("layout", ["documents", "stream"])
+def test_pruning_a_public_model_gives_the_private_one(layout):
+    ids = made_up(3000, 0)
+    public = count_ngrams(ids, SIZE, END, public_text=True)
+    pruned = privacy.Sharing(ids, SIZE, END, layout).private_part(public, ids)
+    assert pruned.private
+    for name, table in private(ids, layout).named_buffers():
+        np.testing.assert_allclose(getattr(pruned, name), table, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_written_text_adds_nothing_that_contains_a_phrase_of_one_document(seed):
+    ids = joined(made_up(1500, seed), [1, 2, *SECRET, END])
+    written = joined(made_up(3000, seed + 9), *[[n, *SECRET, n, END] for n in range(1, 30)])
+    real, added = (count_ngrams(each, SIZE, END, public_text=True) for each in (ids, written))
+    mixed = merge_ngrams(added, real, weight=0.7)
+    assert_proper(mixed, made_up(300, seed=5))
+    ngrams = privacy.Sharing(ids, SIZE, END, "documents").private_part(mixed, ids)
+    unshared = phrases_of(real) - phrases_of(private(ids))
+
+    def parts(phrase):
+        return {phrase[start:stop] for stop in range(len(phrase) + 1) for start in range(stop)}
+
+    assert phrases_of(ngrams) == {each for each in phrases_of(mixed) if not parts(each) & unshared}
+    assert unshared > LINKS and phrases_of(ngrams) - phrases_of(real)
+    assert_proper(ngrams, made_up(300, seed=5))
+
+
 PLANTED = {
     "once": [[1, 2, *SECRET, END]],
     "repeated in its document": [[*SECRET, *[1, 2, 3] * 500, *SECRET, 4, *SECRET, END]],

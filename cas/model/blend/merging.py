@@ -1,4 +1,4 @@
-"""One n-gram model from those of two texts, without the texts, by adding discounted counts."""
+"""One n-gram model from those of two texts, without the texts."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,8 @@ from cas.model.blend.ngrams import ORDER, Ngrams
 class _Source:
     """One of the two models, read an order at a time."""
 
-    def __init__(self, ngrams: Ngrams) -> None:
+    def __init__(self, ngrams: Ngrams, weight: float | None) -> None:
+        self._weight = weight
         self._keys, self.shares = ngrams.keys.cpu().numpy(), ngrams.shares.cpu().numpy()
         self.totals = np.expm1(ngrams.log_counts.cpu().numpy()[:-1], dtype=np.float64)
         self._size = size = ngrams.vocabulary_size
@@ -26,7 +27,7 @@ class _Source:
         start = self._level.stop
         self._level = slice(start, int(self._keys.searchsorted(start * self._size)))
         contexts, tokens = np.divmod(self._keys[self._level], self._size)
-        counts = self.shares[self._level] * self.totals[contexts]
+        counts = self.shares[self._level] * (self._weight or self.totals[contexts])
         return self.places[contexts] * self._size + tokens, counts
 
     def settle(self, own: Array, merged: Array, offset: int) -> None:
@@ -41,16 +42,20 @@ def merge_ngrams(
     new: Ngrams,
     *,
     most: int = MOST_NGRAMS,
+    weight: float | None = None,
     beat: Callable[[], None] = lambda: None,
 ) -> Ngrams:
-    """Past `most` n-grams, the rarest of the highest orders go, and pass their probability down.
+    """Adds their discounted counts, or else interpolates them, with this `weight` for `new`.
+
+    Past `most` n-grams, the rarest of the highest orders go, and pass their probability down.
 
     The result is private if `new` is. So it takes nothing from an `earlier` model that is not,
     whose counts do not tell a phrase of several documents from one that a single document repeats.
     """
     if new.private and not earlier.private:
         return new
-    size, sources = new.vocabulary_size, [_Source(each.rescaled(1)) for each in (earlier, new)]
+    size, other = new.vocabulary_size, weight and 1 - weight
+    sources = [_Source(earlier.rescaled(1), other), _Source(new.rescaled(1), weight)]
     keys, counts, nodes = [np.arange(-size, 0)], [], size
     for _ in range(ORDER - 1):
         own_keys, own_counts = zip(*(source.next_order() for source in sources), strict=True)
@@ -70,8 +75,8 @@ def merge_ngrams(
         places = source.places[: len(source.totals)]
         totals[places[places >= 0]] += source.totals[places >= 0]
     contexts = np.concatenate(keys[1:]) // size
-    shares = np.concatenate(counts) / totals[contexts]
-    weights = [1 + source.bigrams for source in sources]
+    shares = np.concatenate(counts) / (1 if weight else totals[contexts])
+    weights = [1 - weight, weight] if weight else [1 + source.bigrams for source in sources]
     unigrams = np.average([source.shares[:size] for source in sources], 0, weights)
     tables = {
         "keys": np.concatenate([*keys, [np.iinfo(np.int64).max]]),

@@ -1,5 +1,7 @@
 """Looking up an interpolated n-gram model, which is a trie held in one sorted array."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -46,11 +48,36 @@ class Ngrams(Tables):
         tables = dict(self.named_buffers()) | {"shares": shares, "backoffs": scaled / totals}
         return Ngrams(tables, self.private, backoff_scale)
 
+    def orders(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """From bigrams up: its nodes, and the nodes of each without its last and its first id."""
+        size = start = self.vocabulary_size
+        suffixes = torch.full_like(self.keys, -1)
+        for _ in range(ORDER - 1):
+            nodes = slice(start, start := int(torch.searchsorted(self.keys, start * size)))
+            contexts = self.keys[nodes] // size
+            suffixes[nodes] = self.find(suffixes[contexts], self.keys[nodes] % size)
+            yield nodes, contexts, suffixes[nodes]
+
+    def pruned(self, wanted: Tensor, private: bool) -> "Ngrams":
+        """With the `wanted` [nodes] that contain no other. The rest pass their probability down."""
+        size, kept = self.vocabulary_size, torch.arange(len(self.keys)) < self.vocabulary_size
+        for nodes, contexts, suffixes in self.orders():
+            kept[nodes] = wanted[nodes] & kept[contexts] & kept[suffixes]
+        inner, kept[-1] = int(kept[: len(self.backoffs) - 1].sum()) + 1, True
+        keys, shares = self.keys[kept], self.shares[kept]
+        contexts = (kept.cumsum(0) - 1)[keys[size:-1] // size]
+        keys[size:-1] = contexts * size + keys[size:-1] % size
+        totals = torch.bincount(contexts, shares[size:-1].double(), inner)
+        log_counts = self.log_counts[kept[: len(self.log_counts)].nonzero()[: inner - 1, 0]]
+        tables = {"keys": keys, "shares": shares, "backoffs": (1 - totals).float()}
+        tables["log_counts"] = F.pad(log_counts, (0, 1)) * (totals > 0)
+        return Ngrams(tables, private, self.backoff_scale)
+
     def holds(self, text: Text, targets: Tensor) -> Tensor:
         """For each target of one row: whether the longest n-gram that ends in it is here."""
         longest = text.positions.clamp(max=ORDER - 2)[:, None]
         contexts = self.contexts(text, len(targets)).gather(1, longest)[:, 0]
-        return self._find(contexts, targets) < len(self.keys) - 1
+        return self.find(contexts, targets) < len(self.keys) - 1
 
     def contexts(self, text: Text, count: int) -> Tensor:
         """[batch × count, ORDER - 1]: at the last positions, the nodes of the last 1, 2, … ids."""
@@ -58,7 +85,7 @@ class Ngrams(Tables):
         found, missing = [text.ids], len(self.keys) - 1
         for _ in range(ORDER - 2):  # Each extends the next shorter context of the position before.
             before = F.pad(found[-1], (1, 0), value=missing)[:, :-1]
-            found.append(self._find(before.where(text.positions > 0, missing), text.ids))
+            found.append(self.find(before.where(text.positions > 0, missing), text.ids))
         return torch.stack(found, -1)[:, -count:].flatten(0, 1)
 
     def signals(self, contexts: Tensor) -> Tensor:
@@ -68,7 +95,7 @@ class Ngrams(Tables):
 
     def evidence(self, contexts: Tensor, targets: Tensor) -> Evidence:
         """The probs are [rows, ORDER], lowest order first."""
-        shares = self.shares[self._find(contexts, targets[:, None])]
+        shares = self.shares[self.find(contexts, targets[:, None])]
         probs = [self.shares[targets]]
         for share, backoff in zip(shares.T, self._backoffs(contexts).T, strict=True):
             probs.append(share + backoff * probs[-1])
@@ -93,7 +120,8 @@ class Ngrams(Tables):
     def _backoffs(self, contexts: Tensor) -> Tensor:
         return self.backoffs[contexts.clamp(max=len(self.backoffs) - 1)]
 
-    def _find(self, contexts: Tensor, tokens: Tensor) -> Tensor:
+    def find(self, contexts: Tensor, tokens: Tensor) -> Tensor:
+        """The node of each context extended by its token, or the last node if there is none."""
         wanted = (contexts * self.vocabulary_size + tokens).contiguous()
         nodes = torch.searchsorted(self.keys, wanted)
         return nodes.where(self.keys[nodes] == wanted, len(self.keys) - 1)

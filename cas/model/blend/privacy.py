@@ -6,10 +6,12 @@ A line here is whatever lies between two end marks: a row of a table, or a line 
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from cas.data.text import Layout
 from cas.data.tokens import Ids
+from cas.model.blend.ngrams import ORDER, Ngrams
 
 PASSAGE_TOKENS = 1000
 """Running text does not say where its documents end, so what lies this close counts as one: about
@@ -45,3 +47,23 @@ class Sharing:
             return np.maximum.reduceat(places, firsts) - np.minimum.reduceat(places, firsts)
 
         return np.minimum(spread(starts), spread(self._origins[starts])) > self._distance
+
+    def unshared(self, labels: _Array, places: _Array) -> _Array:
+        """Those of the `labels` that are not shared. Each occurs at its entry of `places`."""
+        ranks = labels.argsort()
+        found, firsts = np.unique(labels[ranks], return_index=True)
+        return found[~self.are_shared(places[ranks], firsts)]
+
+    def private_part(self, ngrams: Ngrams, ids: Ids, places: _Array | None = None) -> Ngrams:
+        """Without any n-gram that contains a phrase of `ids` which is not shared.
+
+        This is for counts that include a model's writing, which may repeat a secret many times.
+        If `ids` are this text in other tokens, `places` says where each lies among its own.
+        """
+        places = np.arange(len(ids)) if places is None else places
+        wanted = torch.ones(len(ngrams.keys), dtype=torch.bool)
+        nodes = tokens = torch.from_numpy(ids.astype(np.int64))
+        for before in range(1, min(ORDER, len(ids))):
+            nodes = ngrams.find(nodes[:-1], tokens[before:])
+            wanted[self.unshared(nodes.numpy(), places)] = False
+        return ngrams.pruned(wanted, private=True)
