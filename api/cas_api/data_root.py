@@ -55,6 +55,9 @@ class DataRoot:
             "old_data": self.paths(old, "old_data") if (old := body.old_data_spec) else (),
             "space": space if space is None or space in PRESETS else self._space(space),
         }
+        for key in ("tune_on", "tune_refs"):
+            with about(key):
+                confined[key] = (given := getattr(body, key)) and self._file(given)
         return StudyRequest.of(**dict(body) | confined, ray_address=ray_address)
 
     def paths(self, data: DataSpec, key: str) -> list[str]:
@@ -113,6 +116,11 @@ class DataRoot:
         for file in files:
             self._check(file, given)
         return str(path)
+
+    def _file(self, given: str) -> str:
+        if not os.path.isfile(path := self._data(from_json(Line, given, "A path"))):  # noqa: PTH113
+            raise InputError(f"{given!r} must be one file: an upload, or under --data-root.")
+        return path
 
     def _space(self, given: str) -> str:
         if not os.path.isfile(path := self._path(given)):  # noqa: PTH113

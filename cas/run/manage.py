@@ -16,7 +16,8 @@ from cas.controller.budget import format_budget, parse_budget
 from cas.controller.planning.bases import AUTO
 from cas.controller.reporting.comparing import seed_name
 from cas.controller.search.strategies import strategy_named
-from cas.errors import CasError, ConflictError, InputError
+from cas.data.in_memory import json_lines
+from cas.errors import CasError, ConflictError, InputError, about
 from cas.exporting.onnx import check_extra
 from cas.outputs import check_folder
 from cas.pretrained.hub import lasting_name
@@ -65,6 +66,9 @@ def settings_for(request: StudyRequest, cwd_counts: bool = True) -> Settings:
         public_text=request.public_text or data.is_named,
         teacher=teacher if teacher == "none" else named(teacher),
         window=request.window,
+        select=_measure_name(request.select),
+        tune_on=_lists_file(request) if request.select == "wer" else None,
+        keep_trials=request.keep_trials,
         limits=request.limits,
         target=target,
     )
@@ -75,6 +79,17 @@ def _measure_name(select: object) -> str | None:
     if not callable(select):
         return "wer" if select == "wer" else None
     return getattr(select, "__name__", type(select).__name__).strip("<>")
+
+
+def _lists_file(request: StudyRequest) -> str:
+    """They are read once, so every trial is measured on the same, whatever becomes of the files."""
+    from cas.inference.rescore.lists import read_lists
+
+    refs = Path(request.tune_refs) if request.tune_refs else None
+    with about("tune_on"):
+        lists = read_lists(request.tune_on or (), None, refs, for_tuning=True)
+    needed = {"ref": True, "hyps": {"__all__": {"text", "score"}}}
+    return str(json_lines("lists.jsonl", (each.model_dump(include=needed) for each in lists)))
 
 
 def request_of(study: Study) -> dict[str, Any]:

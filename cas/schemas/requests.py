@@ -1,12 +1,13 @@
 """What a user may ask for. A new option is one field here."""
 
-# mypy takes the requests for dataclasses, which could not extend the frozen `ReadOptions`.
-# mypy: disable-error-code="misc"
+# mypy takes the requests for dataclasses, which could not extend the frozen `ReadOptions`,
+# nor widen a field's type.
+# mypy: disable-error-code="misc, assignment"
 
 import dataclasses
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -135,6 +136,14 @@ class NewStudy(StudyOptions):
     """The export format that the winner must fit."""
     seeds: Annotated[list[Seed] | None, BeforeValidator(_split)] = None
     """As 0,1,2: a study for each in turn, named NAME-seedN, each with the whole budget."""
+    select: Literal["perplexity", "wer"] = "perplexity"
+    """What chooses among the trials. wer is the word error rate after rescoring --tune-on."""
+    tune_on: str | None = None
+    """For --select wer: a recogniser's n-best lists."""
+    tune_refs: str | None = None
+    """Their reference transcripts, unless the lists hold them."""
+    keep_trials: bool = False
+    """Keep every trial's weights, for `cas export --trial`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -149,6 +158,10 @@ class NewStudy(StudyOptions):
             raise InputError(
                 f"Give --seeds from 1 to {MAX_SEEDS} different numbers, and no --seed."
             )
+        is_wer = self.select == "wer"
+        if is_wer != (self.tune_on is not None) or (self.tune_refs and not is_wer):
+            with about("tune_on"):
+                raise InputError("Give --select wer and --tune-on together, or neither.")
         if not 1 <= len(self.bases) <= MAX_BASES:
             raise InputError(f"Give --base from 1 to {MAX_BASES} models, as bert-tiny,gpt2.")
         if AUTO in self.bases and self.bases[1:]:
@@ -171,16 +184,12 @@ class NewStudy(StudyOptions):
         return parse_limits(self.max_latency, self.max_size)
 
 
-def _as_in_new_study(name: str) -> Any:
-    """The default and the help of a field that takes more in Python than JSON could hold."""
-    field = NewStudy.model_fields[name]
-    return Field(field.default, description=field.description)
-
-
 class StudyRequest(NewStudy):
-    """With what only a user of this machine may ask."""
+    """With what only a user of this machine may ask, and in Python, what JSON cannot hold."""
 
-    space: str | dict[str, Any] | None = _as_in_new_study("space")  # type: ignore[assignment]
+    space: str | dict[str, Any] | None = None
+    select: Literal["perplexity", "wer"] | Callable[..., Any] = "perplexity"
+    tune_on: str | list[dict[str, Any]] | None = None
     ray_address: RayAddress = None
     out: Path | None = Field(None, exclude=True)
     """Makes it `cas train`: a study of one trial, which is exported to this folder."""

@@ -76,3 +76,12 @@ def test_the_more_moves_have_been_tried_the_more_one_must_gain():
         return judge([run], [CONTROL, *[run] * tried], PLAN)[0].is_kept
 
     assert (kept(1), kept(100)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("nats", "measure", "is_kept"),
+    [(5.5, 0.0, True), (4.5, 0.3, False), (4.5, 0.2, True), (5.5, 0.2, False)],
+)
+def test_a_measure_overrules_perplexity_which_breaks_its_ties(nats, measure, is_kept):
+    candidate, control = replace(trial(1, nats), measure=measure), replace(CONTROL, measure=0.2)
+    assert verdict(candidate, control).kept == is_kept

@@ -25,7 +25,8 @@ def test_a_commands_flags_are_its_functions_keywords(name):
     flags = {each.name for each in typer.main.get_command(app).commands[name].params}
     function = getattr(cas, {"eval": "evaluate"}.get(name, name))
     keywords = set(inspect.signature(function).parameters)
-    assert flags - {"as_json"} == keywords - {"progress", "callbacks"}
+    only_python = {"progress", "callbacks"} | ({"select"} if name == "resume" else set())
+    assert flags - {"as_json"} == keywords - only_python
     assert name != "search" or flags > set(NewStudy.model_fields)
 
 

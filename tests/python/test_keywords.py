@@ -16,7 +16,7 @@ _REQUIRED = {"base": "b", "budget": "1h", "study": "s", "out": "o", "model": "m"
 def test_no_keyword_takes_just_any_object(name, fresh_home, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     known = inspect.signature(function := getattr(cas, name)).parameters
-    for keyword in known.keys() - {"dry_run", "progress", "keep_whitespace"}:
+    for keyword in known.keys() - {"dry_run", "progress", "keep_whitespace", "select"}:
         given = {key: _REQUIRED[key] for key in _REQUIRED.keys() & known} | {keyword: object()}
         with pytest.raises(cas.InputError, match=r"(?i)object|input should|storage|callbacks"):
             function(**given)
@@ -26,11 +26,14 @@ def test_no_keyword_takes_just_any_object(name, fresh_home, tmp_path, monkeypatc
     ("call", "message"),
     [
         (lambda: cas.search("b", 60), r"valid string, not this int. Wall time \(45s"),
-        (lambda: cas.search("b", "1h", space=["paper"]), "paper-lstm or a TOML file"),
+        (lambda: cas.search("b", "1h", space=["paper"]), "valid string, or a valid dictionary"),
         (lambda: cas.search("b", "1h", space={"dropout": [0]}), "dropout: no such key.* dropouts,"),
         (lambda: cas.search("b", "1h", space={"rnn": {"kind": 1}}), "use kinds, layers, most,"),
         (lambda: cas.search("b", "1h", space={"heads": ["x"]}), "'pretrained', 'linear' or"),
         (lambda: cas.search("b", "1h", callbacks=print), "a list of functions"),
+        (lambda: cas.search("b", "1h", select="cer"), "'perplexity' or 'wer', or callable"),
+        (lambda: cas.search("b", "1h", select="wer"), "--tune-on together"),
+        (lambda: cas.search("b", "1h", select="wer", tune_on=[{"hyps": []}]), "List 1: hyps"),
         (lambda: cas.load({"study": "s"}), 'give its "study"'),
         (lambda: cas.compare(["a", "b"]), "not this list"),
         (lambda: cas.status(1), "not this int"),
