@@ -1,16 +1,13 @@
 """Coordinate architecture search for left-to-right language models.
 
 The functions are those of `cas.library`. They are imported on first use, because every module
-imports this package, and a worker needs none of them.
+imports this package, and a worker needs none of them. Editors read `__init__.pyi` instead.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cas.errors import CasError, InputError
-
-if TYPE_CHECKING:
-    from cas.library import compare, evaluate, export, load, resume, search, status, texts, train
 
 __all__ = ["CasError", "InputError"]
 __all__ += ["compare", "evaluate", "export", "load", "resume", "search", "status", "texts", "train"]

@@ -147,9 +147,8 @@ def export(study: Name, out: Name, options: ExportOptions, storage: str | None =
     """Write a study's best model so far, or an exported one, into the new or empty folder `out`."""
     from cas.exporting.writing import export_model
 
-    return export_model(
-        ExportRequest.of(model=_name(study), out=out, **dict(options)), storage
-    ).plain()
+    request = ExportRequest.of(model=_name(study), out=out, **dict(options))
+    return export_model(request, storage).plain()
 
 
 @flattened("model")

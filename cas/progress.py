@@ -27,6 +27,7 @@ class Observer:
 
     def downloading(self, label: str, done_bytes: int, total_bytes: int) -> None:
         """`total_bytes` is 0 if it is not known."""
+        self.advanced(f"Downloading {label}: {done_bytes / 1e6:.1f} MB", done_bytes, total_bytes)
 
     def chose(self, reason: str) -> None:
         """`--base auto` has been settled."""
@@ -41,10 +42,18 @@ class Observer:
         """The study has been marked as running."""
 
     def scoring(self, done_tokens: int, total_tokens: int) -> None:
-        """A text is being evaluated."""
+        label = f"Scored {done_tokens:,} of {total_tokens:,} tokens"
+        self.advanced(label, done_tokens, total_tokens)
 
     def trials(self, trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> None:
         """About once a second, and whenever a trial begins or ends."""
+        best = min(filter(None, (trial.word_perplexity for trial in trials)), default=None)
+        label = f"Budget {format_seconds(spent_seconds)} of {format_seconds(total_seconds)}"
+        label += f", best perplexity so far {best:,.2f}" if best else ""
+        self.advanced(label, spent_seconds, total_seconds)
+
+    def advanced(self, label: str, done: float, total: float) -> None:
+        """How far a download, an evaluation or the budget has got."""
 
     def counting(self, items: Iterable[T], what: str) -> Iterator[T]:
         for done, item in enumerate(items):
@@ -68,23 +77,7 @@ class Bar(Observer):
     def doing(self, what: str) -> None:
         self._bar.set_description_str(what)
 
-    def downloading(self, label: str, done_bytes: int, total_bytes: int) -> None:
-        self._show(f"Downloading {label}", done_bytes, total_bytes)
-
-    def scoring(self, done_tokens: int, total_tokens: int) -> None:
-        self._show(f"Scoring {total_tokens:,} tokens", done_tokens, total_tokens)
-
-    def trials(self, trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> None:
-        label = f"{spending(trials, spent_seconds, total_seconds)}, trial {len(trials) - 1}"
-        self._show(label, spent_seconds, total_seconds)
-
-    def _show(self, label: str, done: float, total: float) -> None:
+    def advanced(self, label: str, done: float, total: float) -> None:
         self._bar.set_description_str(label, refresh=False)
         self._bar.n = min(1, done / total) if total else 0
         self._bar.update(0)  # It redraws at most ten times a second.
-
-
-def spending(trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> str:
-    best = min(filter(None, (trial.word_perplexity for trial in trials)), default=None)
-    spent = f"Budget {format_seconds(spent_seconds)} of {format_seconds(total_seconds)}"
-    return f"{spent}, best perplexity so far {best:,.2f}" if best else spent

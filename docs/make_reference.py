@@ -1,7 +1,9 @@
-"""Writes reference.md from the code: `python docs/make_reference.py`."""
+"""Writes reference.md and cas/__init__.pyi from the code: `python docs/make_reference.py`."""
 
 import dataclasses
 import inspect
+import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
@@ -17,6 +19,27 @@ from cas.schemas import comparisons, models, plans, results, studies
 from cas.schemas.base import View
 
 PAGE = Path(__file__).with_name("reference.md")
+STUB = PAGE.parents[1] / "cas" / "__init__.pyi"
+_STUB_OPENING = """\
+# For editors and type checkers. `python docs/make_reference.py` writes it, so do not edit it.
+# fmt: off
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+from cas.errors import CasError as CasError
+from cas.errors import InputError as InputError
+from cas.inference.model import Model
+from cas.library import Callbacks, Name
+"""
+_TAKEN_AS = {
+    **dict.fromkeys(("data", "old_data", "tune_on"), "Name | Iterable[Any] | None"),
+    **dict.fromkeys(("teacher", "tune_refs"), "Name | None"),
+    "base": "Name | Iterable[Name] | None",
+    "space": "Name | dict[str, Any] | None",
+    "callbacks": "Callbacks",
+}
+"""Keywords that take more in Python than their fields hold."""
 _OPENING = """# Reference
 
 `python docs/make_reference.py` writes this page from the code, so do not edit it.
@@ -71,6 +94,8 @@ def described(kind: Any, met: list[type]) -> str:
         return f"{'object' if origin is dict else 'list'} of {described(parts[-1], met)}"
     if kind in _JSON_TYPES:
         return _JSON_TYPES[kind]
+    if issubclass(kind, tuple):
+        return f"[{', '.join(kind._fields)}]"
     met += [kind] * (kind not in met)
     return link(kind)
 
@@ -118,6 +143,43 @@ def functions() -> Iterator[str]:
     yield table(("Call", "Does"), rows)
 
 
+def spelt(kind: Any) -> str:
+    """A type as Python writes it, widened to what a keyword converts to it."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return spelt(parts[0])
+    if origin in (Union, UnionType):
+        return " | ".join(map(spelt, parts))
+    if origin is list:
+        return f"str | Iterable[{spelt(parts[0])}]"
+    if kind in (Path, os.PathLike[str]):
+        return "Name"
+    return re.sub(r"(\w+\.)+", "", inspect.formatannotation(kind)).replace("NoneType", "None")
+
+
+def declared(name: str) -> str:
+    function, words = getattr(cas, name), []
+    signature = inspect.signature(function)
+    for each in signature.parameters.values():
+        if each.kind is each.KEYWORD_ONLY and not any(word[0] == "*" for word in words):
+            words.append("*")
+        kind = _TAKEN_AS.get(each.name) or spelt(each.annotation).strip("'")
+        default = "" if each.default is each.empty else f" = {each.default!r}"
+        star = "*" * (each.kind is each.VAR_POSITIONAL)
+        words.append(f"{star}{each.name}: {kind}{default}".replace("Ellipsis", "..."))
+    lines = [f"def {name}(", "   "]
+    for word in words:
+        lines += ["   "] * (len(lines[-1]) + len(word) > 98)
+        lines[-1] += f" {word},"
+    returned = inspect.formatannotation(inspect.unwrap(function).__annotations__["return"])
+    returned = re.sub(r"(\w+\.)+|'", "", returned)
+    return "\n".join([*lines, f") -> {returned}:", f'    """{function.__doc__}"""', ""])
+
+
+def stub() -> str:
+    return "\n".join([_STUB_OPENING, *(declared(name) for name in cas.__all__ if name.islower())])
+
+
 def records() -> Iterator[str]:
     yield "## Results\n\nThe keys of `--json`, of what Python returns, and of REST's answers."
     rows = [[printer, ", ".join(map(link, kinds))] for printer, kinds in _PRINTED.items()]
@@ -146,3 +208,4 @@ def reference() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(reference(), encoding="utf-8")
+    STUB.write_text(stub(), encoding="utf-8")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Self
 
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -14,7 +14,7 @@ from cas.cli import drawing
 from cas.cli.output import errors
 from cas.controller.reporting.gains import reason
 from cas.data.summary import Summary
-from cas.progress import Observer, spending
+from cas.progress import Observer
 from cas.records.studies import Study
 from cas.records.trials import Trial
 from cas.schemas.plans import Plan
@@ -25,7 +25,7 @@ class Display(Observer):
     def __init__(self, prints_plan: bool = True) -> None:
         self._prints_plan = prints_plan
         self._live = Live(console=errors, transient=True, auto_refresh=False, redirect_stdout=False)
-        self._printed, self._judged = set[int](), set[int]()
+        self._printed, self._judged, self._running = set[int](), set[int](), list[Text]()
         self._drawn = time.monotonic()
         self._redraw_seconds = 0.5 if errors.is_terminal else 30
 
@@ -39,12 +39,6 @@ class Display(Observer):
 
     def doing(self, what: str) -> None:
         self._live.update(Text(f"{what}...", "dim"), refresh=errors.is_terminal)
-
-    def downloading(self, label: str, done_bytes: int, total_bytes: int) -> None:
-        self._bar(f"Downloading {label}: {done_bytes / 1e6:.1f} MB", done_bytes, total_bytes)
-
-    def scoring(self, done_tokens: int, total_tokens: int) -> None:
-        self._bar(f"Scored {done_tokens:,} of {total_tokens:,} tokens", done_tokens, total_tokens)
 
     def chose(self, reason: str) -> None:
         errors.print(drawing.pairs([("Base", reason)]))
@@ -69,20 +63,19 @@ class Display(Observer):
             if trial.verdict and trial.verdict.measured and trial.number not in self._judged:
                 self._judged.add(trial.number)
                 errors.print(f"      Trial {trial.number}. {reason(trial)}", style="dim")
-        running = [self._line(trial) for trial in trials if trial.state == "running"]
-        label = spending(trials, spent_seconds, total_seconds)
-        self._bar(label, spent_seconds, total_seconds, *running)
+        self._running = [self._line(trial) for trial in trials if trial.state == "running"]
+        super().trials(trials, spent_seconds, total_seconds)
 
     def _line(self, trial: Trial) -> Text:
         return drawing.trial_line(TrialView.of(self._study, trial))
 
-    def _bar(self, label: str, done: float, total: float, *above: RenderableType) -> None:
+    def advanced(self, label: str, done: float, total: float) -> None:
         if time.monotonic() < self._drawn + self._redraw_seconds:
             return
         self._drawn = time.monotonic()
         if errors.is_terminal:
             bar = Table.grid(padding=(0, 2))
             bar.add_row(ProgressBar(total=total or None, completed=done, width=24), Text(label))
-            self._live.update(Group(*above, bar), refresh=True)
+            self._live.update(Group(*self._running, bar), refresh=True)
         else:
-            errors.print(*above, label, sep="\n", soft_wrap=True)
+            errors.print(*self._running, label, sep="\n", soft_wrap=True)

@@ -17,6 +17,7 @@ from tests.docs.blocks import PAGES, ROOT
 def test_the_reference_is_up_to_date():
     script = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
     is_current = script["PAGE"].read_text(encoding="utf-8") == script["reference"]()
+    is_current &= script["STUB"].read_text(encoding="utf-8") == script["stub"]()
     assert is_current, "Run: python docs/make_reference.py"
 
 
