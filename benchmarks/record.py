@@ -100,7 +100,7 @@ def done(job):
 
 def record(setting, scratch):
     request = StudyRequest.of(base=setting.base, data=data_flag(setting.corpus), budget="1d")
-    settings, (inputs,) = prepare(settings_for(request), None, Meter(Budget(1e5)), Observer())
+    settings, (inputs,), _ = prepare(settings_for(request), None, Meter(Budget(1e5)), Observer())
     traits = base_traits(inputs.base)
     train, valid = (open_tokens(inputs.tokens_folder, split) for split in ("train", "valid"))
     tokens = setting.tokens or useful_tokens(traits, len(train)) // 3

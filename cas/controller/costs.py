@@ -15,6 +15,8 @@ _CORE_SPEED = 3e10
 """Multiply-adds a second on one AVX2 core, where the winner is quantised and timed."""
 _QUANTISING_WORK, _LATENCY_TOKENS = 1200, 4 * 32
 """Multiply-adds for each weight, and the tokens that are scored to take a latency."""
+_SAMPLING_WORK, _DRAW_SECONDS = 1.5, 1.5e-4
+"""Measured with SmolLM2-135M: for each weight of the blocks, and on the host, for one token."""
 _HANDOVER_SECONDS = 0.4
 """Measured: from the end of one job to the first step of the next."""
 _FITTED_WORDS = 60_000
@@ -61,6 +63,11 @@ class Cost:
     def scoring_seconds(self, words: float) -> float:
         tokens = words * self._workload.tokens_per_word
         return tokens * self.scoring_work / self._workload.scoring_speed
+
+    def sampling_seconds(self, tokens: float) -> float:
+        """In large batches, at the precision of training or in int8."""
+        work = _SAMPLING_WORK * self._traits.parameters
+        return tokens * (work / self._workload.training_speed + _DRAW_SECONDS)
 
     @property
     def step_seconds(self) -> float:

@@ -100,6 +100,27 @@ class Policy:
     exhausted_share: float = 0.75
     """Of the useful tokens. Past it, added budget buys other runs, and not a longer one."""
 
+    # The teacher.
+    least_student_parameters: int = 100_000
+    """In the blocks. A quarter of bert-tiny's: a smaller model lacks capacity, and not text."""
+    least_teacher_parameters: int = 100_000_000
+    least_teacher_ratio: float = 2
+    """SmolLM2-135M was recorded far ahead of bases with half its parameters, or fewer."""
+    least_teaching_seconds: float = 120
+    """To spare. Less would go on loading the teacher, and is not worth a download."""
+    teacher_epochs: float = 2
+    tuning_share: float = 0.3
+    """Of the time that is spare, at most, for so many epochs of fine-tuning."""
+    least_written_ratio: float = 3
+    ample_written_ratio: float = 20
+    most_written_ratio: float = 100
+    """Written tokens for each real one."""
+    real_share: float = 0.25
+    least_taught_epochs: float = 6
+    most_taught_epochs: float = 12
+    control_share: float = 0.3
+    """Of the budget, at most, for the run without a teacher, where the user has named one."""
+
     # Several GPUs.
     least_parallel_speedup: float = 1.3
     """For the final run to be data-parallel. Less would gain under 0.02, and add ways to fail."""

@@ -1,7 +1,7 @@
 """A corpus tokenised once, in flat memory, into files that are read by memory mapping."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -63,6 +63,15 @@ class Tokens:
         for start in range(1, len(self.ids), 1 << 22):
             counts += np.bincount(self.ids[start : start + (1 << 22)], minlength=vocabulary_size)
         return counts
+
+
+def joined(parts: Sequence[Tokens]) -> Tokens:
+    """One text after another, in memory."""
+    spans = np.concatenate([part.spans for part in parts])
+    offsets = np.cumsum([0, *map(len, parts[:-1])])
+    spans["stop"] += offsets.repeat([len(part.spans) for part in parts])
+    ids = np.concatenate([parts[0].ids[:1], *(part.ids[1:] for part in parts)])
+    return Tokens(ids, spans, parts[0].layout)
 
 
 def tokenise(corpus: Corpus, lexicon: Lexicon) -> Path:

@@ -102,8 +102,33 @@ class BasePlan:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Teaching:
+    """A teacher is fine-tuned and writes text. The student then learns from both texts."""
+
+    teacher: BasePlan
+    megabytes: int = 0
+    """To download."""
+    tokens: int
+    """To write, at most."""
+    tuning_seconds: float
+    writing_seconds: float
+    learning_seconds: float
+    written_tokens: int | None = None
+    """In the student's tokens, once the teacher has finished. None are, if there is an `error`."""
+    error: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.teacher.start.base
+
+    @property
+    def seconds(self) -> float:
+        return self.tuning_seconds + self.writing_seconds + self.learning_seconds
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
-    """How a budget is spent. Only more budget changes it."""
+    """How a budget is spent. Only more budget changes it, and the teacher's outcome."""
 
     bases: tuple[BasePlan, ...]
     budget: Budget
@@ -120,6 +145,11 @@ class Plan:
     """Those before it were of an earlier plan."""
     is_exhausted: bool = False
     """Whether they have trained for as long as the text is worth."""
+    teaching: Teaching | None = None
+
+    @property
+    def teaching_to_come(self) -> Teaching | None:
+        return self.teaching if self.teaching and self.teaching.written_tokens is None else None
 
     @property
     def in_play(self) -> tuple[BasePlan, ...]:

@@ -46,6 +46,8 @@ class Proposal:
     schedule: Schedule
     shuffle: int = 0
     """Not 0 for a repeat, which reads the text in another order, from the same first weights."""
+    taught: bool = False
+    """Whether it trains on the teacher's text too."""
     averages: tuple[tuple[int, int], ...] = ()
     """In place of training: trials whose weights are averaged, each with the runs that it holds."""
 

@@ -67,7 +67,9 @@ def check_held_out(corpus: Corpus, seen: SeenText) -> None:
 def _model_folder(study: Study) -> Path:
     """A finished `cas train` keeps nothing but its export."""
     training, own = study.settings.training, folder_of(study).path
-    return training.out if training and not own.exists() and is_exported(study) else own
+    return (
+        training.out if training and not (own / "base-0").exists() and is_exported(study) else own
+    )
 
 
 def _text_of(study: Study) -> Corpus | None:

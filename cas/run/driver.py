@@ -22,6 +22,7 @@ from cas.records.studies import Best, StudyState
 from cas.records.trials import Trial, TrialState
 from cas.run.jobs import JobMaker
 from cas.run.supervision import Supervisor
+from cas.run.teaching import Teacher
 from cas.run.trial_log import TrialLog
 from cas.schemas.plans import Plan
 from cas_workers.executors.interface import Executor
@@ -68,7 +69,7 @@ class Driver:
                 seen = read_seen(self._log.folder.path)
                 self._log.set_warnings(warnings_while_running(self._jobs.plan, seen))
                 self._end_runs_of_a_smaller_budget()
-                while self._having("waiting") or self._propose():
+                while self._having("waiting") or self._propose() or self._teach():
                     self._run_round()
                 self._finish()
         finally:
@@ -122,6 +123,23 @@ class Driver:
         needed = state.worth_keeping.union(on_front, *(p.needs for p in proposals))
         log.folder.keep_only(state.checkpoints if settings.keep_trials else needed)
         return bool(proposals)
+
+    def _teach(self) -> bool:
+        """Have any teacher write, and propose again."""
+        plan, best = self._jobs.plan, self._log.best
+        if not (best and (teaching := plan.teaching_to_come)):
+            return False
+
+        def while_waiting() -> None:
+            self._obey_any_stop()
+            self._show()
+
+        teacher = Teacher(teaching, best.architecture, self._jobs, self._executor, while_waiting)
+        self._jobs = replace(self._jobs, plan=replace(plan, teaching=teacher.teach()))
+        self._log.update(plan=self._jobs.plan)
+        for file in self._log.folder.teacher_weights:
+            file.unlink(missing_ok=True)
+        return self._propose()
 
     def _run_round(self) -> None:
         executor, pool, waiting = self._executor, self._jobs.pool, self._having("waiting")
@@ -260,6 +278,9 @@ class Driver:
 
     def _put(self, *trials: Trial) -> None:
         self._log.put(*trials)
+        self._show()
+
+    def _show(self) -> None:
         meter = self._meter
         self._observer.trials(self._log.trials, meter.spent_seconds, meter.budget.seconds)
         self._supervisor.stops = max(self._supervisor.stops, self._observer.asks_to_stop)

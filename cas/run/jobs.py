@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cas.controller.budget import Meter, TimeLeft
-from cas.controller.costs import planned_cost
+from cas.controller.costs import Cost, planned_cost
 from cas.controller.planning.plan import FinalEvaluation, final_evaluation, pays_in_parallel
 from cas.controller.planning.recipe import warmup_steps
+from cas.data.lexicon import Lexicon
+from cas.data.text import Corpus
+from cas.data.tokens import tokenise
 from cas.records.plans import Plan
 from cas.records.studies import Settings
 from cas.records.trials import Trial
@@ -22,6 +25,7 @@ class JobMaker:
     settings: Settings
     plan: Plan
     inputs: Sequence[JobInputs]
+    corpus: Corpus
     folder: StudyFolder
     pool: Pool
     meter: Meter
@@ -43,7 +47,7 @@ class JobMaker:
         """For one of `running` workers, or a `group` of them. Any of `rivals` may yet win."""
         proposal, price = trial.proposal, planned_cost(self.plan, trial.architecture)
         words, recipe = self.plan.sample_words, self.plan.of(trial.architecture).recipe
-        if proposal.is_short:
+        if proposal.is_short or proposal.taught:
             recipe = replace(recipe, warmup_steps=warmup_steps(proposal.schedule.steps))
         left = self.time_left(*(each.architecture for each in rivals))
         is_by_device = self.meter.budget.kind == "device"
@@ -95,11 +99,24 @@ class JobMaker:
         plan = self.plan
         return final_evaluation(plan.of(winner), plan.seconds, plan.sample_words, winner)
 
-    def _shared(self, trial: Trial, running: int) -> dict[str, Any]:
+    def inputs_of(self, architecture: Architecture, taught: bool) -> JobInputs:
+        inputs = self.inputs[self.settings.place_of(architecture)]
+        if not taught:
+            return inputs
+        written = self.folder.teacher_text(self.corpus)
+        lexicon = Lexicon(inputs.base.tokenizer_file, inputs.conventions)
+        return replace(inputs, written_tokens_folder=tokenise(written, lexicon))
+
+    def placed(self, inputs: JobInputs, price: Cost, running: int) -> dict[str, Any]:
+        """The fields of any job that is one of so many."""
         return {
-            "inputs": self.inputs[self.settings.place_of(trial.architecture)],
+            "inputs": inputs,
             "device": self.settings.hardware.device,
             "sharing": self.pool.sharing(running),
-            "checkpoint": self.folder.checkpoint(trial.number),
-            "patience_seconds": planned_cost(self.plan, trial.architecture).patience_seconds,
+            "patience_seconds": price.patience_seconds,
         }
+
+    def _shared(self, trial: Trial, running: int) -> dict[str, Any]:
+        inputs = self.inputs_of(trial.architecture, trial.proposal.taught)
+        placed = self.placed(inputs, planned_cost(self.plan, trial.architecture), running)
+        return placed | {"checkpoint": self.folder.checkpoint(trial.number)}

@@ -18,6 +18,7 @@ from cas.controller.planning.plan import (
 )
 from cas.controller.search.state import best_trial
 from cas.controller.search.strategies import strategy_of
+from cas.data.text import Corpus
 from cas.errors import InputError, about
 from cas.exporting.as_base import Database
 from cas.files import home
@@ -29,6 +30,7 @@ from cas.records.studies import Settings, Shape, Study
 from cas.records.trials import Trial
 from cas.run.choosing import Chooser
 from cas.run.preparation import prepare
+from cas.run.teaching import plan_teacher
 from cas.schemas.plans import Plan as PlanView
 from cas.store.folder import StudyFolder, folder_of
 from cas_spaces.architecture import Architecture, parse_flags
@@ -42,7 +44,7 @@ _EXPORT_BYTES_PER_SECOND = 2e8
 _RANKING_SHARE = 0.02
 """Of the budget, for ranking a base's blocks before some are pruned."""
 
-Planned = tuple[Settings, list[JobInputs], Plan]
+Planned = tuple[Settings, list[JobInputs], Plan, Corpus]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,13 +59,17 @@ class Planner:
         choose = Chooser(self.executor, meter, observer, asked.hardware.device)
         shape = partial(self._shaped, folder) if folder and needs_shaping(asked) else None
         while True:
-            settings, inputs = prepare(
+            settings, inputs, corpus = prepare(
                 asked, folder, meter, observer, database, choose.machine, choose, shape
             )
             try:
-                return settings, inputs, self._first_plan(settings, inputs)
+                plan = self._first_plan(settings, inputs)
             except InputError as refusal:
                 choose.refused(refusal)
+            else:
+                plan = self._with_teacher(settings, plan, corpus)
+                observer.planned(PlanView.of(plan))
+                return settings, inputs, plan, corpus
             if folder:
                 folder.drop_bases()
 
@@ -71,7 +77,7 @@ class Planner:
         """For a `study` that has a plan. It is timed again only on other hardware."""
         assert study.plan and study.start
         plan, folder, budget = study.plan, folder_of(study), self.meter.budget
-        settings, inputs = prepare(asked, folder, self.meter, self.observer)
+        settings, inputs, corpus = prepare(asked, folder, self.meter, self.observer)
         self.observer.doing("Starting the workers")
         has_same_device = self.executor.pool.gpus == plan.bases[0].workload.gpu
         if not has_same_device or settings.hardware != study.settings.hardware:
@@ -82,10 +88,12 @@ class Planner:
         if study.start.after in ("finished", "failed"):
             best, strategy = best_trial(trials, folder.checkpoints()), strategy_of(settings)
             plan = extended_plan(plan, best, len(trials), strategy, settings.space, budget, left)
-            self._announce(plan, budget.seconds - study.spent_seconds)
+            _check_affordable(plan, budget.seconds - study.spent_seconds)
+            plan = self._with_teacher(settings, plan, corpus)
+            self.observer.planned(PlanView.of(plan))
         elif plan.steps or settings.training:  # The driver extends any other, between two rounds.
             plan = replace(plan, budget=budget)
-        return settings, inputs, plan
+        return settings, inputs, plan, corpus
 
     def _first_plan(self, settings: Settings, inputs: Sequence[JobInputs]) -> Plan:
         self.observer.doing("Starting the workers")
@@ -95,7 +103,7 @@ class Planner:
         while settings.limits and plan.bases[1:] and lacking_seconds(plan) > 0:
             plan = self._divided(settings, workloads[: len(plan.bases) - 1], left)
         _check_fits(plan)
-        self._announce(plan, plan.budget.seconds)
+        _check_affordable(plan, plan.budget.seconds)
         return plan
 
     def _divided(self, settings: Settings, workloads: Sequence[Workload], left: TimeLeft) -> Plan:
@@ -122,10 +130,13 @@ class Planner:
             meter.reserved_seconds = 1 + 4 * workload.traits.parameters / _EXPORT_BYTES_PER_SECOND
         return replace(pool, workers=pool.workers // group).time_left(meter)
 
-    def _announce(self, plan: Plan, budget_seconds: float) -> None:
-        with about("budget"):
-            check_affordable(plan, budget_seconds)
-        self.observer.planned(PlanView.of(plan))
+    def _with_teacher(self, settings: Settings, plan: Plan, corpus: Corpus) -> Plan:
+        left = self._time_left(settings, plan.bases[0].workload)
+        machine = Chooser(
+            self.executor, self.meter, self.observer, settings.hardware.device
+        ).machine
+        with about("teacher"):
+            return plan_teacher(settings.teacher, plan, corpus, machine, left, self.meter)
 
     def _shaped(
         self, folder: StudyFolder, settings: Settings, whole: Sequence[JobInputs]
@@ -203,6 +214,11 @@ def measured(inputs: JobInputs, settings: Settings, executor: Executor) -> Workl
     workload = executor.answer(job).workload
     assert workload
     return workload
+
+
+def _check_affordable(plan: Plan, budget_seconds: float) -> None:
+    with about("budget"):
+        check_affordable(plan, budget_seconds)
 
 
 def _check_fits(plan: Plan) -> None:

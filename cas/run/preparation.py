@@ -43,8 +43,8 @@ def prepare(
     machine: Callable[[], Machine] | None = None,
     choose: Callable[[Settings, Corpus], Settings] | None = None,
     shape: Callable[[Settings, list[JobInputs]], tuple[Settings, list[Base]]] | None = None,
-) -> tuple[Settings, list[JobInputs]]:
-    """The completed settings, and the inputs for each base. A dry run has no folder.
+) -> tuple[Settings, list[JobInputs], Corpus]:
+    """The completed settings, the inputs for each base, and the text. A dry run has no folder.
 
     The data is read first, so that a mistake in it does not wait for a download. `machine` is
     asked before a large download, `choose` settles `--base auto`, and `shape` prunes the bases.
@@ -82,12 +82,12 @@ def prepare(
     if shape:
         settings, bases = shape(settings, inputs)
         inputs = _tokenised(settings, bases, corpus, old)
-    return settings, inputs
+    return settings, inputs, corpus
 
 
 def _resumed(
     settings: Settings, folder: StudyFolder, meter: Meter, observer: Observer
-) -> tuple[Settings, list[JobInputs]]:
+) -> tuple[Settings, list[JobInputs], Corpus]:
     if not folder.path.is_dir():
         raise InputError(
             f"The study's files are not in {folder.path}. Set CAS_HOME to the folder that it "
@@ -105,7 +105,7 @@ def _resumed(
         settings, corpus = _as_first_read(settings, data, seen and seen.ancestors)
         old = _old_corpus(settings.old_data and folder.located(settings.old_data), seen)
     observer.doing("Tokenising")
-    return settings, _tokenised(settings, bases, corpus, old)
+    return settings, _tokenised(settings, bases, corpus, old), corpus
 
 
 def _fetched(

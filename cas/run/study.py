@@ -175,13 +175,14 @@ class _Run:
         asked = replace(study.settings, hardware=self._start.hardware, data=self._start.data)
         planner = Planner(executor, self._meter, self._observer)
         if study.plan:
-            settings, inputs, plan = planner.resumed(study, asked, studies.trials(study))
+            settings, inputs, plan, corpus = planner.resumed(study, asked, studies.trials(study))
         else:
-            settings, inputs, plan = planner.first(asked, folder, lambda: nullcontext(studies))
+            database = partial(nullcontext, studies)
+            settings, inputs, plan, corpus = planner.first(asked, folder, database)
         folder.keep_given(filter(None, [settings.tune_on]))
         self._study = replace(study, settings=settings)
         pool = replace(executor.pool, workers=executor.pool.workers // executor.group)
-        return JobMaker(settings, plan, inputs, folder, pool, self._meter)
+        return JobMaker(settings, plan, inputs, corpus, folder, pool, self._meter)
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
@@ -233,7 +234,7 @@ class _Run:
                 f"that right and run `cas resume {name}`, or use `cas export {name} DIR`."
             ) from error
         if self._ending[0] == "finished" and study.settings.target == "cas":
-            folder_of(study).delete()
+            folder_of(study).delete(but_teacher=True)
 
 
 def trained(study: Study, out: Path) -> Trained:

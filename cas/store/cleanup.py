@@ -29,7 +29,9 @@ def clean_up_after(deleted: Study, remaining: Sequence[Study]) -> None:
     named, own_named = data_folder_names(remaining), data_folder_names([deleted])
     unneeded, own = list[Path](), list[Path]()
     for entry in caches.paths("text", "tokens"):
-        if (text := _json(entry / "manifest.json").get("fingerprint")) not in texts:
+        # That of a teacher's text, or of a sample, opens with its corpus's.
+        text = _json(entry / "manifest.json").get("fingerprint", "-").partition(" ")[0]
+        if text not in texts:
             (own if text == deleted.settings.fingerprint else unneeded).append(entry)
     for entry in caches.paths("bases"):
         if (base := _json(entry / "base.json")).get("earlier"):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cas.data.seen import SEEN_FILE
 from cas.data.sources import DataSpec
+from cas.data.text import Corpus, Segment
 from cas.errors import DamagedFileError
 from cas.files import (
     PARTIAL,
@@ -46,6 +47,11 @@ class StudyFolder:
     def snapshot(self, trial: int) -> Path:
         return self.path / f"snapshot-{trial}.safetensors"
 
+    @property
+    def teacher_weights(self) -> tuple[Path, Path]:
+        """Its checkpoint and its snapshot, until it has written."""
+        return self.path / "teacher.safetensors", self.path / "teacher-snapshot.safetensors"
+
     def teacher_shard(self, index: int) -> Path:
         return self.path / "teacher" / f"text-{index}.jsonl"
 
@@ -54,9 +60,23 @@ class StudyFolder:
 
         They may repeat a phrase of one training document any number of times.
         """
-        for shard in sorted(self.path.glob("teacher/text-*.jsonl"), key=_number):
-            with shard.open("rb") as rows:
-                yield from (json.loads(row)["text"] for row in rows)
+        for shard in self._teacher_shards():
+            try:
+                yield from [json.loads(row)["text"] for row in shard.read_bytes().splitlines()]
+            except (ValueError, KeyError, TypeError):
+                raise DamagedFileError(f"{shard} is damaged. Restore it, or delete it.") from None
+
+    def teacher_text(self, real: Corpus) -> Corpus:
+        """As a training split. Its fingerprint opens with that of the `real` text."""
+        if not (shards := self._teacher_shards()):
+            raise DamagedFileError(f"The text in {self.path / 'teacher'} is gone. Restore it.")
+        name = f"{real.fingerprint} {stamp(*shards)}"
+        return replace(
+            real, fingerprint=name, splits={"train": lambda: map(Segment, self.teacher_lines())}
+        )
+
+    def _teacher_shards(self) -> list[Path]:
+        return sorted(self.path.glob("teacher/text-*.jsonl"), key=_number)
 
     def keep_given(self, paths: Iterable[str]) -> None:
         """What was given in memory has no other file than the cache's, which may go."""
@@ -151,7 +171,12 @@ class StudyFolder:
             if file.is_file():
                 file.unlink()
 
-    def delete(self) -> None:
+    def delete(self, but_teacher: bool = False) -> None:
+        """A teacher's text outlives the weights of `cas train`: an n-gram export still needs it."""
+        if but_teacher and self._teacher_shards():
+            for path in set(self.path.iterdir()) - {self.path / "teacher"}:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            return
         shutil.rmtree(self.path, ignore_errors=True)
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from cas.data.lexicon import Conventions
+from cas.data.seen import SeenText
+from cas.data.shingles import Rows
 from cas.pretrained.base import Base
 from cas.records.metrics import Blocks, Metrics, OldText, Protocol, ServingCost, SplitMetrics
 from cas.records.plans import Machine, Recipe, Workload
@@ -25,6 +27,8 @@ class JobInputs:
     conventions: Conventions
     old_tokens_folder: Path | None = None
     """The text that the base was trained on, if CAS made it."""
+    written_tokens_folder: Path | None = None
+    """A teacher's text, for a job that is to learn from it too."""
     shape: Architecture | None = None
     is_limited: bool = False
     window: int | None = None
@@ -128,6 +132,24 @@ class ScoreJob(ModelJob):
     public_text: bool = False
     limits: ServingCost = ServingCost()
     seen_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WriteJob(ModelJob):
+    """Sample text from a fine-tuned teacher."""
+
+    checkpoint: Path
+    shards: tuple[tuple[int, Path], ...]
+    """Each one's seed and file."""
+    texts: int
+    """To sample for each shard."""
+    passage_tokens: int
+    """Of a stream: a text goes on, line after line, until it has so many."""
+    in_capitals: bool
+    held_out: Rows
+    private: SeenText | None
+    """Near-copies of the held-out rows are dropped, and so are copies of this training text."""
+    seconds: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

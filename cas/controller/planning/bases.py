@@ -1,7 +1,7 @@
 """`--base auto`: the largest base that the budget can train, from a short table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cas.controller.budget import TimeLeft
 from cas.controller.costs import cost
@@ -45,9 +45,10 @@ class Candidate:
         half = ServingCost(latency_seconds=32 * weights / _INT8_SPEED, size_bytes=int(weights))
         return half.meets(limits)
 
-    def is_affordable(self, machine: Machine, seconds: float) -> bool:
-        """By the plan that it would get on a text of any length."""
-        traits = Traits(
+    @property
+    def traits(self) -> Traits:
+        """Nearly those that it would have once downloaded."""
+        return Traits(
             name=self.name,
             depth=self.depth,
             width=self.width,
@@ -58,8 +59,11 @@ class Candidate:
             max_window=512,
             readouts=("shift",) if self.decoder else ("shift", "query"),
         )
+
+    def is_affordable(self, machine: Machine, seconds: float) -> bool:
+        """By the plan that it would get on a text of any length."""
         workload = Workload(
-            traits=traits,
+            traits=self.traits,
             train_tokens=10**9,
             held_out_tokens=10**9,
             valid_words=10**8,
@@ -67,16 +71,19 @@ class Candidate:
             classes=_HEAD_CLASSES,
             gpu=machine.gpu,
             device_memory_bytes=machine.memory_bytes,
-            training_speed=_EFFICIENCY * machine.training_speed,
-            scoring_speed=_EFFICIENCY * machine.scoring_speed,
         )
-        plan = first_plan(
-            [workload], StartOnly(), Space(), Budget(seconds), TimeLeft(seconds, seconds)
-        )
+        terms = StartOnly(), Space(), Budget(seconds), TimeLeft(seconds, seconds)
+        plan = first_plan([on_machine(workload, machine)], *terms)
         base = plan.bases[0]
         # An export merges the adapter, and so holds every weight in float32.
         fits = cost(base).fits and 8 * self.parameters < machine.memory_bytes
         return fits and lacking_seconds(plan) <= 0 and base.tokens >= self.least_tokens
+
+
+def on_machine(workload: Workload, machine: Machine) -> Workload:
+    """With estimated speeds, for a base that has not been timed."""
+    training, scoring = _EFFICIENCY * machine.training_speed, _EFFICIENCY * machine.scoring_speed
+    return replace(workload, training_speed=training, scoring_speed=scoring)
 
 
 # From the smallest. All are under the Apache 2.0 or the MIT licence. Up to SmolLM2-360M,

@@ -9,7 +9,7 @@ from cas.records.metrics import Metrics, perplexity
 from cas.records.studies import Best
 from cas.records.trials import Trial
 
-Cause = Literal["base", "training", "moves", "averaging", "window", "split", "blend"]
+Cause = Literal["base", "training", "moves", "teacher", "averaging", "window", "split", "blend"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ def steps_to(best: Best | None, trials: Sequence[Trial]) -> list[Step]:
     lacking = "Not scored: `cas eval` gives it." if best.is_scored else "Scored at the end."
     add("base", "The base, untuned", best.untuned, "" if best.untuned else lacking)
     kept = [t for t in trials[: best.trial + 1] if t.is_kept and not t.proposal.averages]
-    first = single = kept[-1] if winner.proposal.averages and kept else winner
+    first = kept[-1] if winner.proposal.averages and kept else winner
     while first.proposal.stage == "rerun" and first.proposal.control is not None:
         first = trials[first.proposal.control]
     moves = [t for t in kept if t.proposal.coordinate not in ("", "base") and t.verdict]
@@ -51,9 +51,17 @@ def steps_to(best: Best | None, trials: Sequence[Trial]) -> list[Step]:
     )
     note = f"With the moves that short runs chose: {chosen}." if chosen else ""
     add("training", "Training", first.progress.metrics, note)
-    if any(trial.proposal.stage == "rerun" for trial in trials):
-        note = "; ".join(t.proposal.move for t in kept if t.proposal.stage == "rerun")
-        add("moves", "The moves kept", single.progress.metrics, note or "None beat its control.")
+    taught = next((t for t in kept if t.proposal.coordinate == "teacher"), None)
+    for is_taught in (False, True) if taught else (False,):
+        runs = [t for t in trials if t.proposal.stage == "rerun" and t.proposal.taught == is_taught]
+        if taught and is_taught:
+            note = f"Against trial {taught.proposal.control}, which had only the real text."
+            add("teacher", "The teacher's text", taught.progress.metrics, note)
+        if runs := [t for t in runs if t.proposal.coordinate != "teacher"]:
+            won = [t for t in runs if t in kept]
+            last = (won or [taught if taught and is_taught else first])[-1]
+            note = "; ".join(t.proposal.move for t in won) or "None beat its control."
+            add("moves", "The moves kept", last.progress.metrics, note)
     if (count := winner.proposal.runs) > 1:
         add("averaging", f"Averaging {count} runs", sample)
     network, precision = best.network.valid, best.architecture.precision

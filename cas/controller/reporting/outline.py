@@ -16,6 +16,20 @@ _GROWTH = 1.25
 
 
 def outline(plan: Plan, base: BasePlan) -> str:
+    if not (teaching := plan.teaching_to_come):
+        return _runs(plan, base)
+    first = (
+        "One run, and any moves that leave the teacher its time." if plan.searches else "One run."
+    )
+    download = f", a download of {teaching.megabytes:,} MB," if teaching.megabytes else ""
+    return (
+        f"{_runs(plan, base) if base.short_runs else first} Then {teaching.name}{download} learns "
+        f"the training text, and writes up to {teaching.tokens:,} tokens like it. A run on both "
+        "texts is kept if it is better."
+    )
+
+
+def _runs(plan: Plan, base: BasePlan) -> str:
     if base.short_runs:
         final = f" of {base.schedule.steps:,} steps" if plan.steps else ""
         short = f"Up to {base.short_runs} short runs of {base.short_steps:,} steps"

@@ -41,7 +41,9 @@ def warnings_at_the_end(
             f"The longest run trained on {trained:,} tokens, where {base.tokens:,} were planned: "
             "the time ran out. Run it again on a quiet machine, or add budget."
         )
-    if plan.searches and len(runs) == 1:
+    if plan.teaching and plan.teaching.error:
+        yield f"The teacher, {plan.teaching.name}, was given up. {plan.teaching.error}"
+    elif plan.searches and len(runs) == 1:
         yield f"It ran one trial, of CAS's starting architecture. {why_no_moves(plan, base)}"
     elif spent < _UNDER * budget.seconds and not plan.steps:
         yield f"Only {spent / budget.seconds:.0%} of the budget was spent. {_why_no_more(runs[-1])}"

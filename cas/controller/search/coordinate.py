@@ -14,12 +14,12 @@ from cas.controller.budget import TimeLeft
 from cas.controller.costs import cost
 from cas.controller.planning.start import has_room, recommended_start
 from cas.controller.policy import POLICY
-from cas.controller.search.state import SearchState
+from cas.controller.search.state import SearchState, are_alike
 from cas.controller.search.strategy import Strategy
 from cas.controller.search.verdicts import can_judge
 from cas.records.plans import BasePlan
 from cas.records.trials import Proposal, Schedule, Trial
-from cas_spaces.architecture import Architecture, describe_move, has_same_layers
+from cas_spaces.architecture import Architecture, describe_move
 from cas_spaces.coordinates import COORDINATES
 from cas_spaces.space import Space
 
@@ -65,16 +65,20 @@ class Coordinate(Strategy):
     def after_final_run(self, state: SearchState) -> list[Proposal]:
         if state.plan.steps or not (incumbent := state.incumbent):
             return []
+        if state.plan.teaching_to_come:
+            return [run for run in self._full_runs(state, incumbent) if run.coordinate]
         return _averages(state, incumbent) or self._full_runs(state, incumbent)
 
     def _full_runs(self, state: SearchState, incumbent: Trial) -> list[Proposal]:
-        """Moves, while enough time is left for the repeats. Workers without a move repeat."""
-        at, left, schedule = incumbent.architecture, state.left, _schedule_of(state, incumbent)
+        """Moves, while they leave the repeats or the teacher their time. Other workers repeat."""
+        at, left, schedule = incumbent.architecture, state.left, state.schedule_of(incumbent)
         averaging = cost(state.base, at).averaging_seconds(state.plan.sample_words, left.workers)
         seconds, each = left.together_seconds - averaging, state.run_seconds(at, schedule)
         planned = state.plan.seconds * left.together_seconds / max(1, left.alone_seconds)
         waves = math.ceil(POLICY.most_repeats / left.workers)
-        for_repeats = min(POLICY.repeat_share * planned, waves * each)
+        reserved = min(POLICY.repeat_share * planned, waves * each)
+        if teaching := state.plan.teaching_to_come:
+            reserved = teaching.seconds * left.together_seconds / left.alone_seconds
         run = Proposal(
             stage="rerun",
             round=state.round,
@@ -83,11 +87,12 @@ class Coordinate(Strategy):
             parent=incumbent.number,
             control=incumbent.number,
             schedule=schedule,
+            taught=incumbent.proposal.taught,
         )
         runs = [
             replace(run, coordinate=coordinate, move=describe_move(at, other), architecture=other)
             for coordinate, other in self.candidates(state, left.workers * can_judge(state.base))
-            if state.run_seconds(other, schedule) < seconds - for_repeats
+            if state.run_seconds(other, schedule) < seconds - reserved
         ]
         if seconds > POLICY.shortest_repeat * each and _repeats_still_gain(state, incumbent):
             steps = math.ceil(schedule.steps * min(1, seconds / each))
@@ -110,14 +115,6 @@ def neighbours(
     return [move for rank in zip_longest(*map(moves, _IN_ORDER)) for move in rank if move]
 
 
-def _schedule_of(state: SearchState, run: Trial) -> Schedule:
-    """For a run from the base's weights that is as long as this one."""
-    if not run.proposal.inherits and run.ending != "deadline":
-        return run.proposal.schedule
-    steps = math.ceil(run.tokens_trained / state.base.recipe.batch_tokens)
-    return replace(state.base.schedule, steps=steps)
-
-
 def _repeats_still_gain(state: SearchState, incumbent: Trial) -> bool:
     since = [t for t in state.planned if t.number > incumbent.number and not t.proposal.coordinate]
     fruitless = takewhile(lambda trial: not trial.is_kept, reversed(since))
@@ -129,7 +126,7 @@ def _repeats_still_gain(state: SearchState, incumbent: Trial) -> bool:
 def _averages(state: SearchState, incumbent: Trial) -> list[Proposal]:
     """The best weights so far with the last round's best run, with its best two, and so on."""
     last, at = state.last_round, incumbent.architecture
-    earlier = state.best_like(at, last[0].number) if last else None
+    earlier = state.best_like(incumbent, last[0].number) if last else None
     if not earlier or earlier.proposal.is_short or state.left.together_seconds <= 0:
         return []
     limit = incumbent.progress.kept_point.nats_per_word + POLICY.averaging_gap_nats
@@ -138,10 +135,10 @@ def _averages(state: SearchState, incumbent: Trial) -> list[Proposal]:
         for trial in last
         if trial.proposal.stage == "rerun"
         and trial.number in state.checkpoints
-        and has_same_layers(trial.architecture, at)
+        and are_alike(trial, incumbent)
     )
     members = [(number, 1) for nats, number in new if nats < limit]
-    control = state.best_like(at) or earlier
+    control = state.best_like(incumbent) or earlier
     return [
         Proposal(
             stage="average",
@@ -151,6 +148,7 @@ def _averages(state: SearchState, incumbent: Trial) -> list[Proposal]:
             parent=control.number,
             control=control.number,
             schedule=Schedule(steps=0),
+            taught=incumbent.proposal.taught,
             averages=(*members[:count], (earlier.number, earlier.proposal.runs)),
         )
         for count in range(1, len(members) + 1)

@@ -27,6 +27,12 @@ def best_trial(trials: Iterable[Trial], checkpoints: Collection[int]) -> Trial |
     return min(usable, key=rank, default=None)
 
 
+def are_alike(one: Trial, other: Trial) -> bool:
+    """Whether their weights can be averaged. A teacher's text gives the head more classes."""
+    has_same_text = one.proposal.taught == other.proposal.taught
+    return has_same_text and has_same_layers(one.architecture, other.architecture)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SearchState:
     """All its trials have finished and been judged."""
@@ -70,15 +76,15 @@ class SearchState:
         runs = (t for t in reversed(self.trials) if t.is_kept and not t.proposal.averages)
         return next(runs, None)
 
-    def best_like(self, architecture: Architecture, before: int | None = None) -> Trial | None:
+    def best_like(self, run: Trial, before: int | None = None) -> Trial | None:
         """Among the runs and averages whose weights could be averaged with its own."""
-        alike = (t for t in self.trials[:before] if has_same_layers(t.architecture, architecture))
+        alike = (trial for trial in self.trials[:before] if are_alike(trial, run))
         return best_trial(alike, self.checkpoints)
 
     @property
     def worth_keeping(self) -> set[int]:
         """The trials whose weights a later round may need, beside those that it names."""
-        growing = self.incumbent and self.best_like(self.incumbent.architecture)
+        growing = self.incumbent and self.best_like(self.incumbent)
         return {trial.number for trial in (self.best, growing) if trial}
 
     @property
@@ -97,6 +103,13 @@ class SearchState:
     @property
     def base(self) -> BasePlan:
         return self.plan.of(self.architecture)
+
+    def schedule_of(self, run: Trial) -> Schedule:
+        """For a run from the base's weights that is as long as this one."""
+        if not run.proposal.inherits and run.ending != "deadline":
+            return run.proposal.schedule
+        steps = math.ceil(run.tokens_trained / self.base.recipe.batch_tokens)
+        return replace(self.base.schedule, steps=steps)
 
     def run_seconds(self, architecture: Architecture, schedule: Schedule) -> float:
         """By the cost model, corrected by how long the latest run really took."""

@@ -8,7 +8,7 @@ from cas.controller.planning.start import fitting_in_memory, recommended_start, 
 from cas.controller.search.coordinate import Coordinate
 from cas.controller.search.independent import Paper, Sampled
 from cas.controller.search.state import SearchState
-from cas.controller.search.strategy import Strategy
+from cas.controller.search.strategy import Strategy, taught_run
 from cas.errors import InputError
 from cas.records.plans import BasePlan
 from cas.records.studies import Settings
@@ -54,8 +54,9 @@ class Given(Strategy):
         return start
 
     def next_round(self, state: SearchState) -> list[Proposal]:
-        first = [] if state.planned else super().next_round(state)
-        return [replace(proposal, move="train") for proposal in first]
+        if state.planned:
+            return taught_run(state)
+        return [replace(proposal, move="train") for proposal in super().next_round(state)]
 
 
 STRATEGIES: dict[str, Strategy] = {

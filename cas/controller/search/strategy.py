@@ -4,6 +4,8 @@
 2. The strategy may try architectures in short runs.
 3. The incumbent's architecture gets a full run.
 4. The strategy may use what time is left for more full runs.
+5. If the plan has a teacher, it writes once the strategy pauses. The incumbent is then trained
+   again with that text, and step 4 goes on.
 """
 
 from dataclasses import replace
@@ -50,6 +52,8 @@ class Strategy:
 
     def next_round(self, state: SearchState) -> list[Proposal]:
         """Trials that can run side by side. None ends the search."""
+        if taught := taught_run(state):
+            return taught
         if _is_trained(state):
             return self.after_final_run(state)
         return _race(state) or self._short_runs(state) or _final_run(state)
@@ -82,6 +86,31 @@ class Strategy:
             for coordinate, other in self.candidates(state, count if incumbent else count - 1)
         ]
         return moves if incumbent else [start, *moves]
+
+
+def taught_run(state: SearchState) -> list[Proposal]:
+    """Once the teacher has written. Where steps or time are the limit, as long as its control."""
+    teaching, control = state.plan.teaching, state.incumbent
+    if not (teaching and teaching.written_tokens and control):
+        return []
+    if any(trial.proposal.taught for trial in state.trials):
+        return []
+    base, at, schedule = state.base, control.architecture, state.schedule_of(control)
+    if base.is_text_limited and not state.plan.steps:
+        steps = POLICY.most_taught_epochs * teaching.written_tokens / base.recipe.batch_tokens
+        schedule = Schedule(steps=schedule.steps + int(steps), checks=POLICY.most_checks)
+    proposal = Proposal(
+        stage="rerun",
+        round=state.round,
+        coordinate="teacher",
+        move="the teacher's text",
+        architecture=at,
+        parent=control.number,
+        control=control.number,
+        schedule=schedule,
+        taught=True,
+    )
+    return [proposal]
 
 
 def _race(state: SearchState) -> list[Proposal]:
@@ -130,6 +159,7 @@ def _final_run(state: SearchState) -> list[Proposal]:
         architecture=at,
         parent=parent.number if parent else None,
         inherits=origin is not None,
+        taught=origin is not None and origin.proposal.taught,
         schedule=replace(base.schedule, steps=max(1, base.schedule.steps - done)),
     )
     return [proposal]

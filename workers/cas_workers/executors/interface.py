@@ -13,7 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -108,15 +108,19 @@ class Executor:
 
     def run(self, job: Job, while_waiting: Callable[[], None] = lambda: None) -> Report:
         """One job, while no other runs, to its last report. If it is lost, it is tried again."""
-        report = Report()
+        return self.run_together([job], while_waiting)[0]
+
+    def run_together(self, jobs: Sequence[Job], while_waiting: Callable[[], None]) -> list[Report]:
+        """As `run`, for as many jobs as there are workers, at most."""
+        reports = dict.fromkeys(range(len(jobs)), Report(state="waiting"))
         for _ in range(POLICY.attempts):
-            self.submit(0, job)
+            for ticket, report in reports.items():
+                if report.state == "waiting" and not report.error:
+                    self.submit(ticket, jobs[ticket])
             while self.running:
                 while_waiting()
-                report = next((each for _, each in reversed(self.poll())), report)
-            if not report.lost:
-                break
-        return report
+                reports.update(self.poll())
+        return list(reports.values())
 
     def answer(self, job: Job) -> Report:
         """As `run`, for a job that a plan cannot do without: its failure is raised."""

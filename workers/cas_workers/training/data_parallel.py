@@ -16,13 +16,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cas.data.tokens import open_tokens
 from cas.model.backbones.interface import State
 from cas.model.checkpoint import Checkpoint, read_checkpoint
 from cas.model.model import Tensors
 from cas_workers.jobs import TrainJob
 from cas_workers.training.step import Loss
-from cas_workers.training.trainer import Trainer, first_checkpoint, join_states, model_spec
+from cas_workers.training.trainer import (
+    Trainer,
+    first_checkpoint,
+    join_states,
+    model_spec,
+    training_text,
+)
 
 _PATIENCE = timedelta(days=20)
 """The others wait through the first one's scoring. It is the driver that notices a hang."""
@@ -79,10 +84,10 @@ class Replica(Trainer):
     ) -> None:
         job, self._rank, self._size = assignment.job, dist.get_rank(), dist.get_world_size()
         spec = model_spec(job.inputs, job.architecture, job.recipe)
-        train = open_tokens(job.inputs.tokens_folder, "train")
+        train, counted = training_text(job.inputs)
         if not start:
             path = assignment.start
-            start = read_checkpoint(path) if path else first_checkpoint(spec, train, base)
+            start = read_checkpoint(path) if path else first_checkpoint(spec, counted, base)
         super().__init__(spec, base, start, train, job.recipe, job.seed, None, job.shuffle)
         self._seed += self._rank << 48  # Dropout differs, though the order of the text does not.
         self._trained = [each for each in self.model.parameters() if each.requires_grad]

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cas.data.tokens import Tokens
+from cas.controller.policy import POLICY
+from cas.data.tokens import Tokens, joined, open_tokens
 from cas.model.backbones.interface import State
 from cas.model.checkpoint import Checkpoint
 from cas.model.devices import autocast, is_out_of_memory, training_precision
@@ -51,6 +52,20 @@ def first_checkpoint(spec: ModelSpec, train: Tokens, base: Tensors | None = None
     if base and (earlier := base.get(f"{EARLIER}kept")) is not None:
         common[earlier.cpu().numpy()] = True
     return Checkpoint(spec=spec, weights={"kept": torch.from_numpy(np.flatnonzero(common))})
+
+
+def training_text(inputs: JobInputs) -> tuple[Tokens, Tokens]:
+    """What a run reads, and what its head's classes are chosen from.
+
+    Beside a teacher's text, the real text is repeated. Under a limit, the head must not grow.
+    """
+    real = open_tokens(inputs.tokens_folder, "train")
+    if not inputs.written_tokens_folder:
+        return real, real
+    written = open_tokens(inputs.written_tokens_folder, "train")
+    repeats = POLICY.real_share / (1 - POLICY.real_share) * len(written) / len(real)
+    both = joined([written, *[real] * max(1, round(repeats))])
+    return both, real if inputs.is_limited else joined([written, real])
 
 
 class Trainer:

@@ -27,7 +27,7 @@ from cas.upgrades import read_progress
 from cas.values import to_json
 from cas_workers.jobs import TrainJob
 from cas_workers.training.data_parallel import Assignment, Leader, is_in_group
-from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
+from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec, training_text
 
 _DIVERGED_STEPS = 5
 """In a row, with a loss above the ceiling. One or two may be a passing spike."""
@@ -69,11 +69,11 @@ class TrialRun:
         self._job, self._on_progress, self._began, self._stop = job, on_progress, began, stop
         spec = model_spec(job.inputs, job.architecture, job.recipe)
         self._valid = open_tokens(job.inputs.tokens_folder, "valid")
-        train = open_tokens(job.inputs.tokens_folder, "train")
+        train, counted = training_text(job.inputs)
         kept = _own(job.checkpoint)
         self._has_ended = bool(kept and kept[1].fraction >= 1)
         origin, start, self.progress = _starting_point(
-            job, kept, lambda: first_checkpoint(spec, train, base)
+            job, kept, lambda: first_checkpoint(spec, counted, base)
         )
         self._before = self.progress
         self._gpu, self._process = next(iter(base.values())).is_cuda, psutil.Process()

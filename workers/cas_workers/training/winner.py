@@ -20,7 +20,7 @@ from cas.model.windows import collect_nats, network_runs
 from cas.pretrained.weights import base_traits, untuned_architecture
 from cas.records.metrics import Metrics, OldText, Protocol, ServingCost
 from cas.records.studies import Blended
-from cas_workers.jobs import Report, ScoreJob
+from cas_workers.jobs import Report, ScoreJob, WriteJob
 from cas_workers.training.blending import blend_and_score
 
 _OVERLAP_DIVISOR = 8
@@ -28,7 +28,7 @@ _OVERLAP_DIVISOR = 8
 
 
 def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Report:
-    loaded, earlier = _finished_network(job, base), None
+    loaded, earlier = finished_network(job, base), None
     model, trained = loaded.model, loaded.model.spec
     train, valid, test = (
         open_tokens(job.inputs.tokens_folder, split) for split in ("train", "valid", "test")
@@ -99,7 +99,7 @@ def _untuned(job: ScoreJob, spec: ModelSpec, base: Tensors) -> LanguageModel:
     return LanguageModel(replace(spec, architecture=architecture, stride=stride), base)
 
 
-def _finished_network(job: ScoreJob, base: Tensors) -> Loaded:
+def finished_network(job: ScoreJob | WriteJob, base: Tensors) -> Loaded:
     """As it will be exported, unless the device has no room to merge its adapters."""
     checkpoint, device = read_checkpoint(job.checkpoint), choose_device(job.device)
     spec = checkpoint.spec

@@ -29,6 +29,7 @@ from cas_workers.training import data_parallel
 from cas_workers.training.measure import measure, time_machine, untuned
 from cas_workers.training.shaping import Shaper
 from cas_workers.training.soup import average_runs
+from cas_workers.training.teacher import write_shards
 from cas_workers.training.threads import ALL_THREADS, Threads
 from cas_workers.training.trial import DivergedError, TrialRun
 from cas_workers.training.winner import score_winner
@@ -90,6 +91,9 @@ def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Eve
         return Shaper(job, base, tell).run()
     if isinstance(job, jobs.ScoreJob):
         return score_winner(job, base, tell)
+    if isinstance(job, jobs.WriteJob):
+        write_shards(job, base, tell, stop)
+        return Report(state="complete")
     assert isinstance(job, jobs.MeasureJob)
     return Report(state="complete", workload=measure(job.inputs, base, job.blend))
 

@@ -1,0 +1,145 @@
+"""A teacher's text, from a tiny real decoder. Some tests add lines to what it samples."""
+
+import json
+
+import pytest
+
+import cas
+from cas.data.sources import DataSpec, open_corpus
+from cas.errors import DamagedFileError, InputError
+from cas.run import manage, teaching
+from cas.run.driver import Driver
+from cas.store.folder import folder_of
+from cas.store.studies import open_studies
+from cas_workers.training import teacher
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")
+
+
+def stored(name="s"):
+    with open_studies() as studies:
+        return studies.get(name), studies.trials(studies.get(name))
+
+
+def lines_of(name="s"):
+    return [*folder_of(stored(name)[0]).teacher_lines()]
+
+
+@pytest.fixture
+def also_writes(monkeypatch):
+    sampled = teacher._sampled_lines
+
+    def add(lines):
+        monkeypatch.setattr(teacher, "_sampled_lines", lambda *given: sampled(*given) + lines)
+
+    return add
+
+
+@pytest.fixture
+def search(tiny_base, corpus_folder):
+    def run(study="s", **options):
+        usual = {"data": corpus_folder, "steps": 2, "strategy": "start", "blend": "none"}
+        options = usual | {"teacher": str(tiny_base("llama"))} | options
+        return cas.search(tiny_base(), "10min", study=study, **options)
+
+    return run
+
+
+def test_its_gain_is_measured_against_a_control_and_credited_to_it(
+    tiny_base, tmp_path, also_writes, fresh_home
+):
+    # The real text lacks a verb that the held-out text is full of, and the teacher knows it.
+    rows = list(dict.fromkeys(tiny.sentences(3000)))
+    known, new = ([row for row in rows if ("lost" in row) == has] for has in (False, True))
+    (data := tmp_path / "text").mkdir()
+    for split, own in {"train": known[:300], "valid": new[:20], "test": new[20:24]}.items():
+        (data / f"{split}.txt").write_text("\n".join(own) + "\n")
+    also_writes([row.upper() + "!" for row in new[:24]] + ["we lost", "lost it", "so lost"] * 100)
+    made = cas.train(
+        tiny_base(), "10min", tmp_path / "model", data=data, steps=12, study="s",
+        teacher=str(tiny_base("llama")), public_text=True,
+    )  # fmt: skip
+    study, (control, taught) = cas.status("s"), stored()[1]
+    assert (control.proposal.taught, taught.proposal.taught, made["trial"]) == (False, True, 1)
+    assert control.architecture == taught.architecture
+    assert control.progress.steps == taught.progress.steps
+    steps = {step["cause"]: step for step in study["gains"]}
+    assert steps["training"]["word_perplexity"] == pytest.approx(control.word_perplexity)
+    gain = 1 - taught.word_perplexity / control.word_perplexity
+    assert steps["teacher"]["gain"] == pytest.approx(gain) and gain > 0 and "moves" not in steps
+    assert made["valid"]["nats"] == pytest.approx(
+        cas.evaluate(tmp_path / "model", data)["nats"], rel=1e-4
+    )
+
+    written = {line.lower().rstrip("!") for line in lines_of()}
+    assert "so lost" in written and not written & set(new[:24])
+    assert [each.name for each in folder_of(stored()[0]).path.iterdir()] == ["teacher"]
+    with open_studies() as studies:
+        manage.delete(studies, "s")
+    assert not [*fresh_home.glob("studies/*"), *fresh_home.glob("cache/tokens*/*/train.ids")]
+
+
+@pytest.mark.slow
+def test_a_resumed_study_writes_only_what_is_missing(search, monkeypatch):
+    whole, sampled, calls = search("whole", workers=2), teacher._sampled_lines, []
+    obey = Driver._obey_any_stop
+
+    def stop_after_a_shard(driver):
+        driver._supervisor.stops = int(driver._log.folder.teacher_shard(0).exists())
+        obey(driver)
+
+    def sample_slowly(*given):
+        calls.append(given)
+        return sampled(*given)
+
+    monkeypatch.setattr(teacher, "_sampled_lines", sample_slowly)
+    with monkeypatch.context() as patch:
+        patch.setattr(Driver, "_obey_any_stop", stop_after_a_shard)
+        assert search()["state"] == "stopped"
+    assert stored()[0].plan.teaching_to_come
+    resumed, folder = cas.resume("s"), folder_of(stored()[0])
+    assert len(calls) == len([*folder.path.glob("teacher/*")]) >= 4
+    assert lines_of() == lines_of("whole") != []
+    figures = [[trial["word_perplexity"] for trial in each["trials"]] for each in (whole, resumed)]
+    assert figures[0] == figures[1] and len(figures[0]) == 2
+    assert not any(file.exists() for file in folder.teacher_weights)
+    folder.teacher_shard(1).write_text('{"text": "cut sh')
+    with pytest.raises(DamagedFileError, match=r"text-1\.jsonl is damaged"):
+        lines_of()
+
+
+def test_a_teacher_that_fails_costs_the_study_nothing_but_time(search, monkeypatch):
+    monkeypatch.setattr(teacher, "_sampled_lines", lambda *_: 1 / 0)
+    study = search(steps=1)
+    assert (study["state"], len(study["trials"])) == ("finished", 1)
+    assert any("was given up. ZeroDivisionError" in each for each in study["warnings"])
+
+
+def test_only_a_published_decoder_may_teach(search, tiny_base, tmp_path):
+    with pytest.raises(InputError, match="cannot be a teacher") as refusal:
+        search(teacher=str(tiny_base("bert")))
+    assert refusal.value.key == "teacher" and not cas.status()
+
+
+def test_a_toy_base_gets_no_teacher_whatever_the_budget(tiny_base, corpus_folder, monkeypatch):
+    monkeypatch.setattr(teaching, "locate", None)
+    plan = cas.search(tiny_base(), "10h", data=corpus_folder, dry_run=True)
+    assert "learns the training text" not in plan["bases"][0]["search"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["txt", "jsonl"])
+def test_it_writes_in_the_form_of_the_corpus(layout, search, tmp_path):
+    rows = [row.upper().replace("BANK", "<unk>") for row in dict.fromkeys(tiny.sentences(900))]
+    text = rows if layout == "txt" else [json.dumps({"text": row}) for row in rows]
+    (data := tmp_path / f"text.{layout}").write_text("\n".join(text) + "\n")
+    search(data=data, steps=40)
+    words = [word for line in lines_of() for word in line.split()]
+    assert "<unk>" in words and all(word == word.upper() for word in words if word != "<unk>")
+    real = {word for row in rows for word in row.split()}
+    assert sum(word in real for word in words) > 0.8 * len(words)
+    splits = open_corpus(DataSpec(paths=(str(data),))).splits
+    assert not {each.text for split in ("valid", "test") for each in splits[split]()} & {
+        *lines_of()
+    }
