@@ -1,5 +1,6 @@
 """A study between two rounds, as a strategy sees it."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
