@@ -35,6 +35,8 @@ router = APIRouter(tags=["preparing"], responses=documented(400, 413))
 class Files(View):
     files: list[str]
     """Uploads, newest first, and then the first thousand under the data root."""
+    uploaded_at: dict[str, float]
+    """For each upload, in seconds since the epoch."""
     upload_limit_bytes: int
 
 
@@ -57,8 +59,8 @@ class Planned(Plan):
 @router.get("/files")
 def list_files(service: TheService) -> Files:
     """What `data` can name, beside the named corpora."""
-    files = uploads.listed() + service.root.listed(_MOST_FILES)
-    return Files(files=files, upload_limit_bytes=service.upload_bytes)
+    files = [*(times := uploads.listed()), *service.root.listed(_MOST_FILES)]
+    return Files(files=files, uploaded_at=times, upload_limit_bytes=service.upload_bytes)
 
 
 @router.post("/uploads", status_code=201, openapi_extra={"requestBody": _FILE})
@@ -74,6 +76,11 @@ async def upload(
     await run_in_threadpool(lambda: uploads.remove_unused(service.studies.all()))
     with about("data"):
         return {"data": await uploads.receive(name, request.stream())}
+
+
+@router.delete("/uploads", status_code=204, responses=documented(409))
+def remove_upload(data: Line, service: TheService) -> None:
+    uploads.remove(data, service.studies.all())
 
 
 @router.post("/preview")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -12,13 +13,15 @@ import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from cas.controller.planning.limits import front
 from cas.controller.reporting.gains import Step, steps_to
 from cas.controller.search.strategies import STRATEGIES
 from cas.data.catalogue import NAMED
+from cas.data.options import HELP
 from cas.files import cache_folder
+from cas.pretrained.hub import ALIASES
 from cas.records.studies import Study
 from cas.run import manage
 from cas.schemas.base import Line, View
@@ -60,6 +63,13 @@ class PageQuery(queries.TrialQuery):
     """The `next` of the page before."""
 
 
+class Download(View):
+    format: Format = "cas"
+    precision: Precision | None = None
+    blend: BlendChoice = "auto"
+    trial: int | None = None
+
+
 class TrialPage(View):
     items: list[Trial]
     next: str | None
@@ -90,9 +100,11 @@ def start_study(
 
 
 @studies.get("/studies/{name}", responses=documented(404))
-def get_study(name: StudyName, service: TheService) -> StudyView:
-    """With all its trials, as `cas status STUDY --json` gives it."""
-    return service.studies.view(name)
+def get_study(name: StudyName, service: TheService, since: NonNegativeInt = 0) -> StudyView:
+    """As `cas status STUDY --json` gives it, with its trials from the number `since` on."""
+    study = service.studies.get(name)
+    shown = replace(study, error=study.error and service.root.shown(study.error))
+    return StudyView.with_trials(shown, service.studies.trials(study), since)
 
 
 @studies.delete("/studies/{name}", status_code=204, responses=documented(404, 409))
@@ -113,17 +125,12 @@ def get_request(name: StudyName, service: TheService) -> dict[str, Any]:
 
 @studies.get("/studies/{name}/export", response_class=FileResponse, responses=documented(404, 429))
 def download_model(
-    name: StudyName,
-    service: TheService,
-    format: Format = "cas",
-    precision: Precision | None = None,
-    blend: BlendChoice = "auto",
+    name: StudyName, service: TheService, asked: Annotated[Download, Query()]
 ) -> StreamingResponse:
-    """Its best model so far, as `cas export` writes it, in a zip archive."""
-    asked = {"model": name, "format": format, "precision": precision, "blend": blend}
+    """Its best model so far, or a `trial`, as `cas export` writes it, in a zip archive."""
     service.studies.get(name)
     with service.alone(), TemporaryDirectory(dir=cache_folder("exports")) as folder:
-        request = ExportRequest.of(**asked, out=Path(folder, "model"))
+        request = ExportRequest.of(**dict(asked), model=name, out=Path(folder, "model"))
         file = export_archive(request, service.studies).open("rb")  # It outlives its folder.
 
     def chunks() -> Iterator[bytes]:
@@ -131,7 +138,7 @@ def download_model(
             yield from iter(lambda: file.read(1 << 20), b"")
 
     headers = {
-        "Content-Disposition": f'attachment; filename="model-{format}.zip"',
+        "Content-Disposition": f'attachment; filename="model-{asked.format}.zip"',
         "Content-Length": str(os.fstat(file.fileno()).st_size),
     }
     return StreamingResponse(chunks(), headers=headers, media_type="application/zip")
@@ -228,8 +235,12 @@ def health(service: TheService) -> dict[str, str]:
 
 @site.get("/", include_in_schema=False)
 def dashboard(service: TheService) -> HTMLResponse:
-    names = {"strategies": [*STRATEGIES], "corpora": [*NAMED], "spaces": [*PRESETS]}
-    offers = {**names, "model": service.models.has_own}
+    options = NewStudy.model_json_schema()["properties"]
+    options["strategy"]["enum"] = [*STRATEGIES]
+    for key, names in {"data": NAMED, "space": PRESETS, "base": ALIASES}.items():
+        options[key]["examples"] = [*names]
+    offers = {"options": options, "reading": [*HELP], "model": service.models.has_own}
+    offers["onnx"] = find_spec("onnxruntime") is not None
     return HTMLResponse(page(_HEAD, offers, sources="'self'", scripts="'self'"))
 
 

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
-from cas.errors import InputError
+from cas.errors import ConflictError, InputError
 from cas.files import atomic_folder, home
 from cas.records.studies import Study
 from cas.store.cleanup import data_folder_names
@@ -22,10 +22,10 @@ def folder() -> Path:
     return home() / "uploads"
 
 
-def listed() -> list[str]:
-    """Newest first."""
+def listed() -> dict[str, float]:
+    """Newest first, with the time at which each came."""
     files = sorted(folder().glob("[!.]*/*"), key=lambda file: -file.stat().st_mtime)
-    return [SCHEME + file.relative_to(folder()).as_posix() for file in files]
+    return {SCHEME + file.relative_to(folder()).as_posix(): file.stat().st_mtime for file in files}
 
 
 def path_of(given: str) -> Path:
@@ -46,6 +46,14 @@ async def receive(name: str, chunks: AsyncIterator[bytes]) -> str:
             if not file.tell():
                 raise InputError("The file is empty. Choose another.")
     return f"{SCHEME}{place.name}/{plain}"
+
+
+def remove(given: str, studies: Iterable[Study]) -> None:
+    place = path_of(given).parent
+    for study in studies:
+        if place.name in data_folder_names([study]):
+            raise ConflictError(f"The study {study.name!r} needs this upload. Remove it first.")
+    shutil.rmtree(place)
 
 
 def remove_unused(studies: Iterable[Study]) -> None:

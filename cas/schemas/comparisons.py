@@ -1,8 +1,11 @@
 """Views of studies side by side."""
 
 from collections.abc import Mapping, Sequence
+from math import isclose
+from statistics import fmean
 from typing import Self
 
+from cas.controller.budget import format_seconds
 from cas.controller.reporting import comparing
 from cas.controller.reporting.comparing import seed_name
 from cas.records.metrics import Gain
@@ -10,6 +13,9 @@ from cas.records.studies import Study as StudyRecord
 from cas.records.trials import Trial as TrialRecord
 from cas.schemas.base import Number, View
 from cas.schemas.studies import StudySummary
+
+_EQUAL_WORK = 0.1
+"""How far two studies' tokens and seconds may differ, as a share, for their work to be equal."""
 
 
 class Spread(View):
@@ -34,6 +40,8 @@ class Group(View):
     test: Spread | None
     incomparable: str | None
     """Why its perplexities cannot be set against the first group's, if they cannot."""
+    answer: str
+    """How it stands against the first group on validation text, and whether they did equal work."""
     curves: list[list[tuple[Number, Number]]]
     """Each study's best perplexity so far on its own sample, by seconds of the budget."""
 
@@ -56,12 +64,43 @@ class Comparison(View):
                 name=stem if group[1:] else first.name,
                 studies=[StudySummary.of(each) for each in group],
                 valid=_spread(group, rival, "valid"),
+                answer="",
                 test=_spread(group, rival, "test"),
                 incomparable=obstacle,
                 curves=[comparing.best_so_far(trials[each.name]) for each in group],
             )
             views.append(view)
+            view.answer = _answer(view, views[0])
         return cls(groups=views)
+
+
+def _answer(own: Group, first: Group) -> str:
+    if own.incomparable:
+        return f"{own.name} cannot be compared with {first.name}. {own.incomparable}"
+    if not (own.valid and first.valid):
+        return f"{own.name} has no finished model yet."
+    found = f"validation perplexity of {own.valid.mean:,.2f}"
+    if own is first:
+        return f"{own.name} has a {found}."
+    if not (gain := own.valid.gain):
+        return f"{own.name} has a {found}, and {first.name} was not scored on the same passages."
+    verdict = "better" if gain.mean > 0 else "worse"
+    verdict = f"not clearly {verdict}" if gain.low <= 0 <= gain.high else verdict
+    (tokens, seconds), (other_tokens, other_seconds) = work = _work(own), _work(first)
+    is_equal = all(isclose(*pair, rel_tol=_EQUAL_WORK) for pair in zip(*work, strict=True))
+    return (
+        f"{own.name} is {verdict} than {first.name}: a {found} against {first.valid.mean:,.2f}, "
+        f"a gain of {1 - own.valid.mean / first.valid.mean:+.1%}. The work was "
+        f"{'about' if is_equal else 'not'} equal: its model trained on {tokens:,.0f} tokens "
+        f"against {other_tokens:,.0f}, and its study took {format_seconds(seconds)} against "
+        f"{format_seconds(other_seconds)}."
+    )
+
+
+def _work(group: Group) -> tuple[float, float]:
+    """The mean tokens behind its finished models, and the mean seconds spent on them."""
+    done = [(s.best, s.budget) for s in group.studies if s.best and (s.best.test or s.best.blend)]
+    return fmean(b.tokens_trained or 0 for b, _ in done), fmean(b.spent_seconds for _, b in done)
 
 
 def _spread(group: list[StudyRecord], rival: list[StudyRecord] | None, split: str) -> Spread | None:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,7 +18,7 @@ from cas.records.trials import Trial as TrialRecord
 from cas.schemas.base import Number, View, shared_fields
 from cas.schemas.models import Best, Exported
 from cas_spaces.architecture import Architecture, Cell, cells, in_words, train_flags
-from cas_spaces.coordinates.target import Format
+from cas_spaces.coordinates.target import Format, beyond_transformers
 
 
 class Point(View):
@@ -66,6 +67,8 @@ class Trial(View):
     ending: Ending | None
     """Why its run ended."""
     error: str | None
+    beyond_transformers: str | None
+    """What keeps it from being exported in the `transformers` format, if anything does."""
     command: str
     """Trains this architecture on the study's text, with the study's budget. REST alone has it."""
 
@@ -80,8 +83,16 @@ class Trial(View):
             layers=cells(architecture),
             reason=reason(trial),
             coordinates=in_words(architecture),
+            beyond_transformers=_beyond_transformers(study, architecture),
             command=f"cas train {train_flags(architecture)} {_study_flags(study)} --out model",
         )
+
+
+def _beyond_transformers(study: StudyRecord, architecture: Architecture) -> str | None:
+    bases = study.plan.bases if study.plan else ()
+    if not any(each.traits.is_decoder for each in bases if each.start.base == architecture.base):
+        return "a base that is not a plain decoder"
+    return next(beyond_transformers(replace(architecture, precision="float32")), None)
 
 
 def _study_flags(study: StudyRecord) -> str:
@@ -120,11 +131,17 @@ class StudySummary(View):
     created_at: float
     """Seconds since the epoch."""
     error: str | None
+    refused_key: str | None
+    """The part of the request that was at fault, if its start was refused."""
     warnings: Sequence[str]
     bases: list[str]
     choice: str | None
     """Why `--base auto` took them."""
     data: str
+    fingerprint: str
+    """Equal for studies of the same text. Empty until it has its plan."""
+    losses: Sequence[str] | None
+    """What the text has that its models are not charged for, such as case."""
     unit: str | None
     strategy: str
     """`train` for a study of `cas train`."""
@@ -170,8 +187,8 @@ class Study(StudySummary):
     gains: list[Step]
 
     @classmethod
-    def with_trials(cls, study: StudyRecord, trials: Sequence[TrialRecord]) -> Self:
-        views = [Trial.of(study, trial) for trial in trials]
+    def with_trials(cls, study: StudyRecord, trials: Sequence[TrialRecord], since: int = 0) -> Self:
+        views = [Trial.of(study, trial) for trial in trials[since:]]
         waiting = [trial for trial in views if trial.state == "waiting"]
         others = [trial for trial in views if trial.state != "waiting"]
         best, gains = front(trials, study.settings, study.best), steps_to(study.best, trials)

@@ -25,6 +25,10 @@ def path(name, *rest):
     return "/".join(("/api/v1/studies", quote(name, safe=""), *map(str, rest)))
 
 
+def visit(page, client, name=None):
+    page.goto(f"{client.base_url}/#/" + (f"studies/{quote(name, safe='')}" if name else ""))
+
+
 def _client(url, token):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     return httpx.Client(base_url=url, headers=headers, timeout=320, trust_env=False)

@@ -5,25 +5,21 @@ import math
 import re
 import zipfile
 from dataclasses import replace
-from urllib.parse import quote, urljoin
+from urllib.parse import urljoin
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import cas as cas_package
 from cas.records.metrics import SplitMetrics
-from cas.records.studies import Blended
+from cas.records.studies import Blended, Training
 from cas.records.trials import Progress
 from cas.store.studies import open_studies
 from cas_api.dashboard import write_report
 from cas_spaces.coordinates.rnn import Rnn
 from tests.service.records import START, add_study, make_trial, random_trials
-from tests.service.servers import behind_nginx, in_thread, installed
+from tests.service.servers import behind_nginx, in_thread, until, visit
 
-OFFLINE_FLAGS = [
-    "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-    "--disable-component-update", "--disable-sync",
-]  # fmt: skip
 MARKUP = "</script><img src=x onerror=alert(1)>/$head"
 SMALL = replace(START, frozen=frozenset({0, 1}), rnns=(Rnn(kind="lstm", width=8, position=12),))
 TRIALS = [
@@ -31,37 +27,6 @@ TRIALS = [
     make_trial(1, SMALL, nats=4.0, gain=math.log(2)),
     make_trial(2, replace(START, base=MARKUP), state="failed", error=MARKUP),
 ]
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = installed("chromium", "chromium-browser")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE_FLAGS)
-
-
-@pytest.fixture
-def page(browser):
-    """Fails the test if a script throws, breaks the page's policy, or asks another host."""
-    page, faults = browser.new_page(), []
-
-    def note_foreign(request):
-        if not request.url.startswith(("http://127.0.0.1:", "file:", "data:", "blob:")):
-            faults.append(request.url)
-
-    page.set_default_timeout(60_000)
-    page.on("request", note_foreign)
-    page.on("pageerror", faults.append)
-    page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
-    yield page
-    page.close()
-    assert faults == []
-
-
-def visit(page, client, name=None):
-    page.goto(f"{client.base_url}/#/" + (f"studies/{quote(name, safe='')}" if name else ""))
 
 
 def check_views(page):
@@ -132,6 +97,8 @@ def test_the_table_sorts_filters_and_downloads(studies, client, page):
         page.get_by_text("Download CSV").click()
     rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
     assert [(row["Trial"], row["Gain (%)"]) for row in rows] == [("1", "50"), ("0", ""), ("2", "")]
+    for part in ("bert-base", "Readout: shift", "Head: pretrained", "lstm:8@12"):
+        assert part in rows[0]["Architecture"]
     page.get_by_label("State").select_option("failed")
     numbers.click()
     expect(page.locator("h1")).to_contain_text("Trial 2")
@@ -174,6 +141,8 @@ def test_odd_and_large_studies_fit_a_phone(studies, client, page):
         text = page.locator("main").inner_text()
         assert not any(word in text for word in ("NaN", "undefined", "null", "Infinity")), text
         assert page.evaluate("document.documentElement.scrollWidth") == 360
+        cut = "tables => tables.filter(each => each.scrollWidth > each.clientWidth).length"
+        assert page.locator(".scroll").evaluate_all(cut) == 0
     expect(page.get_by_text("Show more (1000 left)")).to_be_visible()
 
 
@@ -187,9 +156,10 @@ def test_the_theme_follows_the_system_and_the_button(client, page):
     expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 249)")
 
 
-def test_behind_nginx_with_a_token_a_search_is_started_and_stopped(
-    studies, page, corpus_folder, tmp_path
+def test_behind_nginx_with_a_token_a_search_is_started_and_cancelled(
+    studies, page, corpus_folder, tmp_path, drivers
 ):
+    add_study(studies, "first")
     with (
         in_thread(studies, token="sesame", root=corpus_folder, most=1) as client,
         behind_nginx(client, tmp_path) as proxy,
@@ -203,25 +173,27 @@ def test_behind_nginx_with_a_token_a_search_is_started_and_stopped(
             page.get_by_label("Token").last.fill(token)
             page.locator("dialog").get_by_role("button", name="Sign in").click()
             expect(page.get_by_role("alert")).to_have_count(int(token == "wrong"))
+        expect(page.locator("a.study")).to_have_count(1)
         page.get_by_role("button", name="New search").click()
         page.locator("[name=base]").fill("xlnet-small")
         page.locator("[name=data]").fill("missing.txt")
         page.get_by_role("button", name="Start").click()
         expect(page.get_by_role("alert")).to_contain_text("no file or folder 'missing.txt'")
         page.locator("[name=data]").fill("train.txt")
-        try:
-            with page.expect_response("**/studies?wait=0") as started:
-                page.get_by_role("button", name="Start").click()
-            place = urljoin(started.value.url, started.value.headers["location"])
-            assert place == f"{proxy}api/v1/studies/xlnet-small-train"
-            expect(page.locator("h1")).to_have_text("xlnet-small-train")
-            page.get_by_role("button", name="Stop").click()
-            expect(page.locator("dialog")).to_contain_text("Nothing has been trained yet")
-            page.locator("dialog").get_by_role("button", name="Stop").click()
-            expect(page.locator("dialog")).to_have_count(0)
-            assert {s["state"] for s in client.get("/api/v1/studies").json()} <= {"stopped"}
-        finally:
-            client.post("/api/v1/studies/xlnet-small-train/stop")
+        drivers.clear()
+        with page.expect_response("**/studies?wait=0") as started:
+            page.get_by_role("button", name="Start").click()
+        place = urljoin(started.value.url, started.value.headers["location"])
+        assert place == f"{proxy}api/v1/studies/xlnet-small-train"
+        with page.expect_request("**/stop"):
+            page.get_by_role("button", name="Cancel").click()
+        until(lambda: studies.get("xlnet-small-train").stop_requested)
+        with page.expect_response(lambda response: response.request.method == "DELETE"):
+            drivers.set()
+        assert studies.names() == ["first"]
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.get_by_text("This server needs a token")).to_be_visible()
+        expect(page.locator("a.study")).to_have_count(0)
 
 
 @pytest.mark.slow
@@ -271,10 +243,12 @@ def test_a_real_study_shows_its_front_and_steps_and_can_be_taken_away(
         assert cas_package.load(fresh_home / "got/model").score("a") == cas_package.load(
             "small"
         ).score("a")
+        expect(page.get_by_text("Not for transformers: it has no place for")).to_be_visible()
+        expect(page.get_by_role("button", name="Download for transformers")).to_have_count(0)
         page.get_by_label("Include the blend").uncheck()
-        with page.expect_request("**/export?format=transformers&precision=float32&blend=none"):
-            page.get_by_role("button", name="Download for transformers").click()
-        expect(page.get_by_role("alert")).to_contain_text("transformers")
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download for CAS").click()
+        assert "model/blend.safetensors" not in zipfile.ZipFile(download.value.path()).namelist()
 
 
 def test_the_list_is_sorted_filtered_grouped_compared_and_pruned(studies, client, page):
@@ -295,7 +269,10 @@ def test_the_list_is_sorted_filtered_grouped_compared_and_pruned(studies, client
     page.get_by_role("button", name="Compare").click()
     rows = page.locator(".plain tbody tr")
     expect(rows.nth(1)).to_contain_text("+63.2%")
-    expect(rows.nth(2)).to_contain_text("Cannot be compared. It was measured on another text.")
+    expect(rows.nth(2)).to_contain_text("Cannot be compared")
+    expect(page.locator("h1 + * p")).to_contain_text(
+        ["a is better than b", "c cannot be compared with b. It was measured on another text."]
+    )
     expect(page.locator(".scatterlayer .trace")).to_have_count(3)
     page.go_back()
     page.get_by_label("Filter").fill("other")
@@ -305,38 +282,6 @@ def test_the_list_is_sorted_filtered_grouped_compared_and_pruned(studies, client
     page.locator("dialog").get_by_role("button", name="Remove").click()
     expect(page.get_by_text("No study matches.")).to_be_visible()
     assert sorted(studies.names()) == ["a", "b"]
-
-
-def test_a_file_is_brought_previewed_and_planned(
-    studies, page, tiny_base, corpus_folder, tmp_path, without_ray
-):
-    lines = (corpus_folder / "train.txt").read_text().splitlines()
-    file = tmp_path / "my <notes>.csv"
-    file.write_text("asked,said\n" + "".join(f"what is it then,{line}\n" for line in lines))
-    with in_thread(studies, root=tiny_base().parent, most=1, upload_bytes=10**6) as client:
-        visit(page, client)
-        page.get_by_role("button", name="New search").click()
-        picker, beside = page.get_by_label("Or upload a file"), ".field:has([aria-invalid])"
-        picker.set_input_files({"name": "a.txt", "mimeType": "", "buffer": bytes(10**6 + 1)})
-        expect(page.locator(beside)).to_contain_text("an upload can have 1 MB")
-        picker.set_input_files(file)
-        expect(page.locator(".preview")).to_have_text("Choose the field with the text.")
-        page.locator("[name=base]").fill(tiny_base().name)
-        page.get_by_role("button", name="Show the plan").click()
-        expect(page.locator(beside)).to_contain_text("Choose with “Field” from: 'asked', 'said'")
-        assert str(tmp_path) not in page.locator("dialog").inner_text()
-        page.locator("[name=field]").select_option("said")
-        expect(page.locator(".preview .text").first).to_have_text(lines[0])
-        page.locator("[name=budget]").fill("soon")
-        page.get_by_role("button", name="Show the plan").click()
-        expect(page.locator(beside)).to_contain_text("Cannot read the budget")
-        page.locator("[name=budget]").fill("2min")
-        page.get_by_label("The text is public").check()
-        with page.expect_request("**/plan") as asked:
-            page.get_by_role("button", name="Show the plan").click()
-        assert asked.value.post_data_json["public_text"] is True
-        expect(page.locator(".plan dl")).to_contain_text("epochs")
-        assert studies.names() == []
 
 
 def test_refusals_show_where_they_can_be_mended(studies, page, corpus_folder):
@@ -366,7 +311,7 @@ def test_an_outlier_and_a_move_that_never_ran_are_readable(studies, client, page
     wild = make_trial(4, state="pruned", nats=8.0, gain=-math.log(14.8))
     add_study(studies, "study", [*TRIALS[:2], replace(unrun, verdict=None), make_trial(3), wild])
     visit(page, client, "study")
-    expect(page.locator("a.move").nth(4)).to_contain_text("14.8× worse")
+    expect(page.locator("a.move").nth(4)).to_contain_text("−1380.0%")
     expect(page.locator("a.move").nth(4)).to_contain_text("pruned")
     expect(page.locator(".beyond:visible")).to_have_text([re.compile("off the top")] * 2)
     page.locator("a.move").nth(2).click()
@@ -406,3 +351,48 @@ def test_a_report_is_dated_has_no_paths_and_replaces_only_a_report(studies, page
     assert str(tmp_path) not in out.read_text()
     page.goto(out.as_uri())
     expect(page.get_by_text("when the search was still running")).to_be_visible()
+
+
+def test_studies_are_removed_all_or_none(studies, client, page):
+    made = [add_study(studies, name, state="running") for name in "abc"]
+    visit(page, client)
+    for name in "abc":
+        page.get_by_label(f"Select {name}").check()
+    page.get_by_role("button", name="Remove").click()
+    with studies.driving(made[1].key):
+        page.locator("dialog").get_by_role("button", name="Remove").click()
+        expect(page.get_by_role("alert")).to_contain_text("Nothing was removed: “b” is running")
+        assert len(studies.names()) == 3
+    page.locator("dialog").get_by_role("button", name="Remove").click()
+    expect(page.get_by_text("No studies yet")).to_be_visible()
+
+
+def test_only_one_text_measured_one_way_is_ranked_together(studies, client, page):
+    texts = {"a": ("1", ()), "b": ("2", ()), "c": ("1", ()), "d": ("1", ("case",))}
+    for name, (fingerprint, losses) in texts.items():
+        study = add_study(studies, name, TRIALS[:1])
+        settings = replace(study.settings, corpus="x.txt", fingerprint=fingerprint, losses=losses)
+        studies.update(study, settings=settings)
+    page.goto(f"{client.base_url}/#/?group=corpus&sort=By+name")
+    expect(page.locator(".studies")).to_have_count(3)
+    assert page.locator(".studies").first.locator(".name b").all_inner_texts() == ["a", "c"]
+    assert len(set(page.locator("main h2").all_inner_texts())) == 3
+
+
+def test_a_button_says_and_offers_only_what_is_true(studies, client, page, tmp_path):
+    resumed = add_study(studies, "resumed", TRIALS, "starting")
+    with studies.driving(resumed.key):
+        visit(page, client, "resumed")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator("dialog")).to_contain_text(
+            "Finished trials and the best model are kept"
+        )
+        page.keyboard.press("Escape")
+    trained = add_study(studies, "trained", TRIALS)
+    training = Training(out=tmp_path, flags={})
+    studies.update(trained, settings=replace(trained.settings, training=training))
+    visit(page, client, "trained")
+    expect(page.get_by_text("To train it further")).to_be_visible()
+    expect(page.locator(".title button")).to_have_text(["Remove"])
+    expect(page.get_by_text("Not for transformers")).to_contain_text("not a plain decoder")
+    expect(page.get_by_label("Include the blend")).to_have_count(0)

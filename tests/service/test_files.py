@@ -34,16 +34,19 @@ def test_an_upload_past_the_limit_leaves_nothing(studies, tmp_path):
             assert upload(client, "b.txt", body).status_code == 413
         assert upload(client, "c.txt", b"").status_code == 422
         files = client.get("/api/v1/files").json()
+    assert [*files.pop("uploaded_at")] == [kept]
     assert files == {"files": [kept, "deep/a.csv.gz"], "upload_limit_bytes": 2 << 20}
     assert len([*uploads.folder().iterdir()]) == 1
 
 
 def test_a_study_is_removed_with_its_old_upload_unless_it_runs(studies, client):
-    file = uploads.path_of(upload(client, "a.txt").json()["data"])
+    file = uploads.path_of(named := upload(client, "a.txt").json()["data"])
     os.utime(file.parent, (0, 0))
     study = add_study(studies, "a/b", state="running")
     data = replace(study.settings.data, paths=(str(file),))
     studies.update(study, settings=replace(study.settings, data=data))
+    refused = client.delete("/api/v1/uploads", params={"data": named})
+    assert (refused.status_code, "'a/b' needs" in refused.text) == (409, True)
     with studies.driving(study.key):
         upload(client, "b.txt")
         assert (client.delete(path("a/b")).status_code, file.exists()) == (409, True)

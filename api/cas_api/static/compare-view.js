@@ -13,62 +13,56 @@ const NOTE =
 const CURVES_NOTE =
   "The best network so far, without a blend, on each study's own validation sample";
 const LINES = ["accent", "warn", "good", "bad", "muted"];
-const TITLES = [
-  ["Study", "text"],
-  ["Seeds"],
-  ["Validation", "number"],
-  ["Gain"],
-  ["Test", "number"],
-  ["Gain"],
-];
+const TITLES = [["Study", "text"], ["Seeds"], ["Validation"], ["Test"]];
 
 export function compareView() {
-  const metrics = region("div", (groups) => table("plain", TITLES, groups.map(row)));
+  const metrics = region("div", (groups) => table(TITLES, groups.map(row)));
+  const answers = region(".stack", answer);
   const curves = plot(curvesChart);
   const element = h(
     ".stack",
     h("h1", "Comparison"),
+    answers.element,
     card("Perplexity", NOTE, metrics.element),
     card("Perplexity against budget", CURVES_NOTE, curves.element),
   );
   function update({ groups }) {
+    answers.update(groups);
     metrics.update(groups);
     curves.update(groups);
   }
   return { element, update, close: curves.close };
 }
 
+/** Each group against the first, the best one first. */
+function answer([first, ...others]) {
+  const score = ({ valid, incomparable }) => (!incomparable && valid?.mean) || Number.MAX_VALUE;
+  const told = others.length ? others.sort((a, b) => score(a) - score(b)) : [first];
+  return told.map((group, at) => h(at ? "p" : "p.answer", group.answer));
+}
+
 function row({ name, studies, valid, test, incomparable }) {
   const [first] = studies;
   const about = `${subject(first)} · ${first.strategy} · ${duration(first.budget.total_seconds)}`;
-  const mark = incomparable && h(".note.worse", `Cannot be compared. ${incomparable}`);
+  const mark = incomparable && h(".note.worse", "Cannot be compared");
   const seeds = studies.map(({ study, seed, state }) => [
     h("a", { href: studyLink(study) }, state === "finished" ? `${seed}` : `${seed} (${state})`),
     " ",
   ]);
-  return [
-    [h("b", name), h(".note", about), mark],
-    seeds,
-    spread(valid),
-    gain(valid),
-    spread(test),
-    gain(test),
-  ];
+  return [[h("b", name), h(".note", about), mark], seeds, result(valid), result(test)];
 }
 
-function spread(metrics) {
+function result(metrics) {
   if (!metrics) return "–";
   const { mean, low, high, seeds, complete } = metrics;
+  const gain = usable(metrics.gain);
   const notes = [
-    seeds > 1 && `${perplexity(low)} to ${perplexity(high)}`,
+    gain && `gain ${intervalText(gain)}`,
+    seeds > 1 && `seeds ${perplexity(low)} to ${perplexity(high)}`,
     !complete && "on a part",
   ];
-  return [h("b", perplexity(mean)), notes.map((note) => note && h(".note", note))];
-}
-
-function gain(metrics) {
-  const found = usable(metrics?.gain);
-  return found ? [h(`b.${tone(found)}`, gainText(found)), h(".note", intervalText(found))] : "–";
+  const gained = gain && [" ", h(`b.${tone(gain)}`, gainText(gain))];
+  return [h("b", perplexity(mean)), gained, notes.map((note) => note && h(".note", note))];
 }
 
 function curvesChart(colours, groups) {

@@ -58,14 +58,10 @@ export function failure(message) {
   return message ? h("p.failure", { role: "alert" }, prose(message)) : null;
 }
 
-/** The server's sentences, with what they put between backticks as code. */
+/** The server's sentences, with what they put between backticks as code, and uploads by name. */
 export function prose(text) {
-  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
-}
-
-export function checkbox(label, attributes, hint) {
-  const input = h("input", { type: "checkbox", ...attributes });
-  return h("div", h("label", input, ` ${label}`), h("p.note", hint));
+  const parts = text.replace(/upload:[0-9a-f]{16}\//g, "").split(/`([^`]+)`/);
+  return parts.map((part, index) => (index % 2 ? h("code", part) : part));
 }
 
 export function embeddedData() {
@@ -85,18 +81,11 @@ export function choice(label, options) {
   return h("select", { "aria-label": label }, options.map(option));
 }
 
-export function table(style, titles, rows) {
-  const cell = (tag) => (content, index) => h(`${tag}.${titles[index][1] ?? ""}`, content);
-  const head = h("thead", h("tr", titles.map(([title]) => title).map(cell("th"))));
-  return h(
-    ".scroll",
-    h(
-      `table.${style}`,
-      head,
-      h(
-        "tbody",
-        rows.map((row) => h("tr", row.map(cell("td")))),
-      ),
-    ),
-  );
+/** `titles` are `[title, style]`. A phone shows each title in its cells. */
+export function table(titles, rows) {
+  const head = titles.map(([title, style = ""]) => h(`th.${style}`, title));
+  const cell = (content, at) =>
+    h(`td.${titles[at][1] ?? ""}`, { "data-title": titles[at][0] }, content);
+  const body = rows.map((row) => h("tr", row.map(cell)));
+  return h(".scroll", h("table.plain", h("thead", h("tr", head)), h("tbody", body)));
 }

@@ -1,5 +1,6 @@
 // Numbers and names as people read them.
 
+export const STARTING = "Reading the text, fetching the base and measuring its speed…";
 const NONE = "–";
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
@@ -39,14 +40,13 @@ export function percent(nats) {
   return -100 * Math.expm1(-nats);
 }
 
-export function signed(value) {
-  if (!Number.isFinite(value)) return NONE;
-  return (value < 0 ? "−" : "+") + Math.abs(value).toFixed(1);
-}
-
 /** A base's folder goes by its last part. */
 export function baseName(base) {
   return base.startsWith("/") ? base.split("/").at(-1) : base;
+}
+
+export function isActive({ state }) {
+  return state === "running" || state === "starting";
 }
 
 export function subject(study) {
@@ -84,9 +84,8 @@ export function stateOf(trial) {
   return trial.has_run ? trial.state : "not run";
 }
 
-/** A share in per cent. A loss of more than the whole is a multiple, which is easier to read. */
-export function change(share) {
-  if (share > -100) return `${signed(share)}%`;
-  const times = 1 - share / 100;
-  return `${times < 1000 ? Number(times.toPrecision(3)) : "over 999"}× worse`;
+/** A gain in per cent. As in the terminal, a positive one is a fall in perplexity. */
+export function change(value) {
+  if (value <= -1e4) return "under −9,999%";
+  return `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(1)}%`;
 }

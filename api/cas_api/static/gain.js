@@ -1,7 +1,7 @@
 // A move's gain over its control: a point with its interval, on one scale for every study.
 
 import { h } from "./dom.js";
-import { change, percent } from "./format.js";
+import { change, latestPerplexity, percent } from "./format.js";
 
 const TICKS = [-50, -5, 0, 5, 50];
 const LINEAR_PERCENT = 1.5;
@@ -9,6 +9,11 @@ const LINEAR_PERCENT = 1.5;
 /** Over its control, if the trial was compared at all. */
 export function gainOf(trial) {
   return usable(trial.verdict?.measured);
+}
+
+/** The control's perplexity. An older study may have compared the two before the control's end. */
+export function controlPerplexity(trial) {
+  return gainOf(trial) ? latestPerplexity(trial) * Math.exp(gainOf(trial).mean) : null;
 }
 
 export function usable(gain) {

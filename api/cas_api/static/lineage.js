@@ -2,11 +2,19 @@
 
 import { card, h, pill, prose, region } from "./dom.js";
 import { latestPerplexity, perplexity, stateOf } from "./format.js";
-import { gainAxis, gainOf, gainPlot, gainText, intervalText, tone } from "./gain.js";
+import {
+  controlPerplexity,
+  gainAxis,
+  gainOf,
+  gainPlot,
+  gainText,
+  intervalText,
+  tone,
+} from "./gain.js";
 import { trialLink } from "./links.js";
 import { strip, stripLegend } from "./strip.js";
 
-const NOTE = "How much each move lowers perplexity against its control, with a 95% interval.";
+const NOTE = "A gain is the fall in perplexity from a move's control, with a 95% interval.";
 const STAGES = {
   opening: "Race of bases",
   final: "Full run",
@@ -14,6 +22,7 @@ const STAGES = {
   average: "Average",
   "warm-up": "Warm-up", // Only in studies from before every trial was a complete run.
 };
+const TOPICS = { rnn: "RNN", l2sp: "L2-SP", all: "All coordinates", "": "Control" };
 const RECENT_ROUNDS = 20;
 
 export function lineage() {
@@ -44,7 +53,7 @@ function heading() {
 
 function round(name, best, trials) {
   const { stage, coordinate, round: number } = trials[0];
-  const topic = { rnn: "RNN", all: "All coordinates" }[coordinate] ?? (coordinate || stage);
+  const topic = TOPICS[coordinate] ?? coordinate;
   const title = h(".topic", h("b", STAGES[stage] ?? topic), h("span.note", `round ${number}`));
   return h(
     ".round",
@@ -55,6 +64,7 @@ function round(name, best, trials) {
 
 function move(name, best, trial) {
   const { number, verdict } = trial;
+  const from = controlPerplexity(trial);
   const pruned = trial.state === "pruned" && stateOf(trial);
   const mark = number === best ? "best" : verdict?.kept ? "kept" : pruned;
   return h(
@@ -62,7 +72,11 @@ function move(name, best, trial) {
     { href: trialLink(name, number), "data-key": `move-${number}` },
     h("span.what", h("span.index", number), h("span", trial.move), mark ? pill(mark) : null),
     strip(trial),
-    h("span.number", perplexity(latestPerplexity(trial))),
+    h(
+      "span.number",
+      from && h("span.note", `${perplexity(from)} → `),
+      perplexity(latestPerplexity(trial)),
+    ),
     gainPlot(trial),
     outcome(trial),
     trial.reason && h("span.reason.note", prose(trial.reason)),

@@ -1,137 +1,123 @@
 // The form that starts a search: a file, a look at its text, and the plan.
 
-import { get, post, send } from "./api.js";
-import { ask, attempt, blame, field, valuesOf } from "./dialog.js";
-import { checkbox, fill, h, prose } from "./dom.js";
-import { baseName, bytes, count, size } from "./format.js";
+import { get, post, send, studyPath } from "./api.js";
+import { ask, attempt, blame, field, refusal, reworded } from "./dialog.js";
+import { fill, h, prose } from "./dom.js";
+import { STARTING, baseName, bytes, count } from "./format.js";
 import { studyLink } from "./links.js";
+import { optionField, requestOf } from "./options.js";
+import { textChoice } from "./text-choice.js";
 
-const USUAL = { base: "auto", data: "ptb", budget: "5min" };
+const MAIN = ["base", "budget", "teacher", "study"];
+const LIMITS = ["max_latency", "max_size", "target"];
+const POLL_MS = 500;
 
 /** `earlier` is a request to start from, and `error` what was wrong with it. */
-export async function askForSearch({ strategies, corpora, spaces }, earlier = USUAL, error) {
-  const { files, upload_limit_bytes: limit } = await get("files");
-  const given = { ...USUAL, ...earlier };
-  const input = (name, more) =>
-    h("input", { name, value: given[name], spellcheck: "false", ...more });
-  const option = (name) => (value) => h("option", { selected: value === given[name] }, value);
-  const automatic = { placeholder: "Automatic" };
-  const unlimited = { placeholder: "No limit" };
-  const data = input("data", { required: true, list: "files", onchange: lookAgain });
-  const column = h("select", { name: "field", onchange: look });
-  const picker = h("input", { type: "file", onchange: () => attempt(picker, upload) });
+export async function askForSearch({ options, reading }, earlier = { budget: "5min" }, error) {
+  const keys = Object.keys(options);
+  const unplaced = new Set(keys.filter((key) => key !== "data" && key !== "field"));
+  const text = textChoice(await get("files"), options.data.examples, earlier.data ?? [], lookAgain);
+  const column = h("select", { name: "field" });
+  const choice = field("Field", column, options.field.description);
   const [preview, plan] = [h(".preview"), h(".plan", { "aria-live": "polite" })];
-  const choice = field("Field", column, "The column or key with the text");
-  const space = h("select", { name: "space" }, h("option", { value: "" }, "The strategy's own"));
-  space.append(...spaces.map(option("space")));
   const fields = h(
     ".stack",
-    { oninput: () => fill(plan) },
-    h(
-      ".fields",
-      field("Data", data, "A named corpus, or one of the server's files"),
-      limit > 0 && field("Or upload a file", picker, `Text, a table or JSON, up to ${size(limit)}`),
-      choice,
-    ),
-    preview,
-    checkbox(
-      "The text is public",
-      { name: "public_text", checked: given.public_text },
-      "It holds no secrets, so the blend may keep its rare phrases",
-    ),
-    h(
-      ".fields",
-      field("Base", input("base", { required: true }), "auto, an alias, a Hub id or a study"),
-      field("Budget", input("budget", { required: true }), "As 10min, 2h or 3gpu-hours"),
-      field("Name", input("study", { ...automatic, maxlength: 100 })),
-      field("Strategy", h("select", { name: "strategy" }, strategies.map(option("strategy")))),
-    ),
-    h(
-      "details",
-      h("summary", "More"),
-      h(
-        ".fields",
-        field("Latency limit", input("max_latency", unlimited), "As 20ms, for 32 tokens"),
-        field("Size limit", input("max_size", unlimited), "As 100MB, for the export"),
-        field("Seeds", input("seeds", { pattern: "[0-9, ]*" }), "As 0,1,2: a study for each"),
-        field("Space", space),
-        field("Encoding", input("encoding", { ...automatic, onchange: look }), "As cp1252"),
-      ),
-    ),
-    h("datalist", { id: "files" }, [...corpora, ...files].map(option())),
-    plan,
+    { oninput: forget, onchange: ({ target }) => reading.includes(target.name) && look() },
+    text.elements,
+    [choice, preview, folded("How to read the file", [...reading, "unit"])],
+    [group(["public_text"]), group(MAIN), folded("Limits", LIMITS), folded("More", keys)],
   );
-  let looks = 0;
+  let [looks, planning] = [0];
 
-  /** Whatever the earlier request had that the form does not show is kept. */
-  function request({ seeds, ...values }) {
-    const hidden = Object.entries(given).filter(([key]) => !data.form.elements[key]);
-    const body = { ...Object.fromEntries(hidden), ...values, public_text: "public_text" in values };
-    if (values.data === String(given.data)) body.data = given.data;
-    return seeds ? { ...body, seed: 0, seeds: seeds.match(/\d+/g)?.map(Number) } : body;
+  function group(wanted) {
+    const own = wanted.filter((key) => unplaced.delete(key));
+    const made = own.map((key) => optionField(options, key, earlier[key]));
+    return h(".fields", made);
   }
-  async function upload() {
-    const [file] = picker.files;
-    if (file?.size > limit) {
-      const message = `That file has ${size(file.size)}, and an upload can have ${size(limit)}.`;
-      throw Object.assign(new Error(message), { key: "data" });
-    }
-    if (!file) return;
-    const sent = await send(`uploads?name=${encodeURIComponent(file.name)}`, {
-      method: "POST",
-      body: file,
-    });
-    data.value = (await sent.json()).data;
-    await lookAgain();
+  function folded(title, wanted) {
+    const open = wanted.some((key) => unplaced.has(key) && key in earlier);
+    return h("details", { open }, h("summary", title), group(wanted));
+  }
+  function forget() {
+    blame(column.form);
+    if (!planning) fill(plan);
+  }
+  function request() {
+    const body = requestOf(column.form, options);
+    if (!body.data) throw refusal("Choose a text to train on, or upload one.", "data");
+    return body;
   }
   function lookAgain() {
+    forget();
     offer([]);
-    return look();
+    look();
   }
   function offer(names, chosen) {
-    const options = names.map((name) => h("option", { selected: name === chosen }, name));
-    fill(column, h("option", { value: "" }, "Automatic"), options);
+    const option = (value) => h("option", { value, selected: value === chosen }, value);
+    fill(column, h("option", { value: "" }, "Automatic"), names.map(option));
     choice.hidden = !names.length;
   }
   async function look() {
-    const [turn, body] = [++looks, request(valuesOf(data.form))];
-    const { field, encoding, header, read_as } = body;
-    const asked = { data: [body.data].flat()[0], field, encoding, header, read_as };
-    const found = await post("preview", asked).catch((refusal) => ({ refusal }));
-    if (turn !== looks || !data.isConnected) return;
-    blame(data.form, body.data && found.refusal);
-    if (found.refusal) return fill(preview);
-    offer([...new Set([...found.fields, field].filter(Boolean))], field);
+    const [turn, { data, ...body }] = [++looks, requestOf(column.form, options)];
+    if (!data) return fill(preview);
+    const asked = { data: data[0], ...Object.fromEntries(reading.map((key) => [key, body[key]])) };
+    const found = await post("preview", asked).catch((refused) => ({ refused }));
+    if (turn !== looks) return;
+    fill(preview);
+    if (found.refused) return blame(column.form, found.refused);
+    offer([...new Set([...found.fields, body.field].filter(Boolean))], body.field);
     const hint =
       found.fields.length && !found.texts.length ? ["Choose the field with the text."] : [];
-    const notes = [...hint, ...found.notes].map((note) => h("p.note", prose(note)));
-    fill(
-      preview,
-      found.texts.map((text) => h("p.text", text)),
-      notes,
-    );
+    const notes = [...hint, ...found.notes].map((each) => h("p.note", prose(reworded(each, keys))));
+    preview.append(...found.texts.map((each) => h("p.text", each)), ...notes);
   }
-  async function showPlan(values) {
-    fill(plan, h("p.notice", "Reading the text, fetching the base and measuring its speed…"));
-    const made = await post("plan", request(values)).finally(() => fill(plan));
-    fill(plan, describe(made)).scrollIntoView({ block: "nearest" });
+  function tell(content) {
+    fill(plan, content).scrollIntoView({ block: "nearest" });
   }
-  async function start(values) {
-    location.hash = studyLink((await post("studies?wait=0", request(values))).study);
+  /** If the form has changed by the time that the plan comes, it is made again. */
+  async function showPlan() {
+    for (tell(h("p.notice", STARTING)); column.isConnected && !fields.inert;) {
+      await text.ready();
+      const body = request();
+      const made = await post("plan", body).catch((refused) => ({ refused }));
+      if (text.isUploading() || JSON.stringify(body) !== JSON.stringify(request())) continue;
+      if (made.refused) throw made.refused;
+      return tell(describe(made));
+    }
+  }
+  function onclick({ target }) {
+    planning = attempt(target, showPlan).then((isMade) => {
+      planning = undefined;
+      if (!isMade) fill(plan);
+    });
+  }
+  /** A study that is refused, or cancelled before it runs, is removed. */
+  async function start() {
+    await Promise.all([text.ready(), planning]);
+    if (!column.isConnected) return;
+    let study = await post("studies?wait=0", request());
+    const path = studyPath(study.study);
+    tell(h("p.notice", STARTING));
+    while (study.state === "starting" && column.isConnected) {
+      await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+      study = await get(path).catch((fault) => (fault.status === 404 ? {} : study));
+    }
+    if (study.protocol && column.isConnected) return (location.hash = studyLink(study.study));
+    fill(plan);
+    await post(`${path}/stop`).then(() => send(path, { method: "DELETE" }));
+    throw refusal(study.error ?? "It was stopped before it began.", study.refused_key);
+  }
+  function locked() {
+    fields.inert = planner.disabled = true;
+    return start().finally(() => (fields.inert = planner.disabled = false));
   }
 
-  const onclick = ({ target }) => data.form.reportValidity() && attempt(target, showPlan);
-  offer([given.field].filter(Boolean), given.field);
-  const closed = ask(
-    "New search",
-    "Start",
-    fields,
-    start,
-    h("button", { type: "button", onclick }, "Show the plan"),
-  );
+  const planner = h("button", { type: "button", onclick }, "Show the plan");
+  offer([earlier.field].filter(Boolean), earlier.field);
+  const closed = ask("New search", "Start", [fields, plan], locked, planner);
   await look();
-  if (error && data.isConnected) blame(data.form, { message: error });
-  return closed;
+  if (error) blame(column.form, error);
+  return closed.then(() => text.close());
 }
 
 function describe({ bases, words, notes, device, workers, memory_bytes, disk_bytes }) {

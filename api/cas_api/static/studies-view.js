@@ -77,7 +77,7 @@ export function studiesView(onNew, changed, surprise) {
   function update(given) {
     studies = given;
     list.update(
-      [...Map.groupBy(shown(), (study) => grouping.value && study.data)],
+      grouping.value ? byCorpus(shown()) : [["", shown()]].filter(([, own]) => own.length),
       studies.length > 0,
     );
     tools.hidden = !studies.length;
@@ -89,6 +89,21 @@ export function studiesView(onNew, changed, surprise) {
     h("button.primary", { onclick: onNew }, "New search"),
   );
   return { element: h(".stack", title, tools, list.element, surprise?.element), update };
+}
+
+/** Only perplexities of one text, that are charged for the same things, are ranked together. */
+function byCorpus(studies) {
+  const key = ({ fingerprint, data, unit, losses }) => `${fingerprint || data} ${unit} ${losses}`;
+  const groups = [...Map.groupBy(studies, key).values()];
+  return groups.map((own) => {
+    const [{ data, fingerprint, losses }] = own;
+    const isNamesake = studies.some((s) => s.data === data && s.fingerprint !== fingerprint);
+    const parts = [
+      isNamesake && (fingerprint ? `the text of ${own.at(-1).study}` : "not read"),
+      losses?.length && `not charged for ${losses.join(", ")}`,
+    ];
+    return [[data, ...parts.filter(Boolean)].join(" · "), own];
+  });
 }
 
 function summary(study, index) {

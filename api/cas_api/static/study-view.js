@@ -3,7 +3,19 @@
 import { budgetBar, budgetTotal } from "./budget.js";
 import { card, failure, h, pill, prose, region, table, tile } from "./dom.js";
 import { curvesChart, frontChart, progressChart } from "./charts.js";
-import { change, date, duration, latency, measure, perplexity, size, subject } from "./format.js";
+import {
+  STARTING,
+  baseName,
+  change,
+  date,
+  duration,
+  isActive,
+  latency,
+  measure,
+  perplexity,
+  size,
+  subject,
+} from "./format.js";
 import { lineage } from "./lineage.js";
 import { trialLink } from "./links.js";
 import { plot } from "./plot.js";
@@ -11,6 +23,7 @@ import { strip } from "./strip.js";
 import { trialTable } from "./trial-table.js";
 
 const STEPS_NOTE = "On validation text. A gain is the fall in perplexity from the row above.";
+const CARD_NOTE = "Each has a model card with its own perplexity";
 const SPLITS = { valid: "validation", test: "test" };
 
 /** `live` holds what needs a server, and so is missing from a report. */
@@ -23,7 +36,9 @@ export function studyView(live = {}) {
   const [rounds, listed] = [lineage(), trialTable()];
   const steps = region("div", stepsTable);
   const gained = card("What each step gained", STEPS_NOTE, steps.element);
-  const answers = h(live.downloads ? ".pair.wide" : "div", gained, live.downloads);
+  const offers = live.downloads && region(".stack", live.downloads);
+  const takeAway = offers && card("Download the model", CARD_NOTE, offers.element);
+  const answers = h(offers ? ".pair.wide" : "div", gained, takeAway);
   const charts = h(
     ".pair",
     card("Perplexity against budget", "On the validation sample", progress.element),
@@ -53,8 +68,12 @@ export function studyView(live = {}) {
       study.created_at,
     );
     notice.update(study.state, study.error, study.reported_at, study.protocol !== null);
-    notes.update(study.warnings, study.choice);
-    live.controls?.update(study.study, study.state, study.protocol !== null);
+    notes.update(answer(study, trials), study.warnings, study.choice);
+    live.controls?.update(study.study, study.state, study.protocol !== null, study.out !== null);
+    if (study.best) {
+      const { trial, blend } = study.best;
+      offers?.update(trial, blend.length > 0, trials[trial].beyond_transformers);
+    }
     live.surprise?.update(study.best && study.study, study.best);
     answers.hidden = !study.best;
     steps.update(study.gains, study.unit);
@@ -81,16 +100,13 @@ function heading(name, state, about, strategy, seed, created) {
 
 function message(state, error, reported, hasPlan) {
   if (reported) {
-    const going =
-      state === "running" || state === "starting" ? `, when the search was still ${state}` : "";
+    const going = isActive({ state }) ? `, when the search was still ${state}` : "";
     return [h("p.note", `A report of ${date(reported)}${going}.`), failure(error)];
   }
   if (state === "stopped" && !hasPlan && !error) {
     return h("p.notice", "It was stopped before it had trained anything.");
   }
-  if (state === "starting") {
-    return h("p.notice", "Reading the text, fetching the base and measuring its speed…");
-  }
+  if (state === "starting") return h("p.notice", STARTING);
   if (state === "interrupted" && !error) {
     return h("p.notice", "Its process is gone. No finished trial is lost, and it can be resumed.");
   }
@@ -107,15 +123,35 @@ function stepsTable(steps, unit) {
   const rows = steps.map(({ label, note, word_perplexity, gain, words }) => [
     [label, note && h(".note", prose(note))],
     perplexity(word_perplexity),
-    gain === null ? "" : h(gain > 0 ? "b.better" : "b.unclear", change(100 * gain)),
+    gain === null ? "" : h(gain > 0 ? "b.better" : "b.worse", change(100 * gain)),
     h("span.note", `${words.toLocaleString("en")} ${unit}s`),
   ]);
-  return table("plain", titles, rows);
+  return table(titles, rows);
 }
 
-function remarks(warnings, choice) {
+function answer(study, trials) {
+  const { best, gains } = study;
+  if (!best) return null;
+  const [metrics, split] = best.test ? [best.test, "test"] : [best.valid, "validation"];
+  const reached = `${split} ${measure(study)} of ${perplexity(metrics.word_perplexity)}`;
+  const model = `The model from ${baseName(best.architecture.base)}`;
+  if (!best.size_bytes)
+    return `So far, the best network is trial ${best.trial}, with a ${reached}.`;
+  const costs = `${size(best.size_bytes)} and ${latency(best.latency_seconds)}`;
+  const top = Math.max(0, ...gains.map((step) => step.gain));
+  const cause = top > 0 && gains.find((step) => step.gain === top).label.toLowerCase();
+  const moves = trials.filter((trial) => trial.coordinate && trial.verdict?.measured);
+  const kept = moves.filter((trial) => trial.verdict.kept).length;
+  return [
+    `${model} has a ${reached}, at ${costs}.`,
+    cause ? ` The largest gain came from ${cause}.` : "",
+    moves.length ? ` The search kept ${kept} of the ${moves.length} moves that it tried.` : "",
+  ].join("");
+}
+
+function remarks(answer, warnings, choice) {
   const notices = warnings.map((text) => h("p.notice.warning", prose(text)));
-  return [notices, choice && h("p.note", prose(choice))];
+  return [answer && h("p.answer", answer), notices, choice && h("p.note", prose(choice))];
 }
 
 function metrics(study) {

@@ -10,7 +10,7 @@ import {
   perplexity,
   stateOf,
 } from "./format.js";
-import { gainOf, gainText, tone } from "./gain.js";
+import { controlPerplexity, gainOf, gainText, tone } from "./gain.js";
 import { recall, remember, remembered, trialLink } from "./links.js";
 import { strip } from "./strip.js";
 
@@ -35,10 +35,11 @@ const numeric = (title, value, format) => ({
 });
 const COLUMNS = [
   { title: "Trial", value: (trial) => trial.number, show: numberLink },
-  { title: "Architecture", value: (trial) => trial.layers.join(", "), show: strip },
-  numeric("Perplexity", latestPerplexity, perplexity),
+  { title: "Architecture", value: inWords, show: strip },
   { title: "State", value: stateOf, show: (trial) => pill(stateOf(trial)) },
   { title: "Move", value: (trial) => trial.move, show: (trial) => trial.move, style: "text" },
+  numeric("Control", controlPerplexity, perplexity),
+  numeric("Perplexity", latestPerplexity, perplexity),
   { ...numeric("Gain", gainPercent), show: gainCell, unit: "%" },
   numeric("Tokens", (trial) => trial.tokens, count),
   { ...numeric("Time", (trial) => trial.device_seconds, duration), unit: "s" },
@@ -107,6 +108,11 @@ function csv(trials) {
   );
 }
 
+function inWords({ architecture, layers, coordinates }) {
+  const parts = Object.entries(coordinates).map(([title, value]) => `${title}: ${value}`);
+  return [architecture.base, layers.join(", "), ...parts].join("; ");
+}
+
 function gainPercent(trial) {
   const gain = gainOf(trial);
   return gain ? percent(gain.mean) : null;
@@ -132,7 +138,9 @@ function head(order, sortBy) {
 
 function body(name, best, trials) {
   const cells = (trial) =>
-    COLUMNS.map(({ show, style }) => h(`td.${style ?? ""}`, show(trial, name)));
+    COLUMNS.map(({ title, show, style = "" }) =>
+      h(`td.${style}`, { "data-title": title }, show(trial, name)),
+    );
   return h(
     "tbody",
     trials.map((trial) => h(trial.number === best ? "tr.chosen" : "tr", cells(trial))),

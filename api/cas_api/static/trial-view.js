@@ -11,7 +11,7 @@ import {
   perplexity,
   stateOf,
 } from "./format.js";
-import { gainText, intervalText, tone, usable } from "./gain.js";
+import { controlPerplexity, gainOf, gainText, intervalText, tone } from "./gain.js";
 import { trialLink } from "./links.js";
 import { plot } from "./plot.js";
 import { strip, stripLegend } from "./strip.js";
@@ -71,10 +71,16 @@ function summary(number, trial, name, measureName, isBest) {
   ];
 }
 
-function gainTile({ verdict, control }) {
-  const gain = usable(verdict?.measured);
-  if (!gain) return tile("Gain", "–", control === null ? "It has no control" : "Not compared");
-  return tile("Gain", [h(`span.${tone(gain)}`, gainText(gain)), h("small", intervalText(gain))]);
+function gainTile(trial) {
+  const gain = gainOf(trial);
+  if (!gain)
+    return tile("Gain", "–", trial.control === null ? "It has no control" : "Not compared");
+  const value = [h(`span.${tone(gain)}`, gainText(gain)), h("small", intervalText(gain))];
+  return tile(
+    "Gain",
+    value,
+    `From trial ${trial.control}'s ${perplexity(controlPerplexity(trial))}`,
+  );
 }
 
 function describe(trial) {
