@@ -44,13 +44,16 @@ class DataRoot:
     def confine(self, body: NewStudy, ray_address: str | None = None) -> StudyRequest:
         """The same request with every path made absolute, or an error."""
         space = body.space
-        for name in ("base", "field", "encoding", "space"):
+        for name in ("base", "teacher", "field", "encoding", "space"):
             with about(name):
                 from_json(Line | None, getattr(body, name), name)  # type: ignore[arg-type]
         with about("base"):
             bases = ",".join(map(self._base, body.bases))
+        with about("teacher"):
+            teacher = body.teacher and self._base(body.teacher)
         confined = {
             "base": bases,
+            "teacher": teacher,
             "data": self.paths(body.data_spec, "data"),
             "old_data": self.paths(old, "old_data") if (old := body.old_data_spec) else (),
             "space": space if space is None or space in PRESETS else self._space(space),
@@ -87,12 +90,12 @@ class DataRoot:
         """As on the command line, only a model's folder hides a study or a Hub id."""
         is_name = _ALIAS_OR_HUB_ID.fullmatch(given)
         is_folder = self.folder is not None and os.path.isdir(self.folder / given)
-        if given in (AUTO, *ALIASES) or (is_name and not is_folder):
+        if given in (AUTO, "none", *ALIASES) or (is_name and not is_folder):
             return given
         folder = self._path(given)
         if not is_folder or "," in str(folder):
             raise InputError(
-                f"The base {given!r} must be an alias, a Hub id, a study, or a folder under "
+                f"The model {given!r} must be an alias, a Hub id, a study, or a folder under "
                 "--data-root with no comma in its path."
             )
         for file in folder.iterdir():

@@ -120,7 +120,7 @@ def get_request(name: StudyName, service: TheService) -> dict[str, Any]:
     asked, shown = manage.request_of(service.studies.get(name)), service.root.shown
     for key in asked.keys() & {"data", "old_data"}:
         asked[key] = list(map(shown, asked[key]))
-    return asked | {"base": shown(asked["base"])}
+    return asked | {key: shown(asked[key]) for key in asked.keys() & {"base", "teacher"}}
 
 
 @studies.get("/studies/{name}/export", response_class=FileResponse, responses=documented(404, 429))

@@ -96,12 +96,12 @@ def _beyond_transformers(study: StudyRecord, architecture: Architecture) -> str 
 
 
 def _study_flags(study: StudyRecord) -> str:
-    data = study.settings.data
+    data, window = study.settings.data, study.settings.window
     words = ["--data", *data.paths]
-    for name, value in (data.as_keywords() | {"unit": data.unit}).items():
+    for name, value in (data.as_keywords() | {"unit": data.unit, "window": window}).items():
         flag = name.replace("_", "-")
         if value:
-            words += [f"--{flag}"] if value is True else [f"--{flag}", value]
+            words += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
         elif value != getattr(ReadOptions, name, None):
             words.append(f"--no-{flag}")
     words += [] if study.settings.blend else ["--blend", "none"]

@@ -78,13 +78,15 @@ def check_gain(before, after, gain):
 
 @pytest.mark.usefixtures("without_ray")
 def test_every_gain_follows_from_the_two_figures_beside_it(
-    studies, client, page, tiny_base, corpus_folder, small_space
+    studies, client, page, tiny_base, corpus_folder, small_space, tmp_path
 ):
-    same = {"data": corpus_folder, "space": small_space, "teacher": "none"}
-    study = cas.search(tiny_base(), "10min", study="searched", steps=1, **same)
-    cas.search(
-        tiny_base(), "10min", study="control", steps=2, strategy="start", seeds=[0, 1], **same
+    (space := tmp_path / "space.toml").write_text(
+        small_space.read_text().replace("[3e-3]", "[1e-4, 3e-3, 1e-2]")
     )
+    same = {"data": corpus_folder, "space": space, "teacher": "none"}
+    study = cas.search(tiny_base(), "10min", study="searched", steps=1, **same)
+    control = {"steps": 2, "strategy": "start", "seeds": [0, 1], "blend": "none"}
+    cas.search(tiny_base(), "10min", study="control", **control, **same)
     terminal = CliRunner().invoke(app, ["status", "searched"]).output
     visit(page, client, "searched")
     expect(page.locator(".answer")).to_contain_text(
@@ -92,7 +94,8 @@ def test_every_gain_follows_from_the_two_figures_beside_it(
     )
 
     compared = [trial for trial in study["trials"] if trial["control"] is not None]
-    assert len(compared) > 1
+    gains = [trial["verdict"]["measured"]["mean"] for trial in compared]
+    assert min(gains) < -0.005 and max(gains) > 0.005
     for trial in compared:
         move = page.locator(f"[data-key=move-{trial['number']}]")
         before, after = numbers(move.locator(".number").inner_text())

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cas
+from tests.formats.conftest import run_cards  # noqa: F401
 from tests.service.servers import path, until
 
 
@@ -38,3 +39,23 @@ def test_a_refusal_and_a_crash_each_get_their_answer(best, client):
     assert answer.result().status_code == 500 and "ended early" in answer.result().text
     refusal = client.get(path("done", "export"), params={"format": "transformers"})
     assert refusal.status_code == 422 and "onnx" in refusal.text
+
+
+@pytest.mark.slow
+def test_each_kind_of_download_loads_and_scores(
+    client,
+    tiny_base,
+    corpus_folder,
+    without_ray,
+    run_cards,
+    tmp_path,  # noqa: F811
+):
+    given = {"data": corpus_folder, "steps": 1, "strategy": "none", "target": "transformers"}
+    cas.search(tiny_base("gpt2"), "10min", study="done", **given)
+    folders = {form: tmp_path / form / "model" for form in ("cas", "transformers", "onnx")}
+    for form, folder in folders.items():
+        answer = client.get(path("done", "export"), params={"format": form}).raise_for_status()
+        zipfile.ZipFile(io.BytesIO(answer.content)).extractall(folder.parent)
+    (own,) = cas.load("done").score("a sentence to score")
+    assert cas.load(folders.pop("cas")).score("a sentence to score") == [own]
+    assert run_cards(folders.values()) == pytest.approx([own["logprob"]] * 2, abs=3e-3)

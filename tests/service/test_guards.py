@@ -107,7 +107,7 @@ def test_paths_start_from_the_root(root):
         assert confine(root, data).data_spec.files() == [root / "texts" / "a.txt"]
 
 
-@pytest.mark.parametrize("key", ["data", "base", "space"])
+@pytest.mark.parametrize("key", ["data", "base", "teacher", "space"])
 def test_nothing_outside_the_root_can_be_named_or_probed(root, key):
     private = f"{root}-private"
     paths = [private, f"{private}/a.txt", f"{private}/missing", "../root[1]-private", "*/../.."]
@@ -118,7 +118,7 @@ def test_nothing_outside_the_root_can_be_named_or_probed(root, key):
             confine(root, **{key: given})
 
 
-@pytest.mark.parametrize("key", ["data", "base", "space"])
+@pytest.mark.parametrize("key", ["data", "base", "teacher", "space"])
 def test_a_missing_file_is_refused_and_so_is_any_without_a_root(root, key):
     for given in ("./missing", "~/a.txt", "x" * 999):
         with pytest.raises(InputError, match="under --data-root"):

@@ -3,11 +3,14 @@
 import shlex
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
 
 import cas as cas_package
+from cas.pretrained.hub import ALIASES
 from cas.store.studies import open_studies
 from tests.service.records import add_study
 from tests.service.servers import as_command, in_thread, path, until
@@ -149,3 +152,39 @@ def test_a_server_and_other_commands_can_create_one_database_at_once(cas, storag
     with as_command("--storage", storage) as client:
         assert client.get(STUDIES).json() == []
     assert [other.wait() for other in others] == [0, 0]
+
+
+def test_of_searches_asked_for_at_once_only_as_many_start_as_there_is_room_for(
+    studies, root, drivers
+):
+    drivers.clear()
+    with in_thread(studies, root=root, most=2) as client, ThreadPoolExecutor() as pool:
+        start = partial(client.post, STUDIES, json=SEARCH, params={"wait": 0})
+        answers = [each.result() for each in [pool.submit(start) for _ in range(5)]]
+    assert sorted(each.status_code for each in answers) == [202, 202, 409, 409, 409]
+    assert sorted(studies.names()) == ["model-text", "model-text-2"]
+
+
+@pytest.mark.slow
+def test_a_misspelt_base_is_named_and_the_base_is_chosen_for_each_seed(
+    root, searches, tiny_base, tmp_path
+):
+    cached = tmp_path / "hub" / f"models--{ALIASES['bert-tiny'].replace('/', '--')}"
+    shutil.copytree(tiny_base(), cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("a" * 40)
+    body = {"data": "text", "budget": "30min", "steps": 1, "strategy": "none", "seeds": [7, 3]}
+    flags = ("--data-root", root, "--max-searches", 1)
+    with as_command(*flags, HF_HUB_CACHE=str(cached.parent)) as client:
+        start = partial(client.post, STUDIES, params={"wait": 300})
+        misspelt = start(json=body | {"base": "bert-tinny"})
+        assert "bert-tiny" in refused(misspelt, 422) and misspelt.json()["key"] == "base"
+        assert client.get(STUDIES).json() == []
+        assert start(json=body | {"study": "s"}).json()["study"] == "s-seed7"
+        until(lambda: client.get(path("s-seed3")).status_code == 200)
+        assert "--max-searches" in refused(start(json=SEARCH), 409)
+        until(lambda: not searches())
+        (group,) = client.get("/api/v1/comparison", params={"study": "s"}).json()["groups"]
+    found = [(each["seed"], each["state"], each["bases"]) for each in group["studies"]]
+    assert found == [(3, "finished", ["bert-tiny"]), (7, "finished", ["bert-tiny"])]
+    assert group["valid"]["seeds"] == 2 and all(each["choice"] for each in group["studies"])
