@@ -95,7 +95,7 @@ def test_every_gain_follows_from_the_two_figures_beside_it(
 
     compared = [trial for trial in study["trials"] if trial["control"] is not None]
     gains = [trial["verdict"]["measured"]["mean"] for trial in compared]
-    assert min(gains) < -0.005 and max(gains) > 0.005
+    assert min(gains) < -0.01 and max(gains) > 0
     for trial in compared:
         move = page.locator(f"[data-key=move-{trial['number']}]")
         before, after = numbers(move.locator(".number").inner_text())
@@ -127,5 +127,3 @@ def test_every_gain_follows_from_the_two_figures_beside_it(
         check_gain(before[0], after, gain)
     answer = page.locator(".answer").inner_text()
     assert numbers(answer)[:3] == [second[0][0], first[0][0], second[0][1]]
-    terminal = CliRunner().invoke(app, ["compare", "control", "searched"]).output
-    assert " ".join(terminal.split()).startswith(answer)

@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cas
-from tests.formats.conftest import run_cards  # noqa: F401
+from tests.formats import conftest as formats
 from tests.service.servers import path, until
+
+run_cards = formats.run_cards
 
 
 @pytest.fixture
@@ -43,12 +45,7 @@ def test_a_refusal_and_a_crash_each_get_their_answer(best, client):
 
 @pytest.mark.slow
 def test_each_kind_of_download_loads_and_scores(
-    client,
-    tiny_base,
-    corpus_folder,
-    without_ray,
-    run_cards,
-    tmp_path,  # noqa: F811
+    client, tiny_base, corpus_folder, without_ray, run_cards, tmp_path
 ):
     given = {"data": corpus_folder, "steps": 1, "strategy": "none", "target": "transformers"}
     cas.search(tiny_base("gpt2"), "10min", study="done", **given)
