@@ -43,7 +43,7 @@ def start(
     with studies.driving(key) as held:
         study = manage.create(studies, request.study, parse_budget(request.budget), settings, key)
         try:
-            _Run(studies, study, held, observer, spent_seconds).to_the_end()
+            _Run(studies, study, held, observer, spent_seconds, request.select).to_the_end()
         except BaseException:
             with suppress(sa.exc.OperationalError):
                 if not studies.get(study.name).plan:

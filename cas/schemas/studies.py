@@ -47,6 +47,8 @@ class Trial(View):
     seed: int
     word_perplexity: Number | None
     """On the study's validation sample."""
+    measure: Number | None
+    """By the study's `select`, of its network alone. Lower is better."""
     verdict: Verdict | None
     reason: str | None
     """Why it was or was not kept, in plain words."""
@@ -149,6 +151,8 @@ class StudySummary(View):
     protocol: Protocol | None
     budget: Budget
     limits: ServingCost
+    select: str | None
+    """What chooses among its trials in place of perplexity: wer, or a function's name."""
     target: Format
     best: Best | None
     out: Path | None
