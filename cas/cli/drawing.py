@@ -17,7 +17,7 @@ from cas.controller.planning.limits import format_serving
 from cas.data.summary import Summary
 from cas.records.metrics import ServingCost, perplexity
 from cas.schemas.comparisons import Comparison, Spread
-from cas.schemas.models import Best, Converted, Evaluation, Metrics
+from cas.schemas.models import ArpaExport, Best, Converted, Evaluation, Metrics
 from cas.schemas.plans import BasePlan, Plan
 from cas.schemas.results import ErrorRates, Filtered, RescoreSummary
 from cas.schemas.studies import Budget, Study, StudySummary, Trial
@@ -202,7 +202,15 @@ def _model_rows(model: Best | Converted, unit: str) -> Iterator[Row]:
         )
 
 
-def saved_lines(model: Converted) -> list[Text]:
+def saved_lines(model: Converted | ArpaExport) -> list[Text]:
+    if isinstance(model, ArpaExport):
+        test, size = model.test, format_serving(ServingCost(size_bytes=model.size_bytes))
+        return [
+            _line("Test", f"{model.unit} perplexity {test.word_perplexity:.2f} on {test.words:,}"),
+            _line("", f"{test.excluding_unknown:.2f} in KenLM, without {test.unknown:,} unknown"),
+            _line("Cost", f"{sum(model.ngrams):,} n-grams, and {size}"),
+            Text(f"Saved in {model.out}, in the arpa format"),
+        ]
     rows = list(_model_rows(model, model.unit))
     if change := model.change:
         before, after = (_headline(each, model.unit) for each in (change.before, change.after))

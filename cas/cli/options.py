@@ -14,7 +14,7 @@ from cas.schemas.base import flattened, requests_of
 from cas.schemas.requests import Loading, NewStudy, StudyRequest, TrainRequest
 
 _STARTED = clock.now()
-_TYPED_AS = {"data": list[str], "old_data": list[str], "seeds": str}
+_TYPED_AS = {"data": list[str], "old_data": list[str], "seeds": str, "format": str}
 _PLACES = {"budget": -3, "base": -2, "data": -1, "device": 1, "storage": 2, "as_json": 3}
 """In the help, where the other flags come at 0."""
 

@@ -18,6 +18,7 @@ UNSPACED = re.compile(
     "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Burmese, Khmer
     "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"  # kana, Han
 )
+_OWN_UNIT = re.compile(rf"{UNSPACED.pattern}|[\u3001-\u303f\uff01-\uff65]")  # CJK punctuation too.
 _CONTROL = re.compile("[\0\x1a\ufeff]")  # Padding, DOS's end of file, BOMs of joined files.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CHARACTER_REFERENCE = re.compile(r"&#?\w{1,32};")
@@ -118,6 +119,11 @@ def cleaned(segments: Iterable[Segment]) -> Iterator[Segment]:
             blanks, in_line = 0, not ends
         else:
             blanks += ends
+
+
+def split_units(text: str) -> list[str]:
+    """Words, and the characters of scripts that are written without spaces."""
+    return _OWN_UNIT.sub(r" \g<0> ", text).split()
 
 
 def detect_unit(sample: str) -> Unit:

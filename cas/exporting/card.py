@@ -9,6 +9,7 @@ from cas.model.model import Loaded
 from cas.pretrained.base import Base
 from cas.records.metrics import Change, Metrics
 from cas.records.studies import Best, Study
+from cas.schemas.models import ArpaExport
 from cas_spaces.architecture import Architecture, in_words, train_flags
 from cas_spaces.coordinates.target import Format
 
@@ -96,6 +97,29 @@ print(logprob)
 `input_ids` is [batch, length], and `log_probs` [batch, length, vocabulary], for the token after
 each input. Pad a batch on the right, with any id. {end} is the end mark.{spacing}
 """,
+}
+_ARPA_CARD = """\
+# A back-off n-gram model over {symbols}
+
+Made with CAS (the `cas-lm` package). The licences of the base and of the data still apply.
+
+**{notice}**
+
+| | |
+|---|---|
+{facts}
+
+| Split | Scored | Perplexity per {unit} | Unknown | KenLM's, with those | KenLM's, without |
+|---|---|---|---|---|---|
+{scores}
+
+The first perplexity charges an unknown word for its bytes too, as CAS does for every model. Counts
+include one end mark for each line or row. The validation text tuned the model, and the test text
+did not. Give a decoder `model.arpa`, and `unigrams.txt` if it asks for a list of words.
+"""
+_ARPA_HOLDS = {
+    True: "It holds no phrase that only one document or line of the training text contains.",
+    False: "Whole lines of the training text can be rebuilt from it, so that text must be public.",
 }
 _CHANGED = "In this export"
 _HOLDS = "This model holds"
@@ -223,6 +247,25 @@ def model_card(loaded: Loaded, form: Format, history: History, latency_seconds: 
         scores=_table(history.scores or {"Validation": "not scored | | |"}),
         use=_USE[form].format(window=spec.window, end=conventions.end_id, spacing=spacing),
         **asdict(spec.protocol),
+    )
+
+
+def arpa_card(model: ArpaExport, history: History) -> str:
+    pieces = model.tokenizer and f"the pieces of {_literal(_FOLDERS.sub('', model.tokenizer))}"
+    facts = history.origin | {
+        "N-grams of each order": ", ".join(f"{count:,}" for count in model.ngrams),
+        "Counted in text that models wrote": f"{model.written:,}",
+        "The training text's weight": f"{model.text_weight:g}",
+    }
+    row = "{words:,} | {word_perplexity:.2f} | {unknown:,} | {including_unknown:.2f} | "
+    row += "{excluding_unknown:.2f}"
+    scores = {"Validation": row.format(**dict(model.valid)), "Test": row.format(**dict(model.test))}
+    return _ARPA_CARD.format(
+        symbols=pieces or f"{model.unit}s",
+        notice=_ARPA_HOLDS[model.private],
+        facts=_table(facts),
+        unit=model.unit,
+        scores=_table(scores),
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from cas.controller.planning.limits import format_serving, limited
 from cas.errors import InputError
 from cas.exporting import card
+from cas.exporting.arpa.export import save_arpa
 from cas.exporting.converting import Source, convert
 from cas.exporting.folder import load_export, save_export, spec_without_paths
 from cas.exporting.names import resolve_model
@@ -20,7 +21,7 @@ from cas.outputs import check_folder, output_folder
 from cas.pretrained.hub import ALIASES, is_export
 from cas.records.metrics import ServingCost
 from cas.records.studies import Study, Training, Written
-from cas.schemas.models import Converted, Exported
+from cas.schemas.models import ArpaExport, Converted, Exported
 from cas.schemas.requests import ExportRequest
 from cas.store.folder import describe_export, exported_files, is_exported
 from cas.store.studies import Studies, open_studies
@@ -28,7 +29,7 @@ from cas.store.studies import Studies, open_studies
 
 def export_model(
     request: ExportRequest, storage: str | None = None, *, is_study: bool = False
-) -> Converted:
+) -> Converted | ArpaExport:
     """A study may be running. With `is_study`, the name is never taken for a folder."""
     check_folder(request.out)
     if request.format == "onnx":
@@ -38,6 +39,8 @@ def export_model(
         if source is None:
             source = retrying(studies, request.model, partial(_of_study, studies, request.trial))
     with output_folder(request.out) as scratch:
+        if request.format == "arpa":
+            return save_arpa(scratch, source, request)
         return _write(scratch, source, request)[0]
 
 
@@ -123,6 +126,7 @@ def _of_folder(folder: Path, study: Study | None) -> Source:
 def _write(folder: Path, source: Source, request: ExportRequest) -> tuple[Converted, Written]:
     """Returns what the user is told, and what a study keeps of that."""
     form = request.format or source.loaded.model.spec.architecture.target
+    assert form != "arpa"
     probe_for_leaks(source.loaded.model)
     made = convert(source, request, form)
     loaded, best, warnings = made.loaded, made.best, list[str]()

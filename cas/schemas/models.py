@@ -100,6 +100,35 @@ class Exported(Best, Converted):
     study: str
 
 
+class ArpaMetrics(View):
+    words: int
+    unknown: int
+    """Words, or a tokenizer's pieces, that the model does not list."""
+    word_perplexity: Number
+    """As everywhere in CAS: an unknown word is charged for its bytes too."""
+    including_unknown: Number
+    """Per word or piece, as KenLM gives it: an unknown one costs only `<unk>`."""
+    excluding_unknown: Number
+
+
+class ArpaExport(View):
+    out: Path
+    format: str = "arpa"
+    unit: str
+    tokenizer: str | None
+    private: bool
+    """Whether it holds no phrase that only one document or line of the training text has."""
+    ngrams: Sequence[int]
+    """How many it lists of each order."""
+    written: int
+    """The words or pieces that were counted in the teacher's text and the network's samples."""
+    text_weight: float
+    """The training text's, against that of what was written."""
+    valid: ArpaMetrics
+    test: ArpaMetrics
+    size_bytes: int
+
+
 class EvaluationProtocol(View):
     window: int
     stride: int

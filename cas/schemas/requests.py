@@ -48,6 +48,17 @@ def _split(given: Any) -> Any:
     return given.split(",") if isinstance(given, str) else given
 
 
+def _not_gguf(given: Any) -> Any:
+    if str(given).lower() == "gguf":
+        raise ValueError(
+            "CAS writes no GGUF. Train a decoder with --target transformers, export it, and run "
+            "llama.cpp's convert_hf_to_gguf.py on the folder. That leaves out the blend, RNNs, "
+            "the mixture head, int8 weights and a pruned vocabulary"
+        )
+    return given
+
+
+ExportFormat = Annotated[Literal[Format, "arpa"] | None, BeforeValidator(_not_gguf)]
 Paths = Annotated[
     tuple[str, ...], BeforeValidator(_several, json_schema_input_type=str | list[str])
 ]
@@ -247,8 +258,10 @@ class ResumeRequest(Resumption):
 
 
 class ExportOptions(Body):
-    format: Format | None = None
-    """By default, the model's own --target."""
+    format: ExportFormat = None
+    """cas, transformers, onnx, or arpa for speech decoders. By default, the model's --target."""
+    tokenizer: str | None = None
+    """For arpa: a recogniser's Hub id, folder or .nemo file, to count its pieces and not words."""
     precision: Precision | None = None
     """Of the weight matrices. By default, the model's own."""
     blend: BlendChoice = "auto"
@@ -256,7 +269,15 @@ class ExportOptions(Body):
     trial: int | None = None
     """A trial on the front, in place of the best."""
     data: Paths = ()
-    """The text on which to measure any change. By default, the study's validation split."""
+    """The text on which to measure any change, or for arpa to count. By default, the study's."""
+
+    @model_validator(mode="after")
+    def _check_arpa(self) -> Self:
+        if self.format != "arpa" and self.tokenizer is not None:
+            raise InputError("--tokenizer is for --format arpa. Add that, or leave it out.")
+        if self.format == "arpa" and (self.precision or self.blend == "none"):
+            raise InputError("An ARPA model is n-grams alone: leave out --precision and --blend.")
+        return self
 
 
 class ExportRequest(ExportOptions):

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -18,7 +17,7 @@ from cas.data.reading.json_rows import line_values
 from cas.data.reading.source import RowOptions
 from cas.data.reading.transcripts import split_id, starts_with_ids
 from cas.data.records import one_source, rereadable
-from cas.data.text import UNSPACED, clean_line, unescape
+from cas.data.text import clean_line, split_units, unescape
 from cas.errors import InputError
 from cas.inference.rescore.recognisers import Located, Options, Position, located_lists
 from cas.schemas.requests import RescoreOptions
@@ -28,7 +27,6 @@ Lists = str | os.PathLike[str] | Iterable[dict[str, Any]]
 _log = logging.getLogger("cas")
 _FORM = 'Each list is {"id": ..., "ref": "...", "hyps": [{"text": "...", "score": -1.5}]}.'
 _MAX_SCORE = 1e30
-_OWN_UNIT = re.compile(rf"{UNSPACED.pattern}|[\u3001-\u303f\uff01-\uff65]")  # CJK punctuation too.
 
 
 def _writable(value: Any) -> Any:
@@ -64,7 +62,7 @@ def units(text: str) -> list[str]:
 
     Escapes are undone, since Moses's references have them as its hypotheses do.
     """
-    return _OWN_UNIT.sub(r" \g<0> ", clean_line(unescape(text))).split()
+    return split_units(clean_line(unescape(text)))
 
 
 def read_lists(
