@@ -49,7 +49,7 @@ _PYTHON = """## Python
 
 A function takes its command's flags as keywords, with underscores, and returns what that prints
 with `--json`. A path may be a `Path`, and a repeatable flag a list. An argument shown as `...` is
-required. See [using a model](using.md#python) for examples."""
+required. See [Python](python.md) for examples."""
 _READING = "Reading files"
 _PRINTED: dict[str, list[type[View]]] = {
     "`search`, `resume`, `status STUDY`": [studies.Study],

@@ -161,7 +161,7 @@ def parameters_of(trial: Trial) -> Parameters:
     proposal, architecture = trial.proposal, trial.architecture
     found = {name: value for name, (value, _) in parameters(architecture).items()}
     length = {"runs": proposal.runs} if proposal.averages else {"steps": proposal.schedule.steps}
-    return {"base": architecture.base} | found | length
+    return {"base": architecture.base, "taught": proposal.taught} | found | length
 
 
 def _varying(trials: Collection[Parameters]) -> dict[str, CategoricalDistribution]:

@@ -26,6 +26,7 @@ NOT_RUN = {
     r"postgresql://": "It needs a database server: tests/store starts one.",
     r"--ray-address|ray_node\.py": "It needs a cluster: tests/search/test_cluster.py starts one.",
     r"^cas train .*--workers": "It needs Ray: tests/search/test_data_parallel.py runs it.",
+    r"MLflowCallback": "It needs MLflow: tests/python/test_tools.py runs it.",
     r"lm_eval": "It needs lm-evaluation-harness, and a task's data from the Hub.",
     r"convert_hf_to_gguf": "It needs a checkout of llama.cpp.",
     r"^Note: ": "It is what a command prints.",
