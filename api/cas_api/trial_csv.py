@@ -16,9 +16,10 @@ _RELEASED = (
     "projected_gain", "projected_gain_low", "projected_gain_high",
     "base", "freeze", "rnns", "readout", "head", "memory", "objective", "learning_rate", "dropout",
     "seed", "tokens", "device_seconds", "spent_seconds", "peak_memory_bytes",
-    "trainable_parameters", "error",
+    "trainable_parameters", "error", "adapter", "l2sp", "keep_blocks", "feed_forward",
+    "vocabulary", "precision", "target", "latency_seconds", "size_bytes", "measure",
 )  # fmt: skip
-_COLUMNS = tuple(dict.fromkeys([*_RELEASED, *_COORDINATES, "latency_seconds", "size_bytes"]))
+_COLUMNS = tuple(dict.fromkeys([*_RELEASED, *_COORDINATES]))
 """No column ever moves: later coordinates come last, and only older studies fill `projected_*`."""
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _CHUNK_ROWS = 500

@@ -147,6 +147,8 @@ class StudySummary(View):
     unit: str | None
     strategy: str
     """`train` for a study of `cas train`."""
+    select: str | None
+    """What chooses among its trials in place of perplexity: wer, or a function's name."""
     seed: int
     protocol: Protocol | None
     budget: Budget

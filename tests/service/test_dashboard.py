@@ -396,3 +396,18 @@ def test_a_button_says_and_offers_only_what_is_true(studies, client, page, tmp_p
     expect(page.locator(".title button")).to_have_text(["Remove"])
     expect(page.get_by_text("Not for transformers")).to_contain_text("not a plain decoder")
     expect(page.get_by_label("Include the blend")).to_have_count(0)
+
+
+def test_a_study_that_selects_by_a_measure_shows_it(studies, client, page):
+    trials = [replace(trial, measure=0.3 - trial.number / 8) for trial in TRIALS[:2]]
+    study = add_study(studies, "study", trials)
+    settings = replace(study.settings, select="wer")
+    studies.update(study, settings=settings, best=replace(study.best, measure=0.175))
+    visit(page, client, "study")
+    expect(page.locator(".answer")).to_contain_text("its word error rate, which is 17.50%")
+    page.get_by_role("button", name="word error rate").click()
+    expect(page.locator("[data-title='word error rate']")).to_have_text(["17.50%", "30.00%"])
+    studies.update(study, settings=replace(settings, select="keys_saved"))
+    page.reload()
+    expect(page.get_by_text("Only Python can resume it")).to_be_visible()
+    expect(page.locator("[data-title=keys_saved]")).to_have_text(["0.175", "0.3"])

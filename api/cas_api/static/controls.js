@@ -13,15 +13,14 @@ const FORMATS = {
 
 /** `changed` is called once the server has acted. */
 export function studyControls(changed, onEdit) {
-  return region(".actions", (name, state, hasPlan, isTraining) => {
+  return region(".actions", (name, state, hasPlan, obstacle) => {
     const button = (style, label, act) =>
       h(`button.${style}`, { onclick: () => act(name, state, hasPlan).then(changed) }, label);
     if (isActive({ state })) return button("", "Stop", askToStop);
     const remove = button("", "Remove", () => askToRemove([name], () => (location.hash = "#/")));
     if (!hasPlan) return [remove, button("primary", "Edit and try again", onEdit)];
-    if (state !== "finished") return [remove, button("primary", "Resume", askToResume)];
-    if (!isTraining) return [remove, button("primary", "Add budget", askToResume)];
-    return [h("p.note", "To train it further, give its name as a new search's base."), remove];
+    if (obstacle) return [h("p.note", obstacle), remove];
+    return [remove, button("primary", state === "finished" ? "Add budget" : "Resume", askToResume)];
   });
 }
 

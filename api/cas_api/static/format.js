@@ -57,6 +57,13 @@ export function measure(study) {
   return `${study.unit ?? "word"} perplexity`;
 }
 
+/** The name of the measure that a study selects by, and a value of it. */
+export function selection(select, value) {
+  if (select === "wer")
+    return ["word error rate", value === null ? NONE : `${(100 * value).toFixed(2)}%`];
+  return [select, value === null ? NONE : `${Number(value.toPrecision(4))}`];
+}
+
 /** A running trial has no score of its own until it saves weights, so its curve stands in. */
 export function latestPerplexity(trial) {
   if (trial.state === "failed") return null;

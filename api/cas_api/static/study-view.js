@@ -13,6 +13,7 @@ import {
   latency,
   measure,
   perplexity,
+  selection,
   size,
   subject,
 } from "./format.js";
@@ -69,7 +70,7 @@ export function studyView(live = {}) {
     );
     notice.update(study.state, study.error, study.reported_at, study.protocol !== null);
     notes.update(answer(study, trials), study.warnings, study.choice);
-    live.controls?.update(study.study, study.state, study.protocol !== null, study.out !== null);
+    live.controls?.update(study.study, study.state, study.protocol !== null, whyNotResumed(study));
     if (study.best) {
       const { trial, blend } = study.best;
       offers?.update(trial, blend.length > 0, trials[trial].beyond_transformers);
@@ -88,6 +89,13 @@ export function studyView(live = {}) {
   }
   const top = h(".title", title.element, live.controls?.element);
   return { element: h(".stack", top, notice.element, results), update, close };
+}
+
+function whyNotResumed({ state, out, select }) {
+  if (select && select !== "wer") return `Only Python can resume it, given the function ${select}.`;
+  return (
+    out && state === "finished" && "To train it further, give its name as a new search's base."
+  );
 }
 
 function heading(name, state, about, strategy, seed, created) {
@@ -134,16 +142,18 @@ function answer(study, trials) {
   if (!best) return null;
   const [metrics, split] = best.test ? [best.test, "test"] : [best.valid, "validation"];
   const reached = `${split} ${measure(study)} of ${perplexity(metrics.word_perplexity)}`;
+  const [by, value] = selection(study.select, best.measure);
+  const chosen = study.select ? ` It was chosen by its ${by}, which is ${value}.` : "";
   const model = `The model from ${baseName(best.architecture.base)}`;
   if (!best.size_bytes)
-    return `So far, the best network is trial ${best.trial}, with a ${reached}.`;
+    return `So far, the best network is trial ${best.trial}, with a ${reached}.${chosen}`;
   const costs = `${size(best.size_bytes)} and ${latency(best.latency_seconds)}`;
   const top = Math.max(0, ...gains.map((step) => step.gain));
   const cause = top > 0 && gains.find((step) => step.gain === top).label.toLowerCase();
   const moves = trials.filter((trial) => trial.coordinate && trial.verdict?.measured);
   const kept = moves.filter((trial) => trial.verdict.kept).length;
   return [
-    `${model} has a ${reached}, at ${costs}.`,
+    `${model} has a ${reached}, at ${costs}.${chosen}`,
     cause ? ` The largest gain came from ${cause}.` : "",
     moves.length ? ` The search kept ${kept} of the ${moves.length} moves that it tried.` : "",
   ].join("");

@@ -18,7 +18,7 @@ export function textChoice(files, corpora, chosen, changed) {
   const uploads = h(
     ".uploads",
     { oninput: () => dropChoice(typed), onchange: changed },
-    Object.entries(times).map(([value, time]) => row(value, time, chosen.includes(value))),
+    [...new Set([...chosen, ...Object.keys(times)])].map((each) => times[each] && row(each)),
   );
   const picker = h("input", { type: "file", multiple: true, onchange: pick });
   const progress = h(".note", { role: "status" });
@@ -54,10 +54,11 @@ export function textChoice(files, corpora, chosen, changed) {
       const sending = send(`uploads?name=${encodeURIComponent(body.name)}`, request);
       const { data } = await (await sending.finally(() => fill(progress))).json();
       uploads.prepend(row(data, Date.now() / 1000, true));
+      uploads.scrollTop = 0;
     }
     changed();
   }
-  function row(value, time, checked) {
+  function row(value, time = times[value], checked = chosen.includes(value)) {
     const [name, box] = [value.split("/").at(-1), { type: "checkbox", name: "data", value }];
     async function remove() {
       await send(`uploads?data=${encodeURIComponent(value)}`, { method: "DELETE" });

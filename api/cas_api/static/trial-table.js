@@ -8,6 +8,7 @@ import {
   latestPerplexity,
   percent,
   perplexity,
+  selection,
   stateOf,
 } from "./format.js";
 import { controlPerplexity, gainOf, gainText, tone } from "./gain.js";
@@ -47,13 +48,19 @@ const COLUMNS = [
   { ...numeric("Memory", (trial) => trial.peak_memory_bytes, bytes), unit: "bytes" },
 ];
 
-export function trialTable() {
-  const [, minus, title] = (recall("sort") ?? "").match(/^(-?)(.*)/);
-  const column = Math.max(
+function columnsOf(select) {
+  if (!select) return COLUMNS;
+  const shown = (value) => selection(select, value)[1];
+  return COLUMNS.toSpliced(
+    4,
     0,
-    COLUMNS.findIndex((each) => each.title === title),
+    numeric(selection(select, null)[0], (t) => t.measure, shown),
   );
-  let order = { column, sign: minus ? -1 : 1 };
+}
+
+export function trialTable() {
+  const [, minus, title] = (recall("sort") ?? "Trial").match(/^(-?)(.*)/);
+  let order = { title, sign: minus ? -1 : 1 };
   let rows = PAGE_ROWS;
   let data;
   const search = { type: "search", placeholder: "Filter by move", "aria-label": "Move" };
@@ -61,18 +68,26 @@ export function trialTable() {
   const state = remembered("state", choice("State", [["", "Any state"], ...STATES]));
   const shapes = [["", "Any architecture"], ...Object.keys(SHAPES)];
   const shape = remembered("shape", choice("Architecture", shapes));
-  const found = () => data[1].filter(matches).sort(comparing(order));
-  const download = h("button", { onclick: () => save(csv(found()), "trials.csv") }, "Download CSV");
+  const columns = () => columnsOf(data[0].select);
+  const found = () => data[1].filter(matches).sort(comparing(columns(), order));
+  const download = h(
+    "button",
+    { onclick: () => save(csv(columns(), found()), "trials.csv") },
+    "Download CSV",
+  );
   const filters = h(".filters", { oninput: () => update(...data) }, text, state, shape, download);
   const table = region("div", (name, best, shown, left) => [
-    h(".scroll", h("table.trials", head(order, sortBy), body(name, best, shown))),
+    h(
+      ".scroll",
+      h("table.trials", head(columns(), order, sortBy), body(columns(), name, best, shown)),
+    ),
     !shown.length && h("p.empty", "No trial to show."),
     left > 0 && h("button.more", { onclick: showMore }, `Show more (${left} left)`),
   ]);
 
-  function sortBy(column) {
-    order = { column, sign: order.column === column ? -order.sign : 1 };
-    remember("sort", (order.sign < 0 ? "-" : "") + COLUMNS[column].title);
+  function sortBy(title) {
+    order = { title, sign: order.title === title ? -order.sign : 1 };
+    remember("sort", (order.sign < 0 ? "-" : "") + title);
     update(...data);
   }
   function showMore() {
@@ -95,13 +110,13 @@ export function trialTable() {
 }
 
 /** The table's own rows and metrics. An apostrophe keeps text from being run as a formula. */
-function csv(trials) {
+function csv(columns, trials) {
   const cell = (value) =>
     typeof value === "string"
       ? `"${value.replace(/^(?=\s*[=+@-])/, "'").replaceAll('"', '""')}"`
       : (value ?? "");
-  const titles = COLUMNS.map(({ title, unit }) => (unit ? `${title} (${unit})` : title));
-  const rows = [titles, ...trials.map((trial) => COLUMNS.map(({ value }) => value(trial)))];
+  const titles = columns.map(({ title, unit }) => (unit ? `${title} (${unit})` : title));
+  const rows = [titles, ...trials.map((trial) => columns.map(({ value }) => value(trial)))];
   return new Blob(
     rows.map((row) => `${row.map(cell).join()}\r\n`),
     { type: "text/csv" },
@@ -119,26 +134,27 @@ function gainPercent(trial) {
 }
 
 /** Trials with no value come last in either direction. */
-function comparing({ column, sign }) {
+function comparing(columns, { title, sign }) {
+  const { value } = columns.find((each) => each.title === title) ?? columns[0];
   return (first, second) => {
-    const [a, b] = [COLUMNS[column].value(first), COLUMNS[column].value(second)];
+    const [a, b] = [value(first), value(second)];
     if (a === null || b === null) return (a === null) - (b === null);
     return sign * ((a > b) - (a < b));
   };
 }
 
-function head(order, sortBy) {
+function head(columns, order, sortBy) {
   const direction = order.sign > 0 ? "ascending" : "descending";
-  const cells = COLUMNS.map(({ title, style }, index) => {
-    const button = h("button", { onclick: () => sortBy(index), "data-key": title }, title);
-    return h(`th.${style ?? ""}`, { "aria-sort": order.column === index && direction }, button);
+  const cells = columns.map(({ title, style }) => {
+    const button = h("button", { onclick: () => sortBy(title), "data-key": title }, title);
+    return h(`th.${style ?? ""}`, { "aria-sort": order.title === title && direction }, button);
   });
   return h("thead", h("tr", cells));
 }
 
-function body(name, best, trials) {
+function body(columns, name, best, trials) {
   const cells = (trial) =>
-    COLUMNS.map(({ title, show, style = "" }) =>
+    columns.map(({ title, show, style = "" }) =>
       h(`td.${style}`, { "data-title": title }, show(trial, name)),
     );
   return h(

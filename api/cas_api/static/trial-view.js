@@ -9,6 +9,7 @@ import {
   latestPerplexity,
   measure,
   perplexity,
+  selection,
   stateOf,
 } from "./format.js";
 import { controlPerplexity, gainOf, gainText, intervalText, tone } from "./gain.js";
@@ -35,7 +36,14 @@ export function trialView(number) {
   function update(study, trials) {
     const trial = trials[number];
     details.hidden = !trial;
-    top.update(number, trial, study.study, measure(study), study.best?.trial === number);
+    top.update(
+      number,
+      trial,
+      study.study,
+      measure(study),
+      study.best?.trial === number,
+      study.select,
+    );
     if (!trial) return;
     facts.update(trial);
     command.update(trial.command);
@@ -44,7 +52,7 @@ export function trialView(number) {
   return { element: h(".stack", top.element, details), update, close: curve.close };
 }
 
-function summary(number, trial, name, measureName, isBest) {
+function summary(number, trial, name, measureName, isBest, select) {
   if (!trial) return failure(`This study has no trial ${number}.`);
   const relative = (role, other) =>
     other !== null && [` · ${role} `, h("a", { href: trialLink(name, other) }, `trial ${other}`)];
@@ -65,6 +73,7 @@ function summary(number, trial, name, measureName, isBest) {
       ".tiles",
       tile(measureName, perplexity(latestPerplexity(trial)), "On the validation sample"),
       gainTile(trial),
+      select && tile(...selection(select, trial.measure), "What the study selects by"),
       tile("Device time", duration(trial.device_seconds), time),
       tile("Peak memory", bytes(trial.peak_memory_bytes)),
     ),
