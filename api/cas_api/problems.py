@@ -69,7 +69,8 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 def explain_errors(app: FastAPI) -> None:
     outages = sa.exc.OperationalError, sa.exc.TimeoutError
-    for kind in (CasError, OSError, RequestValidationError, HTTPException, *outages, Exception):
+    requests = RequestValidationError, HTTPException, ClientDisconnect
+    for kind in (CasError, OSError, *requests, *outages, Exception):
         app.add_exception_handler(kind, explained)
 
 

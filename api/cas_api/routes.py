@@ -26,7 +26,14 @@ from cas.records.studies import Study
 from cas.run import manage
 from cas.schemas.base import Line, View
 from cas.schemas.comparisons import Comparison
-from cas.schemas.requests import BlendChoice, ExportRequest, NewStudy, ResumeRequest, Resumption
+from cas.schemas.requests import (
+    BlendChoice,
+    ExportFormat,
+    ExportRequest,
+    NewStudy,
+    ResumeRequest,
+    Resumption,
+)
 from cas.schemas.studies import Study as StudyView
 from cas.schemas.studies import StudySummary, Trial
 from cas.store import queries
@@ -37,7 +44,6 @@ from cas_api.problems import documented
 from cas_api.service import PREFIX, StudyName, TheService
 from cas_api.trial_csv import csv_chunks
 from cas_spaces.coordinates.precision import Precision
-from cas_spaces.coordinates.target import Format
 from cas_spaces.space import PRESETS
 
 studies = APIRouter(tags=["studies"])
@@ -64,7 +70,7 @@ class PageQuery(queries.TrialQuery):
 
 
 class Download(View):
-    format: Format = "cas"
+    format: ExportFormat = "cas"
     precision: Precision | None = None
     blend: BlendChoice = "auto"
     trial: int | None = None

@@ -261,17 +261,16 @@ def studies_table(studies: list[StudySummary]) -> Table:
 
 def comparison_lines(compared: Comparison) -> list[Table | Text]:
     titles = "Study", "Split", "Seeds", "Perplexity", "Range", "Gain (95%)"
-    table, notes = Table(*titles, box=None, pad_edge=False), []
+    table = Table(*titles, box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for group in compared.groups:
         valid = _spread_cells(group.valid) if group.valid else [group.studies[0].state]
-        table.add_row(group.name + " *" * bool(group.incomparable), "valid", *valid)
+        table.add_row(group.name, "valid", *valid)
         if group.test:
             table.add_row("", "test", *_spread_cells(group.test))
-        if group.incomparable:
-            notes.append(Text(f"* {group.name} cannot be compared. {group.incomparable}", "yellow"))
     key = f"A gain is the fall in perplexity from {compared.groups[0].name}, on the same passages."
-    return [table, *notes, *[Text(key, "dim")] * bool(compared.groups[1:])]
+    answers = (Text(group.answer) for group in compared.groups[1:] or compared.groups)
+    return [*answers, table, *[Text(key, "dim")] * bool(compared.groups[1:])]
 
 
 def _spread_cells(spread: Spread) -> list[str]:

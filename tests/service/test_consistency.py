@@ -127,3 +127,5 @@ def test_every_gain_follows_from_the_two_figures_beside_it(
         check_gain(before[0], after, gain)
     answer = page.locator(".answer").inner_text()
     assert numbers(answer)[:3] == [second[0][0], first[0][0], second[0][1]]
+    terminal = CliRunner().invoke(app, ["compare", "control", "searched"]).output
+    assert " ".join(terminal.split()).startswith(answer)

@@ -410,4 +410,4 @@ def test_a_study_that_selects_by_a_measure_shows_it(studies, client, page):
     studies.update(study, settings=replace(settings, select="keys_saved"))
     page.reload()
     expect(page.get_by_text("Only Python can resume it")).to_be_visible()
-    expect(page.locator("[data-title=keys_saved]")).to_have_text(["0.175", "0.3"])
+    expect(page.locator("[data-title=keys_saved]")).to_have_text(["0.3", "0.175"])

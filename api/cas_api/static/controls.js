@@ -9,6 +9,7 @@ const FORMATS = {
   cas: ["CAS", "The whole model, for cas score and cas.load"],
   transformers: ["transformers", "A plain decoder. The blend is left out"],
   onnx: ["ONNX", "For ONNX Runtime alone"],
+  arpa: ["speech decoders", "Word n-grams of the training text, in the ARPA format"],
 };
 
 /** `changed` is called once the server has acted. */
@@ -71,7 +72,7 @@ export function downloads(name, hasOnnx) {
       try {
         const query = new URLSearchParams({ format, trial });
         if (format === "transformers") query.set("precision", "float32"); // It holds no int8.
-        if (!blend.checked) query.set("blend", "none");
+        if (!blend.checked && format !== "arpa") query.set("blend", "none");
         const response = await send(`${studyPath(name)}/export?${query}`);
         const stem = name.replace(/[^\p{L}\p{N}.-]+/gu, "_");
         save(await response.blob(), `${stem}-trial${trial}-${format}.zip`);
