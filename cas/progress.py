@@ -1,5 +1,6 @@
 """How a command tells of its progress. Notices go to the `cas` logger."""
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -70,8 +71,15 @@ class Bar(Observer):
             is_shown = sys.stderr.isatty() or "ipykernel" in sys.modules
         layout = "{percentage:3.0f}%|{bar:20}| {desc}"
         self._bar = tqdm(total=1, disable=not is_shown, leave=False, bar_format=layout, miniters=0)
+        logging.getLogger("cas").addFilter(self._make_way)
+
+    def _make_way(self, _: logging.LogRecord) -> bool:
+        """A note gets a line of its own."""
+        self._bar.clear()
+        return True
 
     def close(self) -> None:
+        logging.getLogger("cas").removeFilter(self._make_way)
         self._bar.close()
 
     def doing(self, what: str) -> None:

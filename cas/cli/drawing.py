@@ -146,6 +146,7 @@ def trial_line(trial: Trial) -> Text:
         (f"{format_seconds(trial.device_seconds):>7}  ", "dim"),
         strip(trial.architecture),
         f"  {trial.move}",
+        "" if trial.measure is None else f", measure {trial.measure:.4g}",
         f", gain {_gain(gain.mean)} over trial {trial.control}" if gain else "",
         " (kept)" if gain and trial.verdict and trial.verdict.kept else "",
         (f"  {trial.error}" if trial.error else "", "red"),
@@ -192,6 +193,8 @@ def _model_rows(model: Best | Converted, unit: str) -> Iterator[Row]:
         if model.blend:
             alone = ", ".join(f"{_headline(m, unit)} {split}" for split, m in model.network if m)
             yield "Blend", f"with {' and '.join(model.blend)}; the network alone gives {alone}"
+        if model.measure is not None:
+            yield "Measure", f"{model.measure:.4g}, by --select, where lower is better"
         if old := model.old_text:
             change = f"{_headline(old.before, unit)} before, {_headline(old.after, unit)} now"
             yield "Old text", f"{change}, on {old.after.words:,} {unit}s"

@@ -240,14 +240,17 @@ class Driver:
         self.ending = "stopped", None
         raise _EndedError
 
-    def _finish(self) -> None:
+    def _finish(self, drops_blend: bool = False) -> None:
         log, failed = self._log, self._having("failed")
         if not (winner := log.best_trial):
             several = "Every trial failed. The last: " if failed[1:] else ""
             self.ending = "failed", f"{several}{log.trials[-1].error}"
             return
         job = self._jobs.score(winner)
-        if not log.folder.is_scored(log.best, job.words):  # As under an earlier plan.
+        job = replace(job, blend=None) if drops_blend else job
+        if drops_blend or not log.folder.is_scored(
+            log.best, job.words
+        ):  # As under an earlier plan.
             self._observer.doing("Scoring the winner")
             self._meter.hold(1)
             report = self._executor.run(job, while_waiting=self._obey_any_stop)
@@ -256,8 +259,12 @@ class Driver:
                 self.ending = "stopped", f"Scoring the winner failed: {cause}. {_ADVICE}"
                 return
             log.set_results(report)
-        if self._settings.select and log.best:
-            log.change_best(measure=self._measure(log.best))
+        if self._settings.select and (best := log.best):
+            log.change_best(measure=(measure := self._measure(best)))
+            if best.blend and self._measure(replace(best, blend=None)) < measure:
+                _log.warning("The blend makes the measure of --select worse, so it is left out.")
+                self._finish(drops_blend=True)
+                return
         self._conclude(log.trials[-1])
 
     def _conclude(self, last: Trial) -> None:

@@ -81,6 +81,17 @@ def test_the_error_rate_is_that_of_cas_rescore_and_its_lists_are_kept(search, tm
     assert cas.load("s").rescore(known, tune_on=known)["wer_after"] == study["best"]["measure"]
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_blend_stays_only_if_the_measure_is_no_worse_with_it(search, corpus_folder, sign):
+    def measure(model):
+        return sign * cas.evaluate(model, corpus_folder)["nats"]
+
+    best = search(select=measure, strategy="start", blend="auto")["best"]
+    assert bool(best["blend"]) == (sign > 0)
+    assert sign * best["measure"] == pytest.approx(best["valid"]["nats"], rel=1e-4)
+    assert best["measure"] == measure(cas.load("s"))
+
+
 @pytest.mark.parametrize("key", ["tune_on", "tune_refs"])
 def test_the_service_takes_lists_only_from_its_root(key, tmp_path):
     (root := tmp_path / "root").mkdir()

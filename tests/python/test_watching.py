@@ -1,5 +1,6 @@
 """The progress bar, and Optuna's callbacks."""
 
+import logging
 import sys
 
 import pytest
@@ -16,8 +17,11 @@ def test_the_bar_is_drawn_only_where_someone_watches(place, monkeypatch, capsys)
         monkeypatch.setitem(sys.modules, "ipykernel", sys)
     for is_shown in (None, False):
         (bar := Bar(is_shown)).doing("Reading")
+        logging.getLogger("cas").warning("A note.")
+        drawn = capsys.readouterr().err
         bar.close()
-        assert ("Reading" in capsys.readouterr().err) == (place != "log" and is_shown is None)
+        assert ("Reading" in drawn) == (place != "log" and is_shown is None)
+        assert not drawn.removesuffix("A note.\n").endswith("Reading")
 
 
 def test_callbacks_hear_of_each_trial_once_and_can_stop_or_break_the_study(search, capsys):
