@@ -69,7 +69,7 @@ def score_texts(
     spelled = (_in_context(lexicon, text, context) for text, context in pairs)
     tokens = _FIRST_GROUP_TOKENS
     while group := take(spelled, lambda text: len(text[0]) + len(text[1].ids) + 1, tokens):
-        tokens = min(2 * tokens, _GROUP_TOKENS)
+        tokens = min(8 * tokens, _GROUP_TOKENS)
         sequences = [np.array([end, *before, *own.ids, end], np.int32) for before, own in group]
         for (before, own), nats in zip(group, token_nats(loaded.model, sequences), strict=True):
             yield _score(lexicon, own, nats[len(before) :], per_word)

@@ -9,7 +9,7 @@ A hidden layer's only sums are of integers, so no bit of a row depends on the ot
 `invariance.py` says why that matters.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,7 +29,9 @@ _MOST_OUTLIERS, _OUTLIER_NORMS = 4, 3
 and without them its first prediction is off by 8 nats."""
 _ALIGNED_ROWS = 16
 """A bfloat16 product takes a multiple of this: oneDNN sums a lone row in another order."""
-_packed = WeakKeyDictionary["Matrix", dict[int, tuple[Tensor, ...]]]()
+_UNSCALED: Any = None, 1.0, 0, torch.float32, "none", [], ""
+"""What oneDNN is to do after a product: nothing."""
+_packed = WeakKeyDictionary["Matrix", list[tuple[Tensor, ...]]]()
 """Each tile in oneDNN's layout, which can be neither copied nor stored."""
 
 
@@ -77,7 +79,7 @@ class Matrix(nn.Module):
         self._channels: list[int] = self.outliers[self.outliers >= 0].tolist()
         self._wide: Tensor | None = None
         self.shape, self._is_int8 = self.values.shape, self.values.dtype == torch.int8
-        self._tile = TILE if len(self.mean) else self.shape[0]
+        self._is_table = bool(len(self.mean))
 
     @classmethod
     def of(
@@ -130,84 +132,97 @@ class Matrix(nn.Module):
         rows = self.values[ids] * self.scales[ids][..., None] * self.gains
         for column, channel in zip(self.columns, self._channels, strict=False):
             rows[..., channel] = column[ids]
-        return rows + self.mean if len(self.mean) else rows
+        return rows + self.mean if self._is_table else rows
 
     def linear(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-        flat = rows.reshape(-1, rows.shape[-1])
-        first, *others = self.tiles(flat, bias)
-        result = torch.cat([first, *others], 1) if others else first
-        if len(mean := self.mean):
-            result = result.add_((flat.double() @ mean.double()[:, None]).float())
-        return result.view(*rows.shape[:-1], self.shape[0])
+        (result,) = self.tiles(rows, bias, whole=True)
+        if self._is_table:
+            result = result.add_((rows.double() @ self.mean.double()[:, None]).float())
+        return result
 
-    def tiles(self, rows: Tensor, bias: Tensor | None) -> Iterator[Tensor]:
-        """The product with `rows` [count, inputs], a table's in tiles of outputs.
+    def tiles(self, rows: Tensor, bias: Tensor | None, whole: bool = False) -> Iterator[Tensor]:
+        """The product with `rows` [..., inputs], a table's in tiles of outputs unless `whole`.
 
         It leaves out `mean`, which adds the same to all outputs, and so changes no softmax.
         """
+        is_traced = torch.compiler.is_exporting()
+        is_fast = rows.is_cpu and has_int8_kernel() and not is_traced and rows.numel() > 0
         rounded = torch.addcmul(self.shifts, rows, self.gains)
-        offsets = self.image if bias is None else self.image + bias
-        terms = [
-            (rows[:, channel, None] - self.centre[channel], self.columns[place])
-            for place, channel in enumerate(self._channels)
-        ]
+        # Each of these vectors [outputs] is added, after the first times its factors [..., 1].
+        vectors, factors = [self.image if bias is None else self.image + bias], []
+        for place, channel in enumerate(self._channels):
+            vectors.append(self.columns[place])
+            factors.append(rows[..., channel, None] - self.centre[channel])
         if self._is_int8:
-            rounded, steps, lows = _to_bytes(rounded)
-            terms.append((lows, self.sums))
-        size = self.shape[0] if torch.compiler.is_exporting() else self._tile
-        for part in (slice(start, start + size) for start in range(0, self.shape[0], size)):
-            result = self._product(rounded, part)
-            if not self._is_int8:
-                result = result.add_(offsets[part])
+            rounded, steps, lows = (_fused_bytes if is_fast else _bytes)(rounded)
+            vectors, factors = [*vectors, self.sums], [*factors, lows]
+        if is_traced:
+            products: Iterable[Tensor] = [_onnx_product(rounded, self.values) * self.scales]
+        elif is_fast and self._is_int8:
+            multiply = torch.ops.onednn.qlinear_pointwise.default
+            products = (multiply(rounded, 1.0, 0, *each, *_UNSCALED) for each in self._packed())
+        else:
+            products = self._plain_products(rounded)
+        if whole and self._is_table:
+            products = [torch.cat([*products], -1)]
+        tiled = [vectors] if whole else zip(*map(self._split, vectors), strict=True)
+        for result, (offsets, *columns) in zip(products, tiled, strict=True):
+            if self._is_int8:
+                result = torch.addcmul(offsets, result, steps, out=result if is_fast else None)
             else:
-                result = torch.addcmul(offsets[part], result, steps, out=_own(result))
-            for factors, column in terms:
-                result = result.addcmul_(factors, column[part])
+                result = result.add_(offsets)
+            for pair in zip(factors, columns, strict=True):
+                result = result.addcmul_(*pair)
             yield result
 
-    def _product(self, rows: Tensor, outputs: slice) -> Tensor:
-        """With `values` and `scales`, in float32."""
-        if torch.compiler.is_exporting():
-            return _onnx_product(rows, self.values) * self.scales
-        if self._is_int8 and rows.is_cpu and has_int8_kernel() and len(rows):
-            if (packed := _packed.setdefault(self, {}).get(outputs.start)) is None:
-                values, scales = self.values[outputs].contiguous(), self.scales[outputs]
-                packed = torch.ops.onednn.qlinear_prepack(values, None), scales, scales.long() * 0
-                _packed[self][outputs.start] = packed
-            unscaled: Any = None, 1.0, 0, torch.float32, "none", [], ""
-            return torch.ops.onednn.qlinear_pointwise.default(rows, 1.0, 0, *packed, *unscaled)
+    def _split(self, by_output: Tensor) -> Sequence[Tensor]:
+        return by_output.split(TILE) if self._is_table else [by_output]
+
+    def _packed(self) -> list[tuple[Tensor, ...]]:
+        if (packed := _packed.get(self)) is None:
+            tiles = zip(
+                self._split(self.values.contiguous()), self._split(self.scales), strict=True
+            )
+            packed = _packed[self] = [
+                (torch.ops.onednn.qlinear_prepack(values, None), scales, scales.long() * 0)
+                for values, scales in tiles
+            ]
+        return packed
+
+    def _plain_products(self, rows: Tensor) -> Iterator[Tensor]:
         if rows.is_cpu and self.values.dtype == training_precision(rows.device):
-            padded = F.pad(rows.bfloat16(), (0, 0, 0, -len(rows) % _ALIGNED_ROWS))
-            return F.linear(padded, self.values[outputs])[: len(rows)].float()
+            count, shape = rows.shape[:-1].numel(), rows.shape[:-1]
+            padded = F.pad(rows.flatten(0, -2).bfloat16(), (0, 0, 0, -count % _ALIGNED_ROWS))
+            for values in self._split(self.values):
+                yield F.linear(padded, values)[:count].float().view(*shape, len(values))
+            return
         if self._wide is None or self._wide.device != rows.device:
             self._wide = self.values.float()
-        return F.linear(rows.float(), self._wide[outputs]).mul_(self.scales[outputs])
+        for values, scales in zip(self._split(self._wide), self._split(self.scales), strict=True):
+            yield F.linear(rows.float(), values).mul_(scales)
 
 
-def _own(result: Tensor) -> Any:
-    """For `out=`, which a traced graph cannot have."""
-    return None if torch.compiler.is_exporting() or result.requires_grad else result
-
-
-def _to_bytes(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Bytes, and each row's step and lowest value [count, 1]: rows ≈ bytes × step + lowest."""
-    width = rows.shape[1]
-    if not torch.compiler.is_exporting() and rows.is_cpu and has_int8_kernel() and len(rows):
-        # FBGEMM does the same in one pass, and puts the two floats after each row's bytes.
-        fused = torch.ops.quantized.embedding_bag_byte_prepack.default(rows)
-        ends = fused[:, width:]
-        ends = ends.clone(memory_format=torch.contiguous_format) if width % 4 else ends
-        return fused[:, :width].contiguous(), *ends.view(torch.float32).chunk(2, 1)
-    lows = rows.amin(1, keepdim=True)
-    spans = rows.amax(1, keepdim=True) - lows
+def _bytes(rows: Tensor) -> tuple[Tensor, ...]:
+    """Bytes, and each row's step and lowest value [..., 1]: rows ≈ bytes × step + lowest."""
+    lows = rows.amin(-1, keepdim=True)
+    spans = rows.amax(-1, keepdim=True) - lows
     inverses = torch.full_like(spans, 255) / (spans + 1e-8)
     return ((rows - lows) * inverses).round().to(torch.uint8), spans / 255, lows
+
+
+def _fused_bytes(rows: Tensor) -> tuple[Tensor, ...]:
+    """The same bits from FBGEMM, in one pass. It puts the two floats after each row's bytes."""
+    fused = torch.ops.quantized.embedding_bag_byte_prepack.default(rows)
+    own, *ends = fused.split_with_sizes([width := rows.shape[-1], 4, 4], -1)
+    if width % 4:
+        ends = [each.clone(memory_format=torch.contiguous_format) for each in ends]
+    return own, *(each.view(torch.float32) for each in ends)
 
 
 def _onnx_product(rows: Tensor, values: Tensor) -> Tensor:
     if values.dtype != torch.int8:
         return F.linear(rows, values.float())
-    shape = rows.shape[0], values.shape[0]
+    shape = *rows.shape[:-1], values.shape[0]
     return torch.onnx.ops.symbolic(
         "MatMulInteger", [rows, values.T], dtype=torch.int32, shape=shape
     ).float()

@@ -1,6 +1,7 @@
 """tokens → embeddings → blocks, with RNNs between → readout → head."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -188,8 +189,13 @@ class LanguageModel(nn.Module):
         # In the paper, an LSTM before the blocks takes the place of position embeddings.
         replaced = any(rnn.position == 0 and not rnn.residual for rnn in architecture.rnns)
         query = architecture.readout == "query"
-        usual = ForwardOptions(query=query, memory=architecture.memory, positions=not replaced)
-        return replace(usual, **changes)
+        usual = {"query": query, "memory": architecture.memory, "positions": not replaced}
+        return ForwardOptions(invariant=self.precision != "float32", **usual | changes)
+
+    def sparing_autograd(self) -> AbstractContextManager[object]:
+        """A quantised model never learns, and autograd's records are a tenth of a line's time."""
+        is_spared = self.precision != "float32" and not torch.compiler.is_compiling()
+        return torch.inference_mode() if is_spared else nullcontext()
 
     def forward(
         self, ids: Tensor, state: State | None = None, options: ForwardOptions | None = None
@@ -205,11 +211,13 @@ class LanguageModel(nn.Module):
             rows = rows if position else self.dropout(rows)
             if (rnn := rnns.get(position)) is None:
                 return rows
-            if position == len(self.backbone.blocks):
-                return rnn.over_outputs(rows, before, after)
-            return rnn.between_blocks(rows, frame, before, after)
+            with batch_invariant(options.invariant):
+                if position == len(self.backbone.blocks):
+                    return rnn.over_outputs(rows, before, after)
+                return rnn.between_blocks(rows, frame, before, after)
 
-        with batch_invariant(self.precision):
+        is_forced = options.invariant and not self.backbone.keeps_invariance
+        with self.sparing_autograd(), batch_invariant(is_forced):
             vectors = (self.softmax if self.inputs is None else self.inputs).embed(ids)
             features, carried = self.backbone(vectors, options, before, between)
         return self.dropout(features), carried | after

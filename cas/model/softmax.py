@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cas.model.devices import BITS_PER_NAT
+from cas.model.invariance import scores_on_cpu
 from cas.model.matrix import TILE, Matrix
 
 _SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
 _MIN_SLICE_ROWS = 128
 _TILE_ROWS, _TILE_COLUMNS, _TILE_LOGITS = 256, 512, 1 << 18
-"""A tile's logits take 1 MB, so they stay in the CPU's cache."""
+"""A float32 table's tile has 1 MB of logits, so they stay in the CPU's cache."""
 _ALIGNED_CLASSES = 64
 """A GPU's fast matrix products need sizes that are multiples of this."""
 
@@ -39,8 +40,7 @@ def linear_nats(
     features: Tensor, table: Tensor, bias: Tensor, targets: Tensor, cap: float | None = None
 ) -> Tensor:
     """The `cross_entropy` of `linear_logits`, for any number of rows."""
-    is_scoring = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-    if features.is_cpu and is_scoring and not cap:
+    if scores_on_cpu(features) and not (torch.is_autocast_enabled("cpu") or cap):
         pairs = zip(features.split(_TILE_ROWS), targets.split(_TILE_ROWS), strict=True)
         return torch.cat([_tiled_nats(rows, table, bias, own) for rows, own in pairs])
     if features.is_cuda and torch.is_grad_enabled() and (spare := -len(bias) % _ALIGNED_CLASSES):

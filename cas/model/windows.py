@@ -24,7 +24,9 @@ BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _CHUNK_TOKENS = 4096
 _CHUNK_MEMORIES = 16
 _RUN_TOKENS = {"cpu": 4096, "cuda": 32768}
-_FAMILY_TOKENS = 3
+_MOST_PADDING = 1 / 16
+"""Of a full batch. With distilgpt2 on a CPU, so much costs as much as starting another batch."""
+_FAMILY_TOKENS = 4
 """Sequences that open with the same so many tokens, the end mark included, share a batch."""
 _WORTH_SHARING = 0.85
 """Distinct prefixes as a share of a padded batch, below which picking them out saves time."""
@@ -83,14 +85,18 @@ def network_runs(
     chunks = [chunk for family in ordered for own in family for chunk in own]
     spans = np.array([min(len(chunk.ids) - 1, protocol.window) for chunk in chunks])
     batch_tokens = batch_tokens or BATCH_TOKENS[model.device.type]
-    model.eval()
+    if model.training:  # To tell every module anew takes as long as a short text does.
+        model.eval()
     start = 0
     while start < len(chunks):
-        widths = np.maximum.accumulate(spans[start : start + batch_tokens]) + protocol.memory // 2
-        count = max(1, int((widths * np.arange(1, len(widths) + 1) <= batch_tokens).sum()))
+        own = spans[start : start + batch_tokens]
+        slots = np.maximum.accumulate(own) * (rows := np.arange(1, len(own) + 1))
+        fits = slots + protocol.memory // 2 * rows <= batch_tokens
+        count = max(1, int((fits & (slots - own.cumsum() <= _MOST_PADDING * batch_tokens)).sum()))
         batch = chunks[start : start + count]
         try:
-            runs = _score_chunks(model, batch, protocol, on_window, features)
+            with model.sparing_autograd():
+                runs = _score_chunks(model, batch, protocol, on_window, features)
         except (RuntimeError, MemoryError) as error:
             if count == 1 or not is_out_of_memory(error):
                 raise

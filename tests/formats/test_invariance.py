@@ -5,9 +5,11 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cas
 from cas.model.devices import training_precision
+from cas.model.invariance import activate
 from cas.model.precision import set_precision, synthetic_ids
 from cas.model.windows import token_nats
 from cas.pretrained.weights import base_traits
@@ -52,6 +54,21 @@ def test_lists_and_long_texts_score_as_they_do_alone(published, family, precisio
     texts = sequences(model)
     for text, nats in zip(texts, token_nats(model, texts), strict=True):
         assert nats == pytest.approx(token_nats(model, [text])[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("function", [F.gelu, F.silu, torch.sigmoid])
+@torch.no_grad()
+def test_an_activation_gives_the_same_bits_wherever_its_loop_ends(function, threads):
+    rows = 3 * torch.randn(1000, 111, generator=torch.Generator().manual_seed(0))
+    whole, usual = activate(function, rows), torch.get_num_threads()
+    torch.testing.assert_close(whole, function(rows))
+    torch.set_num_threads(threads)
+    try:
+        for count in (1, 2, 7, 295, 296, 591, 999):
+            assert activate(function, rows[-count:]).equal(whole[-count:])
+    finally:
+        torch.set_num_threads(usual)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import cas
 from cas.exporting.folder import export_bytes, load_export
-from cas.model import matrix
+from cas.model import matrix, softmax
 from cas.model.matrix import Matrix
 from cas.model.precision import mimic_precision, set_precision
 from tests import tiny
@@ -46,6 +46,16 @@ def test_a_processor_without_the_instructions_gets_the_same_numbers(monkeypatch,
     fast = F.linear(rows, quantised)
     monkeypatch.setattr(matrix, "has_int8_kernel", lambda: False)
     assert F.linear(rows, deepcopy(quantised)).equal(fast)
+
+
+@torch.no_grad()
+def test_scoring_a_table_in_tiles_gives_its_plain_softmaxs_nats(monkeypatch):
+    for module in (matrix, softmax):
+        monkeypatch.setattr(module, "TILE", 128)
+    (rows, weight), bias, targets = with_outliers(), torch.randn(300), torch.randint(300, (200,))
+    table = Matrix.of(weight / 5000, rows, "int8")
+    plain = softmax.cross_entropy(F.linear(rows, table, bias), targets)
+    torch.testing.assert_close(softmax.linear_nats(rows, table, bias, targets), plain)
 
 
 def test_avx2_does_not_overflow():

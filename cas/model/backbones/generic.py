@@ -156,7 +156,8 @@ def _once_per_prefix(feed: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
 
 
 class Generic(Backbone[WholeConfig]):
-    config_type, is_decoder, allows_widths = WholeConfig, True, False
+    config_type, is_decoder = WholeConfig, True
+    allows_widths = keeps_invariance = False
 
     def __init__(self, config: WholeConfig, window: int) -> None:
         super().__init__(config, window)

@@ -41,6 +41,8 @@ class ForwardOptions:
     """[inputs + 1]: each input's position in the text, then the last target's, if not ascending."""
     prefixes: Tensor | None = None
     """[batch, inputs]: a number for the text up to each input, where texts have a common start."""
+    invariant: bool = False
+    """No bit of a row may depend on the batch, as a quantised model needs."""
     compiled: bool = False
     """Run the blocks through `torch.compile`, which takes seconds for each new shape."""
 
@@ -125,6 +127,8 @@ class Backbone(nn.Module, ABC, Generic[C]):
     """The configuration's keys that pruning changes."""
     allows_widths: ClassVar[bool] = True
     """Whether each block can have its own number of heads and units, under `WIDTHS_KEY`."""
+    keeps_invariance: ClassVar[bool] = True
+    """Whether its own code heeds `ForwardOptions.invariant`. If not, it is made to, more slowly."""
 
     has_output_bias = False
     """Whether a decoder's published head has one."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, Literal
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from cas.model.backbones.interface import ForwardOptions, Frame
+from cas.model.invariance import activate, scores_on_cpu
 from cas_spaces.coordinates.widths import Width
 
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu"]
@@ -22,23 +23,24 @@ _GELU_SLOPE = (8 / math.pi) ** 0.5
 
 def _tanh_gelu(rows: Tensor) -> Tensor:
     """PyTorch's `tanh` is slow on a CPU, and a sigmoid gives the same curve."""
-    is_scoring = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-    if not (is_scoring and rows.is_cpu and rows.dtype == torch.float32):
+    if not (scores_on_cpu(rows) and rows.dtype == torch.float32):
         return F.gelu(rows, approximate="tanh")
     slopes = rows.new_tensor(_GELU_SLOPE).addcmul(rows, rows, value=0.044715 * _GELU_SLOPE)
-    return slopes.mul_(rows).sigmoid_().mul_(rows)
+    return activate(torch.sigmoid, slopes.mul_(rows)).mul_(rows)
 
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
+    "gelu": partial(activate, F.gelu),
     "gelu_new": _tanh_gelu,
     "gelu_pytorch_tanh": _tanh_gelu,
     "relu": F.relu,
-    "silu": F.silu,
+    "silu": partial(activate, F.silu),
 }
 _POOL_SIZE = 1 << 22
 _FLEX_SIZES = (16, 32, 64, 128)
 _SPARE_ROWS = 16
+_FEED_ROWS = 256
+"""At a time in a quantised feed-forward layer, so that its units stay in the CPU's cache."""
 
 
 @lru_cache(maxsize=4)
@@ -108,12 +110,13 @@ def _block_mask(sinks: int, content: int, queries: int, rows: int, device: torch
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, causal: bool = False) -> Tensor:
     """Attention on [batch, heads, time, size]. `causal` promises that `mask` is triangular."""
-    if query.device.type == "cpu" and query.dtype == torch.bfloat16:
+    if query.is_cpu and query.dtype == torch.bfloat16:
         # PyTorch's fused CPU kernel is about three times slower than this in bfloat16.
         scores = (query * query.shape[-1] ** -0.5) @ key.mT
         return scores.add_(mask.to(scores.dtype)).softmax(-1) @ value
     bias = None if causal else mask.to(query.dtype)
-    return F.scaled_dot_product_attention(query, key, value, bias, is_causal=causal)
+    shared = query.shape[1] != key.shape[1]
+    return F.scaled_dot_product_attention(query, key, value, bias, 0, causal, enable_gqa=shared)
 
 
 def split_heads(rows: Tensor, size: int) -> Tensor:
@@ -160,14 +163,17 @@ class Attention(nn.Module):
         kept = key_value[:, : frame.content_stop]
         if past is not None:
             key_value, kept = _appended(past, key_value, frame.content_stop)
+        dtype = query.dtype
+        if frame.options.invariant:
+            query, key_value = query.double(), key_value.double()
         key, value = split_heads(key_value, self.size).chunk(2, 1)
         if past is not None:  # The heads that share a key are further rows of one: none is copied.
             query = query.unflatten(-1, (-1, self.group, self.size)).permute(0, 2, 3, 1, 4)
             mask = frame.mask[-wanted:].repeat(self.group, 1)
             mixed: Any = attend(query.flatten(2, 3), key, value, mask)
             mixed = mixed.unflatten(2, (self.group, -1)).permute(0, 3, 1, 2, 4).flatten(2)
-            return self.out(mixed), kept if frame.options.cache else None
-        if self.group > 1:
+            return self.out(mixed.to(dtype)), kept if frame.options.cache else None
+        if self.group > 1 and not (frame.options.invariant and scores_on_cpu(key)):
             key, value = (part.repeat_interleave(self.group, 1) for part in (key, value))
         causal = not (frame.options.query or frame.sinks) and bool(wanted == key.shape[2])
         query = split_heads(query, self.size)
@@ -175,7 +181,7 @@ class Attention(nn.Module):
             mixed = flex_attention(query, key, value, block_mask=frame.block_masks[wanted])
         else:
             mixed = attend(query, key, value, frame.mask[-wanted:], causal)
-        mixed = frame.once(self.out, join_heads(mixed))
+        mixed = frame.once(self.out, join_heads(mixed).to(dtype))
         return mixed, kept if frame.options.cache else None
 
 
@@ -208,7 +214,13 @@ class Block(nn.Module):
     def forward(self, rows: Tensor, frame: Frame, past: Tensor | None, wanted: int) -> Step:
         """`past` is [batch, time, anything]: cached keys and values, or memory."""
         rows, past = self.after_attention(rows, frame, past, wanted)
-        return frame.once(self.after_feed, rows), past
+        is_tiled = frame.options.invariant and scores_on_cpu(rows)
+        is_tiled = is_tiled and rows.shape[:2].numel() > _FEED_ROWS
+        return frame.once(self._in_tiles if is_tiled else self.after_feed, rows), past
+
+    def _in_tiles(self, rows: Tensor) -> Tensor:
+        parts = [self.after_feed(part) for part in rows.flatten(0, -2).split(_FEED_ROWS)]
+        return torch.cat(parts).view_as(rows)
 
     def after_attention(self, rows: Tensor, frame: Frame, past: Tensor | None, wanted: int) -> Step:
         if self.attention is None:

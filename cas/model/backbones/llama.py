@@ -61,8 +61,14 @@ class LlamaConfig(Config):
         return {k: v for k, v in data.items() if k != "rope_scaling"} | {"rope_parameters": rope}
 
 
+def rotation(angles: Tensor) -> tuple[Tensor, Tensor]:
+    """From [rows, pairs], what multiplies each half of a head, and what multiplies the other."""
+    sines = angles.sin()
+    return angles.cos()[:, None, None], torch.stack([-sines, sines], 1)[:, None]
+
+
 class RotaryAttention(Attention):
-    """A frame's geometry is the cosines and the sines for its rows."""
+    """A frame's geometry is the `rotation` for its rows."""
 
     def __init__(self, width: int, heads: int, size: int, key_heads: int, bias: bool) -> None:
         super().__init__(width, heads, size, key_heads, bias)
@@ -76,10 +82,11 @@ class RotaryAttention(Attention):
         return self._rotate(query, self.query_norm, frame), torch.cat([key, value], -1)
 
     def _rotate(self, rows: Tensor, norm: nn.Module | None, frame: Frame) -> Tensor:
-        cos, sin = (part[-rows.shape[1] :, None].to(rows.dtype) for part in frame.geometry)
-        heads = rows.unflatten(-1, (-1, self.size))
-        one, other = (heads if norm is None else norm(heads.float()).to(rows.dtype)).chunk(2, -1)
-        return torch.cat([one * cos - other * sin, other * cos + one * sin], -1).flatten(2)
+        cos, sin = (part[-rows.shape[1] :].to(rows.dtype) for part in frame.geometry)
+        if norm is not None:
+            rows = norm(rows.unflatten(-1, (-1, self.size)).float()).to(rows.dtype).flatten(2)
+        halves = rows.unflatten(-1, (-1, 2, self.size // 2))
+        return (halves * cos + halves.flip(-2) * sin).flatten(2)
 
 
 class GatedFeedForward(nn.Module):
@@ -128,12 +135,12 @@ class Llama(Backbone[LlamaConfig]):
 
     def open(self, vectors: Tensor, options: ForwardOptions, past: int) -> tuple[Tensor, Frame]:
         positions = torch.arange(past, past + vectors.shape[1], device=vectors.device)
-        angles = positions[:, None] * self._frequencies().to(vectors.device)
-        return vectors, causal_frame(vectors, options, past, geometry=(angles.cos(), angles.sin()))
+        angles = positions[:, None] * self._frequencies(vectors.device)
+        return vectors, causal_frame(vectors, options, past, geometry=rotation(angles))
 
-    def _frequencies(self) -> Tensor:
+    def _frequencies(self, device: torch.device) -> Tensor:
         rope = self._rope
-        exponents = torch.arange(0, self.head_size, 2) / self.head_size
+        exponents = torch.arange(0, self.head_size, 2, device=device) / self.head_size
         plain = 1 / (rope.rope_theta or self.config.rope_theta) ** exponents
         if rope.rope_type != "llama3":
             return plain / rope.factor

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cas.model.backbones import layers
 from cas.model.backbones.bert import SINKS, Bert, Embeddings, Transform, fresh_head, special_rows
 from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
-from cas.model.backbones.llama import GatedFeedForward, RotaryAttention
+from cas.model.backbones.llama import GatedFeedForward, RotaryAttention, rotation
 from cas.model.backbones.published import Config, Published, in_blocks
 
 _BLOCK_NAMES = {
@@ -126,8 +126,8 @@ class ModernBert(Backbone[ModernBertConfig]):
         own = positions[past:, None]
         far, near = (own / theta ** (span(0, size, 2) / size) for theta in self._thetas)
         is_near = (own - positions).abs() <= self.config.local_attention // 2
-        local = near.cos(), near.sin(), frame.mask + layers.additive(is_near)
-        frame = replace(frame, geometry=(far.cos(), far.sin(), *local))
+        local = *rotation(near), frame.mask + layers.additive(is_near)
+        frame = replace(frame, geometry=(*rotation(far), *local))
         return self.embeddings.norm(torch.cat(rows, 1)), frame
 
     def convert(self, published: Published) -> dict[str, Tensor]:
