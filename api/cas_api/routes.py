@@ -15,8 +15,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 from pydantic import Field, NonNegativeInt
 
-from cas.controller.planning.limits import front
-from cas.controller.reporting.gains import Step, steps_to
+from cas.controller.reporting.gains import Step
 from cas.controller.search.strategies import STRATEGIES
 from cas.data.catalogue import NAMED
 from cas.data.options import HELP
@@ -214,15 +213,13 @@ def download_trials(
 @trials.get("/front")
 def get_front(name: StudyName, service: TheService) -> list[int]:
     """The study's `front` alone."""
-    study = service.studies.get(name)
-    return front(service.studies.trials(study), study.settings, study.best)
+    return service.studies.view(name).front
 
 
 @trials.get("/gains")
 def get_gains(name: StudyName, service: TheService) -> list[Step]:
     """The study's `gains` alone."""
-    study = service.studies.get(name)
-    return steps_to(study.best, service.studies.trials(study))
+    return service.studies.view(name).gains
 
 
 @trials.get("/trials/{number}")

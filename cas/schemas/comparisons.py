@@ -40,7 +40,7 @@ class Group(View):
     test: Spread | None
     incomparable: str | None
     """Why its perplexities cannot be set against the first group's, if they cannot."""
-    answer: str
+    answer: str = ""
     """How it stands against the first group on validation text, and whether they did equal work."""
     curves: list[list[tuple[Number, Number]]]
     """Each study's best perplexity so far on its own sample, by seconds of the budget."""
@@ -64,7 +64,6 @@ class Comparison(View):
                 name=stem if group[1:] else first.name,
                 studies=[StudySummary.of(each) for each in group],
                 valid=_spread(group, rival, "valid"),
-                answer="",
                 test=_spread(group, rival, "test"),
                 incomparable=obstacle,
                 curves=[comparing.best_so_far(trials[each.name]) for each in group],

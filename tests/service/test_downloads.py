@@ -8,6 +8,7 @@ import pytest
 
 import cas
 from tests.formats import conftest as formats
+from tests.formats.arpa import Arpa
 from tests.service.servers import path, until
 
 run_cards = formats.run_cards
@@ -49,10 +50,11 @@ def test_each_kind_of_download_loads_and_scores(
 ):
     given = {"data": corpus_folder, "steps": 1, "strategy": "none", "target": "transformers"}
     cas.search(tiny_base("gpt2"), "10min", study="done", **given)
-    folders = {form: tmp_path / form / "model" for form in ("cas", "transformers", "onnx")}
+    folders = {form: tmp_path / form / "model" for form in ("cas", "transformers", "onnx", "arpa")}
     for form, folder in folders.items():
         answer = client.get(path("done", "export"), params={"format": form}).raise_for_status()
         zipfile.ZipFile(io.BytesIO(answer.content)).extractall(folder.parent)
     (own,) = cas.load("done").score("a sentence to score")
     assert cas.load(folders.pop("cas")).score("a sentence to score") == [own]
+    assert Arpa(folders.pop("arpa")).line_probs(["the"])[0] > 0
     assert run_cards(folders.values()) == pytest.approx([own["logprob"]] * 2, abs=3e-3)

@@ -27,7 +27,8 @@ export async function askForSearch({ options, reading }, earlier = { budget: "5m
     [choice, preview, folded("How to read the file", [...reading, "unit"])],
     [group(["public_text"]), group(MAIN), folded("Limits", LIMITS), folded("More", keys)],
   );
-  let [looks, planning] = [0];
+  let looks = 0;
+  let planning;
 
   function group(wanted) {
     const own = wanted.filter((key) => unplaced.delete(key));
@@ -76,7 +77,8 @@ export async function askForSearch({ options, reading }, earlier = { budget: "5m
   }
   /** If the form has changed by the time that the plan comes, it is made again. */
   async function showPlan() {
-    for (tell(h("p.notice", STARTING)); column.isConnected && !fields.inert;) {
+    tell(h("p.notice", STARTING));
+    while (column.isConnected && !fields.inert) {
       await text.ready();
       const body = request();
       const made = await post("plan", body).catch((refused) => ({ refused }));
