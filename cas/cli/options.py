@@ -56,7 +56,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(parameter: Parameter, field: FieldInfo, is_coordinate: bool) -> Parameter:
-    name, kind = parameter.name, field.annotation
+    name = parameter.name
+    kind: Any = field.annotation
     if name in _TYPED_AS:
         parameter, kind = parameter.replace(default=None), _TYPED_AS[name] | None
     panel = (

@@ -88,7 +88,7 @@ def _lists_file(request: StudyRequest) -> str:
     refs = Path(request.tune_refs) if request.tune_refs else None
     with about("tune_on"):
         lists = read_lists(request.tune_on or (), None, refs, for_tuning=True)
-    needed = {"ref": True, "hyps": {"__all__": {"text", "score"}}}
+    needed: dict[str, Any] = {"ref": True, "hyps": {"__all__": {"text", "score"}}}
     return str(json_lines("lists.jsonl", (each.model_dump(include=needed) for each in lists)))
 
 

@@ -167,7 +167,7 @@ def parameters_of(trial: Trial) -> Parameters:
 def _varying(trials: Collection[Parameters]) -> dict[str, CategoricalDistribution]:
     """One that only some trials have, such as an RNN's position, varies too."""
     names = dict.fromkeys(name for own in trials for name in own)
-    values = {name: {own.get(name) for own in trials} for name in names}
+    values: dict[str, set[Any]] = {name: {own.get(name) for own in trials} for name in names}
     return {
         name: CategoricalDistribution(sorted(own - {None}))
         for name, own in values.items()
