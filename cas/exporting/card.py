@@ -96,6 +96,10 @@ print(logprob)
 
 `input_ids` is [batch, length], and `log_probs` [batch, length, vocabulary], for the token after
 each input. Pad a batch on the right, with any id. {end} is the end mark.{spacing}
+
+To generate or complete, run `step.onnx`, which reads its weights from `model.onnx`. It takes new
+`input_ids` and a state, whose tensors start with a second dimension of 0. It gives the next token's
+`log_probs`, and each tensor of the next state as `next_NAME`.
 """,
 }
 _ARPA_CARD = """\

@@ -39,9 +39,7 @@ class Recurrence(nn.Module):
         # The next window reads the overlap again, so it needs the state from before the overlap.
         stride, parts = frame.options.stride, [rows[:, : frame.sinks]]
         new, after[key] = self._run(content[:, :stride], before.get(key))
-        if torch.compiler.is_exporting():  # A graph cannot ask whether there is any overlap.
-            parts.append(self._run(content, before.get(key))[0])
-        elif stride and frame.inputs > stride:
+        if stride and frame.inputs > stride:
             parts += [new, self._run(content[:, stride:], after[key])[0]]
         else:
             parts.append(new)

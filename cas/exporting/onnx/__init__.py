@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from cas.errors import InputError
 
-ONNX_FILE = "model.onnx"
+ONNX_FILE, STEP_FILE = "model.onnx", "step.onnx"
 
 
 def check_extra() -> None:

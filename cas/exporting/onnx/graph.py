@@ -1,128 +1,65 @@
-"""One ONNX graph from ids to log-probabilities, traced from the model's own code."""
+"""Tracing the model's own code into the ONNX graphs, saving them, and checking what they give."""
 
 import logging
+import mmap
 import warnings
-from dataclasses import asdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from string import Template
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
+from onnx.external_data_helper import set_external_data
 from onnxscript import ir
 from onnxscript import opset20 as op
-from torch import Tensor, nn
+from torch import nn
 
 from cas.errors import CasError, InputError
-from cas.exporting.onnx import ONNX_FILE
+from cas.exporting.onnx import ONNX_FILE, STEP_FILE
+from cas.exporting.onnx.parts import graphs_and_parts
 from cas.exporting.tokenizer import onnx_tokenizer
-from cas.model.backbones.interface import State
 from cas.model.cursor import Cursor
 from cas.model.latency import median_seconds, timed_text
 from cas.model.model import LanguageModel, Loaded
 from cas.model.precision import synthetic_ids
 
 _OPSET = 20
-_MOST_INLINE_BYTES = 2_000_000_000
+_MOST_INLINE_BYTES, _LEAST_SHARED_BYTES = 2_000_000_000, 1024
 _TOLERANCE_NATS = {"float32": 2e-3, "bfloat16": 0.05, "int8": 0.1}
 """For a token, on average. Quantisation can make the last bit of a sum a whole step."""
-_ANY, _SAME = torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO
-_GRAPH = Template("""
-<ir_version: 10, opset_import: ["": $opset], producer_name: "cas">
-cas (int64[batch, length] input_ids) => (float[batch, length, $size] log_probs)
-<int64[1] zero = {0}, int64[1] one = {1}, int64[1] window = {$window}, int64[1] stride = {$stride},
- int64[1] uncounted = {$uncounted}, int64[4] pads = {0, 0, 0, $stride}>
-{
-    first_ids = Slice(input_ids, zero, window, one)
-    $first = First(first_ids)
-    length = Shape<start = 1>(input_ids)
-    beyond = Sub(length, uncounted)
-    windows = Div(beyond, stride)
-    turns = Max(windows, zero)
-    count = Squeeze(turns)
-    padded = Pad(input_ids, pads)
-    $last = Loop(count, "", $first) <
-        body = later (int64 turn, bool going, $typed_taken) => (bool still_going, $typed_given) {
-            done = Add(turn, one)
-            start = Mul(done, stride)
-            stop = Add(start, window)
-            later_ids = Slice(padded, start, stop, one)
-            later_features $given_state = Later(later_ids $taken_state)
-            given_0 = Concat<axis = 1>(taken_0, later_features)
-            still_going = Identity(going)
-        }
-    >
-    features = Slice(last_0, zero, length, one)
-    log_probs = Output(input_ids, features)
-}
-""")
-"""The loop over windows, in ONNX's text form. Traced nodes replace First, Later and Output.
-
-Later windows are padded to full length. The loop carries the features so far, then the state.
-"""
+_CHECKED_TOKENS = 5
+_HEADER = f'<ir_version: 10, opset_import: ["": {_OPSET}], producer_name: "cas">'
 
 
-class _Window(nn.Module):
-    """The first window, of any length, or with `keys` for the state that it takes, a later one."""
-
-    def __init__(self, model: LanguageModel, keys: list[str] | None = None) -> None:
-        super().__init__()
-        self.model, self.keys = model, keys
-
-    def forward(self, ids: Tensor, state: list[Tensor]) -> tuple[Tensor, State]:
-        spec = self.model.spec
-        skip = 0 if self.keys is None else spec.window - spec.stride
-        before = dict(zip(self.keys or (), state, strict=True))
-        return self.model(ids, before, self.model.options(skip=skip, stride=spec.stride))
-
-
-class _Output(nn.Module):
-    """The head and any blend, on a whole text's features."""
-
-    def __init__(self, model: LanguageModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids: Tensor, features: Tensor) -> Tensor:
-        return self.model.log_probs(features, self.model.remember(None, ids, features))
-
-
-def _build(model: LanguageModel) -> onnx.ModelProto:
-    spec = model.spec
-    ids, first = synthetic_ids(model, 3, spec.window), _Window(model)
-    features, state = first(ids, [])
-    later = _Window(model, list(state))
-    for _ in range(-(-spec.architecture.memory // spec.stride)):  # Until the memory is full.
-        state = later(ids, list(state.values()))[1]
-    varying = {0: _ANY, 1: _SAME}
-    parts = {
-        "First": (first, (ids[:, :-1].clone(), []), (varying, [])),
-        "Later": (later, (ids, list(state.values())), ({0: _ANY}, [varying] * len(state))),
-        "Output": (_Output(model), (ids, features), ({0: _ANY, 1: _ANY},) * 2),
-    }
-    names = {"opset": _OPSET, "size": spec.vocabulary_size, **asdict(spec.protocol)}
-    names["uncounted"] = spec.window - spec.stride + 1
-    for side in ("first", "last", "taken", "given"):
-        carried = [f"{side}_{index}" for index in range(1 + len(state))]
-        names[side], names[f"{side}_state"] = ", ".join(carried), ", ".join(["", *carried[1:]])
-        names[f"typed_{side}"] = ", ".join(f"float[?, ?, ?] {name}" for name in carried)
-    built = onnx.parser.parse_model(_GRAPH.substitute(names))
-    (loop,) = (node for node in built.graph.node if node.op_type == "Loop")
-    for graph in (loop.attribute[0].g, built.graph):
-        nodes = []
-        for node in graph.node:
-            is_part = node.op_type in parts
-            nodes += _traced(*parts[node.op_type], node, built.graph) if is_part else [node]
-        del graph.node[:]
-        graph.node.extend(nodes)
-    return built
+def _build(model: LanguageModel) -> list[onnx.ModelProto]:
+    """Both graphs call a part with the same names, so each part is traced once."""
+    (texts, parts), traced = graphs_and_parts(model), dict[str, Any]()
+    graphs = [onnx.parser.parse_model(_HEADER + text) for text in texts]
+    for built in graphs:
+        (loop,) = (node for node in built.graph.node if node.op_type == "Loop")
+        weights: dict[str, Any] = {}
+        for graph in (loop.attribute[0].g, built.graph):
+            nodes = []
+            for node in graph.node:
+                if node.op_type in parts:
+                    traced[node.op_type] = _traced(*parts.pop(node.op_type), call=node)
+                own_nodes, own_weights = traced.get(node.op_type, ([node], {}))
+                nodes, weights = nodes + own_nodes, weights | own_weights
+            del graph.node[:]
+            graph.node.extend(nodes)
+        for name, weight in weights.items():
+            ir.serde.serialize_tensor_into(stored := built.graph.initializer.add(), weight)
+            stored.name = name
+    return graphs
 
 
 def _traced(
-    part: nn.Module, example: Any, shapes: Any, call: onnx.NodeProto, whole: onnx.GraphProto
-) -> list[onnx.NodeProto]:
-    """The nodes that take the place of `call`. Their weights are added to the `whole` graph.
+    part: nn.Module, example: Any, shapes: Any, call: onnx.NodeProto
+) -> tuple[list[onnx.NodeProto], dict[str, Any]]:
+    """The nodes that take the place of `call`, and their weights.
 
     Weights keep their names, so that the parts share them. All else gets a prefix.
     """
@@ -136,7 +73,12 @@ def _traced(
         verbose=False,
     )
     assert program
-    graph = program.model.graph
+    graph = ir.passes.common.ShapeInferencePass(strict_mode=False)(program.model).model.graph
+    for each in ir.traversal.RecursiveGraphIterator(graph):
+        # As it loads, ONNX Runtime warns of every CastLike that it cannot fold.
+        if each.op_type == "CastLike" and (like := each.inputs[1]) and like.dtype:
+            each.op_type, each.attributes["to"] = "Cast", ir.AttrInt64("to", like.dtype)
+            each.resize_inputs(1)
     weights = {name for name, _ in (*part.named_parameters(), *part.named_buffers())}
     own = [value for name, value in graph.initializers.items() if name not in weights]
     made = [value for node in ir.traversal.RecursiveGraphIterator(graph) for value in node.outputs]
@@ -144,19 +86,15 @@ def _traced(
         value.name = f"{call.op_type}/{number}"
     for value, name in zip(graph.inputs, call.input, strict=True):
         value.name = name
-    known = {each.name for each in whole.initializer}
-    for name, value in graph.initializers.items():
-        if value.uses() and name not in known:
-            ir.serde.serialize_tensor_into(stored := whole.initializer.add(), value.const_value)
-            stored.name = name
     nodes = [ir.serde.serialize_node(node) for node in graph]
     for node in nodes:  # The tracer's notes hold paths of this machine.
         for field in ("name", "metadata_props", "doc_string"):
             node.ClearField(field)
     pairs = zip(graph.outputs, call.output, strict=True)
-    return nodes + [
-        onnx.helper.make_node("Identity", [value.name], [name]) for value, name in pairs
-    ]
+    nodes += [onnx.helper.make_node("Identity", [value.name], [name]) for value, name in pairs]
+    return nodes, {
+        name: each.const_value for name, each in graph.initializers.items() if each.uses()
+    }
 
 
 def _translations() -> dict[Any, Any]:
@@ -204,6 +142,19 @@ def _grouped_product(rows: Any, weights: Any, ends: Any) -> Any:
     return op.ReduceSum(op.Mul(op.MatMul(rows, weights), op.Unsqueeze(own, [2])), [0], keepdims=0)
 
 
+def _share_weights(step: onnx.ModelProto, saved: onnx.ModelProto, path: Path) -> None:
+    """`step` points to the weights where they are stored already, so a folder holds them once."""
+    own, offset = {each.name: each for each in step.graph.initializer}, 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stored:
+        for theirs in (each for each in saved.graph.initializer if each.name in own):
+            if theirs.external_data:
+                own[theirs.name].CopyFrom(theirs)
+            elif len(raw := theirs.raw_data) > _LEAST_SHARED_BYTES:
+                offset = stored.find(raw, offset)
+                set_external_data(own[theirs.name], path.name, offset, len(raw))
+                own[theirs.name].ClearField("raw_data")
+
+
 @torch.no_grad()
 def save_onnx(folder: Path, loaded: Loaded) -> float:
     """Returns its latency in ONNX Runtime, having checked there that it scores as CAS does."""
@@ -211,7 +162,7 @@ def save_onnx(folder: Path, loaded: Loaded) -> float:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            graph = _build(model)
+            graph, step = _build(model)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
         raise InputError(
@@ -222,21 +173,46 @@ def save_onnx(folder: Path, loaded: Loaded) -> float:
     onnx.save(
         graph, folder / ONNX_FILE, save_as_external_data=is_large, location=f"{ONNX_FILE}.data"
     )
-    del graph
+    _share_weights(step, graph, folder / ONNX_FILE)
+    onnx.save(step, folder / STEP_FILE)
+    del graph, step
     onnx_tokenizer(loaded.lexicon).save(str(folder / "tokenizer.json"), pretty=False)
+    _check(model, _stepped(folder / STEP_FILE))
+    score = partial(_session(folder / ONNX_FILE).run, None)
+    _check(model, lambda ids: score({"input_ids": ids})[0][:, -_CHECKED_TOKENS:])
+    text = {"input_ids": timed_text(model)[None, :-1].astype("int64")}
+    return median_seconds(lambda: score(text))
+
+
+def _session(path: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(folder / ONNX_FILE, options, ["CPUExecutionProvider"])
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def _stepped(path: Path) -> Callable[[Any], Any]:
+    """From ids to their last log-probabilities, which are asked for one at a time."""
+    _, *states = (session := _session(path)).get_inputs()
+
+    def run(ids: Any) -> Any:
+        state, found = [np.zeros((len(ids), 0, *each.shape[2:]), "float32") for each in states], []
+        state[0], names = ids[:, :0], [each.name for each in session.get_inputs()]
+        for new in np.split(ids, range(1, ids.shape[1])[1 - _CHECKED_TOKENS :], 1):
+            log_probs, *state = session.run(None, dict(zip(names, [new, *state], strict=True)))
+            found.append(log_probs)
+        return np.stack(found, 1)
+
+    return run
+
+
+def _check(model: LanguageModel, run: Callable[[Any], Any]) -> None:
     for shape in ((1, 1), (2, 5), (1, model.spec.window + 3)):
         ids = synthetic_ids(model, *shape)
         features, cursor = Cursor.fresh(model, len(ids)).read(ids)
-        ours = cursor.log_probs(features[:, -5:])
-        theirs = torch.from_numpy(session.run(None, {"input_ids": ids.numpy()})[0][:, -5:])
-        gap = float((ours.exp() * (ours - theirs).abs()).sum(-1).mean())
+        ours, theirs = cursor.log_probs(features[:, -_CHECKED_TOKENS:]), run(ids.numpy())
+        gap = float((ours.exp() * (ours - torch.from_numpy(theirs)).abs()).sum(-1).mean())
         if not gap <= _TOLERANCE_NATS[model.precision]:
             raise CasError(
                 f"ONNX Runtime's scores differ from CAS's by {gap:.3g} nats a token, so nothing "
                 "is exported. Use --format cas."
             )
-    text = {"input_ids": timed_text(model)[None, :-1].astype("int64")}
-    return median_seconds(lambda: session.run(None, text))
