@@ -89,13 +89,14 @@ def _phrase(pieces: Pieces, before: str, word: Offer, after: _Next, options: Com
         ids.append(int(log_probs.masked_fill(~pieces.writable, -math.inf).argmax()))
         probability *= math.exp(log_probs[ids[-1]])
         added = pieces.text(ids, after=before + word.text)
-        if probability < least or len(_NEXT_WORD.findall(added)) >= options.max_words:
+        joins = bool(pieces.joins[ids[-1]])  # This apostrophe is spaced only until a word follows.
+        if probability < least or len(_NEXT_WORD.findall(added)) - joins >= options.max_words:
             break
         cursor = cursor if ids[1:] else cursor.select(torch.tensor([row]))
         (log_probs,), cursor = cursor.predict(torch.tensor([ids[-1:]]))
         is_open = is_inside_a_word(added[-1:]) and not _is_unspaced(pieces.lexicon, added)
         whole = probability * (math.exp(pieces.ending(log_probs)) if is_open else 1)
-        if whole >= least and PART_OF_A_CHARACTER not in added and not added.endswith(" "):
+        if whole >= least and not (PART_OF_A_CHARACTER in added or added.endswith(" ") or joins):
             if _repeats(word.text + added):
                 break
             longest = word._replace(text=word.text + added, probability=whole)
@@ -186,6 +187,8 @@ class _Search:
             return pieces.opens if self._healed[0] == " " else pieces.writable & ~pieces.opens
         if owes_space:
             return pieces.opens
+        if pieces.lexicon.conventions.verbatim and not (self._stem or self._unspaced):
+            return pieces.continues  # At the start of a line, a space would be indentation.
         if not self._ids or self._unspaced:
             return pieces.writable
         if not pieces.keeps_spacing:

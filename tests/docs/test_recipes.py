@@ -28,6 +28,7 @@ NOT_RUN = {
     r"^cas train .*--workers": "It needs Ray: tests/search/test_data_parallel.py runs it.",
     r"MLflowCallback": "It needs MLflow: tests/python/test_tools.py runs it.",
     r"lm_eval": "It needs lm-evaluation-harness, and a task's data from the Hub.",
+    r"^npm ": "It needs Node's packages: tests/inference/test_javascript.py runs the completer.",
     r"convert_hf_to_gguf": "It needs a checkout of llama.cpp.",
     r"^Note: ": "It is what a command prints.",
     r'^"qwen3": ': "It is a line to add to tests/tiny.py.",

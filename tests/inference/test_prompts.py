@@ -1,55 +1,14 @@
 """A prompt goes on from its last character, with real published tokenizers."""
 
 import math
-from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
 
 import cas
-from cas.inference.model import Model
-from cas.model.model import LanguageModel, Loaded
-from cas.pretrained.weights import base_traits
-from tests.model.models import lexicon_of, pin, spec_for, weights
+from tests.inference.conftest import LINES
 
-LINES = (
-    "he is a 62-year-old man",
-    "pressure 120/80 today",
-    "send an e-mail now",
-    "i don't know",
-    "well, maybe not",
-    "she is unbelievable today",
-    "привет мир",
-    "नमन करना",
-    "我的人生",
-)
 FAMILIES = ["gpt2", "llama", "bert", "xlm-roberta"]
-
-
-@pytest.fixture(scope="module")
-def reciting(published):
-    """Gives a model that has learned some lines by heart."""
-
-    @cache
-    def model(family, lines=LINES, **conventions):
-        base = pin(published(family))
-        lexicon = lexicon_of(base, **conventions)
-        spec = spec_for(base, window=32, readout=base_traits(base).readouts[0])
-        spec, end = replace(spec, conventions=lexicon.conventions), lexicon.conventions.end_id
-        rows = [torch.tensor([end, *lexicon.spell(lexicon.split(line)).ids, end]) for line in lines]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
-        torch.manual_seed(0)
-        network = LanguageModel(spec, weights(base), {"kept": torch.cat(rows).unique()}, True)
-        optimiser = torch.optim.Adam([p for p in network.parameters() if p.requires_grad], lr=0.01)
-        for _ in range(100):
-            features, real = network(ids[:, :-1].clamp(0))[0], ids[:, 1:] >= 0
-            network.softmax.nats(features[real], ids[:, 1:][real]).mean().backward()
-            optimiser.step()
-            optimiser.zero_grad()
-        return Model(Loaded(network.requires_grad_(False), lexicon))
-
-    return model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -94,6 +53,7 @@ def test_an_apostrophe_and_chinese_take_no_space(reciting):
     for family in ("gpt2", "bert"):
         assert reciting(family).generate("我的人", temperature=0) == "我的人生"
     assert reciting("bert").generate("i don'", temperature=0) == "i don't know"
+    assert reciting("bert").complete("i", max_words=2)[0]["text"] == "i don't"
 
 
 def test_kept_white_space_is_read_up_to_the_last_character(reciting):
