@@ -96,7 +96,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=(tasks := {f.__name__: f for f in (batch, single)}))
     parser.add_argument("--base")
-    parser.add_argument("--rows", type=int, default=128, help="texts in a batch")
+    parser.add_argument("--rows", type=int, default=256, help="texts in a batch")
     parser.add_argument("--tokens", type=int, default=64, help="the most in a text")
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()

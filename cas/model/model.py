@@ -63,6 +63,8 @@ class LanguageModel(nn.Module):
     kept: Tensor | None
     precision: Precision = "float32"
     """Of its matrices as they are now. The architecture's is that of the finished model."""
+    is_invariant = True
+    """Whether, once quantised, it pays for results that do not depend on the batch."""
 
     def __init__(
         self, spec: ModelSpec, base: Tensors, tuned: Tensors | None = None, trainable: bool = False
@@ -190,7 +192,8 @@ class LanguageModel(nn.Module):
         replaced = any(rnn.position == 0 and not rnn.residual for rnn in architecture.rnns)
         query = architecture.readout == "query"
         usual = {"query": query, "memory": architecture.memory, "positions": not replaced}
-        return ForwardOptions(invariant=self.precision != "float32", **usual | changes)
+        invariant = self.is_invariant and self.precision != "float32"
+        return ForwardOptions(invariant=invariant, **usual | changes)
 
     def sparing_autograd(self) -> AbstractContextManager[object]:
         """A quantised model never learns, and autograd's records are a tenth of a line's time."""

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import groupby
 from random import Random
@@ -53,11 +54,12 @@ def sample_texts(
 
     They come as they end, the short ones first: to stop early would favour those.
     """
-    lexicon, seeds = loaded.lexicon, Random(seed)
+    lexicon, seeds, model = loaded.lexicon, Random(seed), copy(loaded.model)
+    model.is_invariant = False  # The same call has the same batches.
     allowed = torch.arange(loaded.model.spec.vocabulary_size) < lexicon.size
     allowed[list(lexicon.reserved_ids)] = False
     drafts = [Draft(max_tokens=max_tokens, random=Random(seeds.random())) for _ in range(count)]
-    for draft, _ in sample(Reader(loaded.model), drafts, allowed):
+    for draft, _ in sample(Reader(model), drafts, allowed):
         beat()
         if draft.is_done:
             has_ended = draft.ids[-1] == lexicon.conventions.end_id
@@ -119,10 +121,10 @@ def draw(log_probs: NDArray[np.float32], temperature: float, top_p: float, rando
     if not (temperature and top_p):
         return int(log_probs.argmax())
     weights = np.exp((log_probs - log_probs.max()) / min(max(temperature, 1e-6), 1e6))
-    nucleus, starts = top_p * float(weights.sum()), range(0, len(weights), _BLOCK)
+    nucleus, starts = top_p * float(weights.sum()), np.arange(0, len(weights), _BLOCK)
     while True:
         # A block and then one of its tokens, since a running sum of the whole vocabulary is slow.
-        (start,) = random.choices(starts, np.add.reduceat(weights, starts).tolist())
+        (start,) = random.choices(starts.tolist(), np.add.reduceat(weights, starts).tolist())
         block = weights[start : start + _BLOCK].tolist()
         token = start + random.choices(range(len(block)), block)[0]
         if top_p == 1 or float((weights := weights * (weights > weights[token])).sum()) < nucleus:

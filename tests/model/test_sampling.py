@@ -9,8 +9,10 @@ import torch
 
 from cas.model.blend.blend import stand_in_blend
 from cas.model.cursor import Cursor, Reader
-from cas.model.sampling import Draft, draw, sample
-from tests.model.models import assert_close, random_ids, shaken, tunable
+from cas.model.model import Loaded
+from cas.model.precision import set_precision
+from cas.model.sampling import Draft, draw, sample, sample_texts
+from tests.model.models import assert_close, lexicon_of, random_ids, shaken, tunable
 
 
 @pytest.mark.parametrize(
@@ -54,6 +56,25 @@ def test_a_batch_of_unlike_prompts_draws_as_each_would_alone(pinned, family, cho
         so_far = torch.tensor([[end, *draft.prompt, *draft.ids[:-1]]])
         assert_close(log_probs, Cursor.fresh(model).predict(so_far)[0][0])
     assert all(each.ids[-1] == end or len(each.ids) == each.max_tokens for each in drafts)
+
+
+def test_a_seed_fixes_the_texts_of_a_call_and_each_says_whether_it_ended(pinned):
+    model = shaken(tunable(pinned("llama"))).eval()
+    model.head.bias.data[model.head.classes[model.spec.conventions.end_id]] += 4
+    loaded, beats = Loaded(model, lexicon_of(pinned("llama"))), []
+    texts = list(sample_texts(loaded, 300, 12, 0, lambda: beats.append(1)))
+    assert texts == list(sample_texts(loaded, 300, 12, 0)) != list(sample_texts(loaded, 300, 12, 1))
+    assert len(texts) == 300 < len(beats) < 300 * 12
+    assert {has_ended for _, has_ended in texts} == {False, True}
+
+
+def test_an_int8_text_is_the_same_in_any_batch(pinned):
+    set_precision(model := shaken(tunable(pinned("llama"))).eval(), "int8")
+    allowed = torch.ones(model.spec.vocabulary_size, dtype=torch.bool)
+    alone, together = ([Draft(max_tokens=20, random=Random(n)) for n in range(5)] for _ in "ab")
+    for drafts in (together, *([each] for each in alone)):
+        list(sample(Reader(model), drafts, allowed))
+    assert [each.ids for each in alone] == [each.ids for each in together]
 
 
 def test_going_on_twice_from_one_cursor_changes_neither_result(pinned):

@@ -39,6 +39,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 _POOL_SIZE = 1 << 22
 _FLEX_SIZES = (16, 32, 64, 128)
 _SPARE_ROWS = 16
+_CACHED_VALUES = 1 << 17
+"""Of a batch's keys and values become float64 at a time, to stay in the CPU's cache."""
 _FEED_ROWS = 256
 """At a time in a quantised feed-forward layer, so that its units stay in the CPU's cache."""
 
@@ -163,16 +165,16 @@ class Attention(nn.Module):
         kept = key_value[:, : frame.content_stop]
         if past is not None:
             key_value, kept = _appended(past, key_value, frame.content_stop)
+            parts = [(query, key_value)]
+            if frame.options.invariant and scores_on_cpu(query):
+                texts = max(1, _CACHED_VALUES // key_value[0].numel())
+                parts = [*zip(query.split(texts), key_value.split(texts), strict=True)]
+            mixed: Any = torch.cat([self._go_on(*each, frame) for each in parts])
+            return self.out(mixed), kept if frame.options.cache else None
         dtype = query.dtype
         if frame.options.invariant:
             query, key_value = query.double(), key_value.double()
         key, value = split_heads(key_value, self.size).chunk(2, 1)
-        if past is not None:  # The heads that share a key are further rows of one: none is copied.
-            query = query.unflatten(-1, (-1, self.group, self.size)).permute(0, 2, 3, 1, 4)
-            mask = frame.mask[-wanted:].repeat(self.group, 1)
-            mixed: Any = attend(query.flatten(2, 3), key, value, mask)
-            mixed = mixed.unflatten(2, (self.group, -1)).permute(0, 3, 1, 2, 4).flatten(2)
-            return self.out(mixed.to(dtype)), kept if frame.options.cache else None
         if self.group > 1 and not (frame.options.invariant and scores_on_cpu(key)):
             key, value = (part.repeat_interleave(self.group, 1) for part in (key, value))
         causal = not (frame.options.query or frame.sinks) and bool(wanted == key.shape[2])
@@ -183,6 +185,15 @@ class Attention(nn.Module):
             mixed = attend(query, key, value, frame.mask[-wanted:], causal)
         mixed = frame.once(self.out, join_heads(mixed).to(dtype))
         return mixed, kept if frame.options.cache else None
+
+    def _go_on(self, query: Tensor, key_value: Tensor, frame: Frame) -> Tensor:
+        """After a past. The heads that share a key are further rows of one, so none is copied."""
+        dtype = torch.float64 if frame.options.invariant else query.dtype
+        key, value = split_heads(key_value.to(dtype), self.size).chunk(2, 1)
+        heads = query.to(dtype).unflatten(-1, (-1, self.group, self.size)).permute(0, 2, 3, 1, 4)
+        mask = frame.mask[-query.shape[1] :].repeat(self.group, 1)
+        mixed = attend(heads.flatten(2, 3), key, value, mask).unflatten(2, (self.group, -1))
+        return mixed.permute(0, 3, 1, 2, 4).flatten(2).to(query.dtype)
 
 
 class FeedForward(nn.Module):
