@@ -114,6 +114,8 @@ def request_of(study: Study) -> dict[str, Any]:
         "max_latency": limits.latency_seconds and f"{1e3 * limits.latency_seconds:g}ms",
         "max_size": limits.size_bytes and f"{limits.size_bytes / 1e6:g}MB",
         **{key: getattr(settings, key) for key in ("target", "seed", "steps", "window")},
+        "select": "wer" if settings.tune_on else "perplexity",
+        "keep_trials": settings.keep_trials,
         **{key: getattr(settings.hardware, key) for key in ("device", "workers")},
     }
     if settings.seeds and not study.plan:  # None of them has begun.
