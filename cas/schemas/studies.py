@@ -86,7 +86,7 @@ class Trial(View):
             reason=reason(trial),
             coordinates=in_words(architecture),
             beyond_transformers=_beyond_transformers(study, architecture),
-            command=f"cas train {train_flags(architecture)} {_study_flags(study)} --out model",
+            command=_command(study, trial),
         )
 
 
@@ -97,10 +97,12 @@ def _beyond_transformers(study: StudyRecord, architecture: Architecture) -> str 
     return next(beyond_transformers(replace(architecture, precision="float32")), None)
 
 
-def _study_flags(study: StudyRecord) -> str:
-    data, window = study.settings.data, study.settings.window
+def _command(study: StudyRecord, trial: TrialRecord) -> str:
+    data, teaching = study.settings.data, study.plan and study.plan.teaching
+    teacher = teaching.name if teaching and trial.proposal.taught else None
+    given = {"unit": data.unit, "window": study.settings.window, "teacher": teacher}
     words = ["--data", *data.paths]
-    for name, value in (data.as_keywords() | {"unit": data.unit, "window": window}).items():
+    for name, value in (data.as_keywords() | given).items():
         flag = name.replace("_", "-")
         if value:
             words += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
@@ -108,7 +110,8 @@ def _study_flags(study: StudyRecord) -> str:
             words.append(f"--no-{flag}")
     words += [] if study.settings.blend else ["--blend", "none"]
     words += ["--public-text"] * (study.settings.public_text and not data.is_named)
-    return shlex.join([*words, "--budget", format_budget(study.budget)])
+    words += ["--budget", format_budget(study.budget), "--out", "model"]
+    return f"cas train {train_flags(trial.architecture)} {shlex.join(words)}"
 
 
 class Budget(View):
@@ -149,6 +152,8 @@ class StudySummary(View):
     """`train` for a study of `cas train`."""
     select: str | None
     """What chooses among its trials in place of perplexity: wer, or a function's name."""
+    awaited_teacher: str | None
+    """The plan's teacher, until it has written its text."""
     seed: int
     protocol: Protocol | None
     budget: Budget
@@ -164,6 +169,7 @@ class StudySummary(View):
     def of(cls, study: StudyRecord, **more: Any) -> Self:
         settings, plan, best = study.settings, study.plan, study.best
         unit = protocol = None
+        teaching = plan and plan.teaching
         if plan:
             recipe = (plan.of(best.architecture) if best else plan.bases[0]).recipe
             unit, dropped = settings.conventions[0].unit, settings.conventions[0].drop
@@ -176,6 +182,9 @@ class StudySummary(View):
             "bases": list(dict.fromkeys(settings.bases)),
             "data": settings.corpus,
             "unit": unit,
+            "awaited_teacher": teaching.name
+            if teaching and teaching.written_tokens is None
+            else None,
             "protocol": protocol,
             "budget": Budget(kind=study.budget_kind, **shared_fields(Budget, study)),
             "best": Best.of(best) if best else None,

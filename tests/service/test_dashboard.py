@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 import cas as cas_package
 from cas.records.metrics import SplitMetrics
+from cas.records.plans import Teaching
 from cas.records.studies import Blended, Training
 from cas.records.trials import Progress
 from cas.store.studies import open_studies
@@ -411,3 +412,17 @@ def test_a_study_that_selects_by_a_measure_shows_it(studies, client, page):
     page.reload()
     expect(page.get_by_text("Only Python can resume it")).to_be_visible()
     expect(page.locator("[data-title=keys_saved]")).to_have_text(["0.3", "0.175"])
+
+
+def test_a_teacher_is_shown_at_work_and_in_its_trials_command(studies, client, page):
+    taught = replace(TRIALS[1], proposal=replace(TRIALS[1].proposal, taught=True))
+    study = add_study(studies, "study", [TRIALS[0], taught], "running")
+    teacher = replace(study.plan.bases[0], start=replace(START, base="gpt2"))
+    seconds = dict.fromkeys(("tuning_seconds", "writing_seconds", "learning_seconds"), 1.0)
+    teaching = Teaching(teacher=teacher, tokens=1, **seconds)
+    studies.update(study, plan=replace(study.plan, teaching=teaching))
+    with studies.driving(study.key):
+        visit(page, client, "study")
+        expect(page.locator(".notice")).to_contain_text("The teacher, gpt2, is learning")
+    commands = [trial.command for trial in studies.view("study").trials]
+    assert ["--teacher gpt2" in each for each in commands] == [False, True]

@@ -17,6 +17,7 @@ import {
   size,
   subject,
 } from "./format.js";
+import { gainOf } from "./gain.js";
 import { lineage } from "./lineage.js";
 import { trialLink } from "./links.js";
 import { plot } from "./plot.js";
@@ -25,6 +26,7 @@ import { trialTable } from "./trial-table.js";
 
 const STEPS_NOTE = "On validation text. A gain is the fall in perplexity from the row above.";
 const CARD_NOTE = "Each has a model card with its own perplexity";
+const NO_MOVES = ["", "base", "teacher"];
 const SPLITS = { valid: "validation", test: "test" };
 
 /** `live` holds what needs a server, and so is missing from a report. */
@@ -68,7 +70,8 @@ export function studyView(live = {}) {
       study.seed,
       study.created_at,
     );
-    notice.update(study.state, study.error, study.reported_at, study.protocol !== null);
+    const teacher = trials.every((trial) => trial.state !== "running") && study.awaited_teacher;
+    notice.update(study.state, study.error, study.reported_at, study.protocol !== null, teacher);
     notes.update(answer(study, trials), study.warnings, study.choice);
     live.controls?.update(study.study, study.state, study.protocol !== null, whyNotResumed(study));
     if (study.best) {
@@ -106,7 +109,7 @@ function heading(name, state, about, strategy, seed, created) {
   ];
 }
 
-function message(state, error, reported, hasPlan) {
+function message(state, error, reported, hasPlan, teacher) {
   if (reported) {
     const going = isActive({ state }) ? `, when the search was still ${state}` : "";
     return [h("p.note", `A report of ${date(reported)}${going}.`), failure(error)];
@@ -115,6 +118,12 @@ function message(state, error, reported, hasPlan) {
     return h("p.notice", "It was stopped before it had trained anything.");
   }
   if (state === "starting") return h("p.notice", STARTING);
+  if (state === "running" && teacher) {
+    return h(
+      "p.notice",
+      `The teacher, ${baseName(teacher)}, is learning the text and writing more.`,
+    );
+  }
   if (state === "interrupted" && !error) {
     return h("p.notice", "Its process is gone. No finished trial is lost, and it can be resumed.");
   }
@@ -149,8 +158,9 @@ function answer(study, trials) {
     return `So far, the best network is trial ${best.trial}, with a ${reached}.${chosen}`;
   const costs = `${size(best.size_bytes)} and ${latency(best.latency_seconds)}`;
   const top = Math.max(0, ...gains.map((step) => step.gain));
-  const cause = top > 0 && gains.find((step) => step.gain === top).label.toLowerCase();
-  const moves = trials.filter((trial) => trial.coordinate && trial.verdict?.measured);
+  const step = top > 0 && gains.find((each) => each.gain === top);
+  const cause = step && (step.cause === "window" ? "a longer window" : step.label.toLowerCase());
+  const moves = trials.filter((each) => !NO_MOVES.includes(each.coordinate) && gainOf(each));
   const kept = moves.filter((trial) => trial.verdict.kept).length;
   return [
     `${model} has a ${reached}, at ${costs}.${chosen}`,
