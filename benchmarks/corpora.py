@@ -7,6 +7,7 @@ import csv
 import json
 import os
 from bisect import bisect
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 
@@ -22,6 +23,18 @@ FILES = {
     "stpo": "german-law/stpo.md",
     "grundgesetz": "german-law/gg.md",
 }
+
+
+@cache
+def lines_of(name):
+    return Path(os.environ["CAS_DATA_DIR"], FILES[name]).read_text("utf-8").splitlines()
+
+
+@cache
+def hypotheses(split):
+    """LibriSpeech's 10-best lists, in lower case."""
+    path = Path(os.environ["CAS_DATA_DIR"], "librispeech-nbest", f"{split}.nbest.jsonl")
+    return [json.loads(line.lower()) for line in path.read_text().splitlines()]
 
 
 def data_flag(name):
