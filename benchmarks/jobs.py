@@ -3,10 +3,10 @@
     pip install ctranslate2
     python -m benchmarks jobs [--bases bert-tiny distilgpt2] [--jobs score] [--interfaces python]
 
-CAS and its peer take turns with the same untuned base in int8, and CAS has no blend. The peer is the
-fastest of those in `peers.py`, in a first turn that is not counted. A command is set beside a fresh
-process of the peer, so both pay for starting. All else is set beside a call to a loaded peer. The
-texts are LibriSpeech's hypotheses and LibriTTS's novels.
+CAS and its peer take turns with the same untuned base in int8, and CAS has no blend. The peer is
+the fastest of those in `peers.py`, in a first turn that is not counted. A command is set beside a
+fresh process of the peer, so both pay for starting. All else is set beside a call to a loaded peer.
+The texts are LibriSpeech's hypotheses and LibriTTS's novels.
 
     job       small                 large
     train     5 steps               100 steps
@@ -17,8 +17,8 @@ texts are LibriSpeech's hypotheses and LibriTTS's novels.
     generate  10 tokens             100 tokens
     export    checked on 20 lines   checked on 500
 
-REST has no route to rescore or filter. Its training is a search with `--strategy start`. ONNX cannot
-train, and its export is `cas.export` with `format="onnx"`.
+REST has no route to rescore or filter. Its training is a search with `--strategy start`. ONNX
+cannot train, and its export is `cas.export` with `format="onnx"`.
 """
 
 import argparse
@@ -90,10 +90,10 @@ class Subject:
         cas.train(self.base, "1h", out, data=self.corpus(200), steps=1, blend="none", study=name)
         return name
 
-    def corpus(self, lines):
+    def corpus(self, lines, valid=20):
         """Split already, so that the peer reads the same."""
         folder, every = self.fresh(), lines_of("libritts")
-        parts = {"valid": every[:20], "test": every[20:40], "train": every[40 : 40 + lines]}
+        parts = {"train": every[20 : 20 + lines], "valid": every[-valid:], "test": every[:20]}
         for split, own in parts.items():
             self.written(own, f"{folder}/{split}.txt")
         return folder
@@ -119,7 +119,7 @@ class Subject:
                 encode = self.model._loaded.lexicon.tokenizer.encode
                 written = len(encode(text)) - len(encode(PROMPT))
                 return {"text": PROMPT, "tokens": min(max(written, 1), size(10, 100))}
-        return {"data": self.written(lines_of("libritts")[: size(20, 500)])}
+        return {"data": self.corpus(200, valid=size(20, 500))}
 
     def peers(self, job, interface):
         """The ways to make each, which can be sent to another process."""
@@ -309,10 +309,10 @@ class Onnx(peers.Scorer):
 INTERFACES = {"cli": Command, "python": Python, "rest": Rest, "onnx": Onnx}
 
 
-def cpu_seconds():
-    """Of this process and all that it has started."""
+def children_seconds():
+    """The CPU time of all that this process has started."""
     running = psutil.Process().children(recursive=True)
-    return time.process_time() + sum(os.times()[2:4]) + sum(sum(p.cpu_times()[:4]) for p in running)
+    return sum(os.times()[2:4]) + sum(sum(each.cpu_times()[:4]) for each in running)
 
 
 def peer_call(way, job, is_command):
@@ -326,12 +326,14 @@ def peer_call(way, job, is_command):
 
 def compare(subject, name, interface, job, large, options):
     """Prints a row of the table."""
-    clock = cpu_seconds if options.cpu else time.perf_counter
+    clock, children = (
+        (time.process_time, children_seconds) if options.cpu else (time.perf_counter, float)
+    )
 
     def timed(call, given):
-        began = clock()
+        others, began = children(), clock()
         result = call(**given)
-        return clock() - began, result
+        return clock() - began + children() - others, result
 
     ways = subject.peers(job, name)
     rivals = {each: peer_call(way, job, name == "cli") for each, way in ways.items()}
