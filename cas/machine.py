@@ -12,7 +12,7 @@ _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _GPU_DRIVERS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/nvgpu", "/dev/kfd", "/dev/dxg")
 
 
-FEW_KERNELS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256"
+FEW_KERNELS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "512"
 """oneDNN compiles a kernel for each shape, and by default keeps 1,024. Training comes back to
 its shapes. Scoring does so only for short texts, and its memory would creep up by 200 MB."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8

@@ -11,7 +11,7 @@ A hidden layer's only sums are of integers, so no bit of a row depends on the ot
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -29,6 +29,8 @@ _MOST_OUTLIERS, _OUTLIER_NORMS = 4, 3
 and without them its first prediction is off by 8 nats."""
 _ALIGNED_ROWS = 16
 """A bfloat16 product takes a multiple of this: oneDNN sums a lone row in another order."""
+_SMALL_PRODUCT = 1 << 21
+"""Multiply-adds up to which, as for one row, oneDNN's 16 µs a call cost more than packing saves."""
 _UNSCALED: Any = None, 1.0, 0, torch.float32, "none", [], ""
 """What oneDNN is to do after a product: nothing."""
 _packed = WeakKeyDictionary["Matrix", list[tuple[Tensor, ...]]]()
@@ -36,8 +38,11 @@ _packed = WeakKeyDictionary["Matrix", list[tuple[Tensor, ...]]]()
 
 
 @cache
-def has_int8_kernel() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx2")) and torch.backends.mkldnn.is_available()
+def int8_instructions() -> Literal["vnni", "avx2"] | None:
+    abilities = torch.cpu.get_capabilities()
+    if not (abilities.get("avx2") and torch.backends.mkldnn.is_available()):
+        return None
+    return "vnni" if abilities.get("avx512_vnni") else "avx2"
 
 
 class Matrix(nn.Module):
@@ -146,7 +151,7 @@ class Matrix(nn.Module):
         It leaves out `mean`, which adds the same to all outputs, and so changes no softmax.
         """
         is_traced = torch.compiler.is_exporting()
-        is_fast = rows.is_cpu and has_int8_kernel() and not is_traced and rows.numel() > 0
+        is_fast = rows.is_cpu and int8_instructions() and not is_traced and rows.numel() > 0
         rounded = torch.addcmul(self.shifts, rows, self.gains)
         # Each of these vectors [outputs] is added, after the first times its factors [..., 1].
         vectors, factors = [self.image if bias is None else self.image + bias], []
@@ -159,8 +164,7 @@ class Matrix(nn.Module):
         if is_traced:
             products: Iterable[Tensor] = [_onnx_product(rounded, self.values) * self.scales]
         elif is_fast and self._is_int8:
-            multiply = torch.ops.onednn.qlinear_pointwise.default
-            products = (multiply(rounded, 1.0, 0, *each, *_UNSCALED) for each in self._packed())
+            products = self._integer_products(rounded, whole)
         else:
             products = self._plain_products(rounded)
         if whole and self._is_table:
@@ -178,7 +182,13 @@ class Matrix(nn.Module):
     def _split(self, by_output: Tensor) -> Sequence[Tensor]:
         return by_output.split(TILE) if self._is_table else [by_output]
 
-    def _packed(self) -> list[tuple[Tensor, ...]]:
+    def _integer_products(self, rows: Tensor, whole: bool) -> Iterator[Tensor]:
+        (outputs, inputs), size = self.shape, rows.numel()
+        is_small = size == inputs or size * outputs <= _SMALL_PRODUCT
+        if whole and is_small and int8_instructions() == "vnni":  # Without VNNI this is a loop.
+            sums = torch._int_mm(rows.reshape(-1, inputs), self.values.T)
+            yield (sums * self.scales).view(*rows.shape[:-1], outputs)
+            return
         if (packed := _packed.get(self)) is None:
             tiles = zip(
                 self._split(self.values.contiguous()), self._split(self.scales), strict=True
@@ -187,7 +197,8 @@ class Matrix(nn.Module):
                 (torch.ops.onednn.qlinear_prepack(values, None), scales, scales.long() * 0)
                 for values, scales in tiles
             ]
-        return packed
+        for tile in packed:
+            yield torch.ops.onednn.qlinear_pointwise.default(rows, 1.0, 0, *tile, *_UNSCALED)
 
     def _plain_products(self, rows: Tensor) -> Iterator[Tensor]:
         if rows.is_cpu and self.values.dtype == training_precision(rows.device):

@@ -43,9 +43,12 @@ def test_a_processor_without_the_instructions_gets_the_same_numbers(monkeypatch,
     rows, weight = (each[:, :inputs] for each in with_outliers())
     monkeypatch.setattr(matrix, "TILE", 128)
     quantised = Matrix.of(weight, rows, "int8")
-    fast = F.linear(rows, quantised)
-    monkeypatch.setattr(matrix, "has_int8_kernel", lambda: False)
-    assert F.linear(rows, deepcopy(quantised)).equal(fast)
+    own, found = matrix.int8_instructions(), []
+    for instructions in (None, own and "avx2", own):
+        monkeypatch.setattr(matrix, "int8_instructions", lambda kind=instructions: kind)
+        parts = rows.split([1, 2, 197])
+        found.append(torch.cat([F.linear(part, deepcopy(quantised)) for part in parts]))
+    assert all(each.equal(found[0]) for each in found)
 
 
 @torch.no_grad()
@@ -63,7 +66,7 @@ def test_avx2_does_not_overflow():
     script = """if True:
         import torch
         from cas.model.matrix import Matrix
-        weight, rows = torch.ones(64, 64), torch.ones(20, 64)
+        weight, rows = torch.ones(64, 64), torch.ones(600, 64)
         rows[:, 0] = 0
         assert (Matrix.of(weight, None, "int8", False).linear(rows) - 63).abs().max() < 0.6
     """
