@@ -60,6 +60,16 @@ def strip(architecture: Architecture) -> Text:
     return Text.assemble(*map(_glyph, cells(architecture)), (more, "dim"))
 
 
+def _width_rows(architecture: Architecture) -> Iterator[Row]:
+    """A bar for each block, as high as its share of the most heads, and of the most units."""
+    bars = "·▁▂▃▄▅▆▇█" if errors.encoding.startswith("utf") else ".12345678"
+    for name, counts in zip(
+        ("heads", "units"), zip(*architecture.widths, strict=True), strict=False
+    ):
+        drawn = "".join(bars[-(-8 * count // max(1, *counts))] for count in counts)
+        yield "", Text.assemble(" ", (drawn, "green"), f" {name}, up to {max(counts):,} a block")
+
+
 def _legend() -> Row:
     parts = (Text.assemble(_glyph(cell), " ", _GLYPHS[cell][-1]) for cell in _GLYPHS)
     return "Layers", Text.assemble(
@@ -186,6 +196,7 @@ def _cost(model: Best | Converted | Trial) -> str:
 def _model_rows(model: Best | Converted, unit: str) -> Iterator[Row]:
     if isinstance(model, Best):
         yield "Model", strip(model.architecture)
+        yield from _width_rows(model.architecture)
         yield "", train_flags(model.architecture)
         yield "Valid", _metrics(model.valid, unit)
         if model.test:
@@ -245,10 +256,11 @@ def study_lines(study: Study) -> list[Text]:
         rows.append(("" if index else "Steps", f"{line}on {step.words:,} validation {study.unit}s"))
     if best and study.out:
         rows.append(("Export", str(study.out)))
-    by_number = {trial.number: trial for trial in study.trials}
-    for index, at in enumerate(study.front if study.limits else ()):
-        point = f"trial {at}: {number(by_number[at].word_perplexity)} at {_cost(by_number[at])}"
-        rows.append(("" if index else "Front", point))
+    for index, model in enumerate(study.front_models if study.limits else ()):
+        figure = _headline(model.valid, study.unit or "word")
+        point = f"trial {model.trial}: {figure} at {_cost(model)}"
+        trained = f", after {model.tokens_trained:,} tokens" if model.tokens_trained else ""
+        rows += [("" if index else "Front", point + trained), *_width_rows(model.architecture)]
     return list(starmap(_line, rows + [("Warning", warning) for warning in study.warnings]))
 
 

@@ -55,6 +55,19 @@ class Policy:
     """Up to here LoRA's faster steps repay its loss. Recorded for bert-base: it loses 0.027 after
     60,000 tokens and 0.047 after 240,000, and its speed is worth 0.03."""
 
+    # Limits.
+    pruning_share: float = 0.08
+    """Of the budget, at most, for choosing and refitting the shapes."""
+    least_kept_share: float = 0.6
+    """Of its cost, for a pruned base to race a smaller one that fits whole. SmolLM2-135M at 70% of
+    its work matched distilgpt2, which has 40% of that work."""
+    most_unused_share: float = 0.6
+    """Of a limit. If the largest base that fits leaves more, a larger is pruned to race it."""
+    front_share: float = 0.2
+    """Of the budget, for training and scoring the smaller models. The winner loses about 0.025."""
+    least_front_tokens: float = 0.1
+    """Of the winner's. On fewer, a smaller model's perplexity would be a fifth too high."""
+
     # Short runs.
     race_share: float = 0.15
     """Of the budget, for comparing several bases. The final run loses about 0.014 by it."""

@@ -70,7 +70,7 @@ def only_export(study: Study) -> Path | None:
 
 
 def trial_as_best(studies: Studies, study: Study, number: int) -> Best:
-    """Without a blend, and with its metrics for the validation sample."""
+    """A finished model of the front, or else the network alone, with its trial's metrics."""
     trials, saved = studies.trials(study), folder_of(study).checkpoints()
     if number not in saved:
         listed = ", ".join(map(str, sorted(saved))) or "none"
@@ -79,15 +79,9 @@ def trial_as_best(studies: Studies, study: Study, number: int) -> Best:
             f"Trial {number} of {study.name!r} {cause}. Only the best and the front keep theirs, "
             f"without --keep-trials: {listed}."
         )
-    trial, progress = trials[number], folder_of(study).saved(number)
-    assert progress and progress.metrics
-    return Best(
-        trial=number,
-        architecture=trial.architecture,
-        valid=progress.metrics,
-        measure=trial.measure,
-        tokens_trained=progress.kept_point.tokens,
-    )
+    finished = (shape.finished for shape in study.settings.shapes)
+    own = next((each for each in finished if each and each.trial == number), None)
+    return own or folder_of(study).model_of(trials[number])
 
 
 def read_best(study: Study, device: str) -> tuple[Loaded, Base, Best]:

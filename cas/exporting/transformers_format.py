@@ -12,12 +12,14 @@ from cas.data.tokens import Tokens
 from cas.errors import InputError
 from cas.exporting.tokenizer import transformers_tokenizer
 from cas.model.backbones.generic import import_transformers, model_class, with_weights
+from cas.model.backbones.interface import WIDTHS_KEY
 from cas.model.evaluation import Sample
 from cas.model.heads import Shortlist
 from cas.model.model import LanguageModel, Loaded
 from cas.model.softmax import row_slices
 from cas_spaces.coordinates.precision import Precision
 from cas_spaces.coordinates.target import beyond_transformers, check_decoder
+from cas_spaces.coordinates.widths import Width
 
 _FITTING_WORDS_PER_WIDTH = 6
 _RIDGE = 1e-9
@@ -30,6 +32,8 @@ _AUTO_TOKENIZER = (
 def check_fits(model: LanguageModel, precision: Precision) -> None:
     architecture = replace(model.spec.architecture, precision=precision)
     check_decoder(architecture.base, model.backbone.is_decoder)
+    if widths := model.spec.config.get(WIDTHS_KEY):  # They may be those of the model's base.
+        architecture = replace(architecture, widths=tuple(Width(*each) for each in widths))
     for part in beyond_transformers(architecture):
         way = (
             "give --precision float32"

@@ -1,4 +1,4 @@
-"""Pruning a base to fewer blocks, narrower feed-forward layers or a smaller vocabulary."""
+"""Pruning a base to fewer blocks, fewer heads and units in each, or a smaller vocabulary."""
 
 import json
 from collections.abc import Mapping
@@ -13,13 +13,22 @@ from torch import Tensor
 from cas.data.lexicon import Conventions
 from cas.errors import InputError
 from cas.model.backbones import empty_backbone
+from cas.model.backbones.interface import WIDTHS_KEY
 from cas.model.model import EARLIER, ModelSpec, Tensors
 from cas.model.tensor_files import write_tensors
 from cas.pretrained.base import write_manifest
 from cas.pretrained.weights import TABLES, blank_tensors
 from cas_spaces.architecture import Architecture
+from cas_spaces.coordinates.widths import Width
 
 _BLOCKS = "backbone.blocks."
+
+
+class Ranks(NamedTuple):
+    """Indices into one block of the base, the most useful first."""
+
+    head_groups: Tensor
+    units: Tensor
 
 
 class PrunedVocabulary(NamedTuple):
@@ -68,21 +77,17 @@ def prune(
     whole: ModelSpec,
     weights: Tensors,
     shape: Architecture,
-    units: Mapping[int, Tensor] | None = None,
+    ranks: Mapping[int, Ranks] | None = None,
     vocabulary: PrunedVocabulary | None = None,
 ) -> tuple[ModelSpec, dict[str, Tensor]]:
     """A model of this `shape`, from one with all the base's blocks. Whole tensors are shared.
 
-    `units` ranks each block's feed-forward units, the most useful first. Without it the first are
-    kept. `vocabulary` is used if the shape asks for a pruned one.
+    Without `ranks`, a block keeps its first heads and units. `vocabulary` is used if the shape
+    asks for a pruned one.
     """
-    backbone, spec = empty_backbone(whole.config), replace(whole, architecture=shape)
-    blocks, inner = shape.keep_blocks or range(len(backbone.blocks)), backbone.inner
-    narrow = min(inner, max(8, 8 * round(shape.feed_forward * inner / 8)))
-    narrow = inner if shape.feed_forward == 1 else narrow
-    if shape.feed_forward < 1 and not inner:
-        raise _unprunable(shape)
-    spec = replace(spec, config=backbone.pruned_config(whole.config, blocks, narrow))
+    backbone, ranks = empty_backbone(whole.config), ranks or first_ranks(whole.config)
+    blocks = shape.keep_blocks or range(len(backbone.blocks))
+    spec = replace(whole, architecture=shape, config=_pruned_config(whole.config, shape))
     if shape.vocabulary == "corpus":
         assert vocabulary
         spec = _with_vocabulary(spec, vocabulary.ids.tolist())
@@ -97,32 +102,81 @@ def prune(
         if name.startswith(EARLIER)
     }
     for name, blank in blank_tensors(spec.config, spec.vocabulary_size).items():
-        source, ranked = name, torch.arange(inner)
+        tensor = weights.get(name)
         if name.startswith(_BLOCKS):
             number, _, rest = name.removeprefix(_BLOCKS).partition(".")
-            source = f"{_BLOCKS}{blocks[int(number)]}.{rest}"
-            ranked = units[blocks[int(number)]] if units else ranked
-        tensor = weights.get(source)
-        if tensor is not None and tensor.shape != blank.shape:
-            tensor = _narrowed(tensor, blank.shape, ranked[:narrow].sort().values, inner)
+            block = blocks[int(number)]
+            if (tensor := weights.get(f"{_BLOCKS}{block}.{rest}")) is not None:
+                tensor = _narrowed(rest, tensor, blank.shape, ranks[block])
         if tensor is None or tensor.shape != blank.shape:
             raise _unprunable(shape)
         tensors[name] = tensor
     return spec, tensors
 
 
+def block_widths(config: dict[str, Any]) -> tuple[Width, ...]:
+    """Empty for a family whose blocks cannot differ."""
+    backbone: Any = empty_backbone(config)
+    return tuple(block.width for block in backbone.blocks if backbone.allows_widths)
+
+
+def first_ranks(config: dict[str, Any]) -> dict[int, Ranks]:
+    """In the base's own order."""
+    backbone, group = empty_backbone(config), head_group(config)
+    widths = block_widths(config) or [Width(0, backbone.inner)] * len(backbone.blocks)
+    ranks = (Ranks(torch.arange(heads // group), torch.arange(units)) for heads, units in widths)
+    return dict(enumerate(ranks))
+
+
+def head_group(config: dict[str, Any]) -> int:
+    """How many heads share their keys and values, and so stay or go together."""
+    shared = config.get("num_key_value_heads")
+    return config.get("num_attention_heads", shared) // shared if shared else 1
+
+
+def _pruned_config(config: dict[str, Any], shape: Architecture) -> dict[str, Any]:
+    backbone = empty_backbone(config)
+    blocks, widths = shape.keep_blocks or range(len(backbone.blocks)), shape.widths
+
+    def narrowed(units: int) -> int:
+        share = shape.feed_forward
+        return units if share == 1 else min(units, max(8, 8 * round(share * units / 8)))
+
+    if (widths and not backbone.allows_widths) or (shape.feed_forward < 1 and not backbone.inner):
+        raise _unprunable(shape)
+    own = [width for block, width in enumerate(block_widths(config)) if block in blocks]
+    if WIDTHS_KEY in config and not widths:
+        widths = tuple(Width(heads, narrowed(units)) for heads, units in own)
+    for block, (heads, units), most in zip(blocks, widths, own, strict=False):
+        if heads > most.heads or units > most.units or heads % head_group(config):
+            raise InputError(
+                f"Block {block} of {shape.base} cannot be {heads}/{units}: it has {most.units} "
+                f"units and {most.heads} heads, which go {head_group(config)} at a time."
+            )
+    if not widths:
+        return backbone.pruned_config(config, blocks, narrowed(backbone.inner))
+    if not widths[0].heads:
+        raise InputError(f"Block {blocks[0]} of {shape.base} has no heads, so it cannot be first.")
+    listed = {WIDTHS_KEY: [list(width) for width in widths]}
+    return backbone.pruned_config(config, blocks, backbone.inner) | listed
+
+
 def _unprunable(shape: Architecture) -> InputError:
     return InputError(
-        f"The layers of {shape.base} cannot be pruned in this way. Leave out --feed-forward or "
-        "--keep-blocks, or choose another base."
+        f"The layers of {shape.base} cannot be pruned in this way. Leave out --widths, "
+        "--feed-forward or --keep-blocks, or choose another base."
     )
 
 
-def _narrowed(tensor: Tensor, wanted: torch.Size, units: Tensor, inner: int) -> Tensor:
-    """A gated layer holds two sets of units, one after the other."""
+def _narrowed(name: str, tensor: Tensor, wanted: torch.Size, ranks: Ranks) -> Tensor:
+    """Keys and values are two sets of heads, and a gated layer two sets of units, end to end."""
+    is_attention = name.startswith("attention.")
+    ranked = ranks.head_groups if is_attention else ranks.units
     for axis, (size, fewer) in enumerate(zip(tensor.shape, wanted, strict=True)):
-        if size != fewer and inner and size % inner == 0:
-            chosen = torch.arange(0, size, inner)[:, None] + units.cpu()
+        if size != fewer and len(ranked) and size % len(ranked) == 0:
+            sets = 1 + ("key_value" in name) if is_attention else size // len(ranked)
+            places = torch.arange(size).view(sets, len(ranked), -1)
+            chosen = places[:, ranked[: len(ranked) * fewer // size].sort().values]
             tensor = tensor.index_select(axis, chosen.flatten().to(tensor.device))
     return tensor
 

@@ -146,6 +146,8 @@ class Plan:
     is_exhausted: bool = False
     """Whether they have trained for as long as the text is worth."""
     teaching: Teaching | None = None
+    smaller: tuple[BasePlan, ...] = ()
+    """For the front. Each has one run."""
 
     @property
     def teaching_to_come(self) -> Teaching | None:
@@ -157,4 +159,5 @@ class Plan:
         return self.bases[:1] if self.first_trial else self.bases
 
     def of(self, architecture: Architecture) -> BasePlan:
-        return next(base for base in self.bases if base.start.source == architecture.source)
+        bases = *self.bases, *self.smaller
+        return next(base for base in bases if base.start.source == architecture.source)

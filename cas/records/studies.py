@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from cas.data.lexicon import Conventions
 from cas.data.sources import DataSpec
@@ -18,6 +18,7 @@ from cas.records.metrics import (
 from cas.records.plans import Budget, Plan
 from cas.records.trials import Trial
 from cas_spaces.architecture import Architecture
+from cas_spaces.coordinates.rnn import Rnn
 from cas_spaces.coordinates.target import Format
 from cas_spaces.space import Space
 
@@ -35,15 +36,6 @@ class Blended:
     parts: tuple[str, ...]
     network: SplitMetrics
     """Without the blend, on the same text."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Shape:
-    """What is settled for one of a study's bases before any training."""
-
-    architecture: Architecture
-    serving: ServingCost = ServingCost()
-    """Of the network alone, where there is a limit."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,6 +59,18 @@ class Best:
     protocol: Protocol | None = None
     """The finished model's, if it reads with a longer window than it was trained on."""
 
+    @classmethod
+    def of(cls, trial: Trial, tokens_trained: int | None = None) -> Self:
+        """A trial that has been scored, as it is before any final evaluation."""
+        assert trial.progress.metrics
+        return cls(
+            trial=trial.number,
+            architecture=trial.architecture,
+            valid=trial.progress.metrics,
+            measure=trial.measure,
+            tokens_trained=tokens_trained,
+        )
+
     @property
     def is_scored(self) -> bool:
         """Whether the metrics are the finished model's, and no longer a trial's."""
@@ -75,6 +79,21 @@ class Best:
     @property
     def network(self) -> SplitMetrics:
         return self.blend.network if self.blend else SplitMetrics(valid=self.valid, test=self.test)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Shape:
+    """What is settled for one of a study's bases before any training."""
+
+    architecture: Architecture
+    serving: ServingCost = ServingCost()
+    """Of the network alone, where there is a limit."""
+    role: Literal["contender", "smaller"] | None = None
+    """Under a limit, it races for the final run or is for the front. Older studies' did both."""
+    spare_rnns: tuple[Rnn, ...] = ()
+    """As in `Traits`."""
+    finished: Best | None = None
+    """A smaller model, once it has its blend and its evaluation."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -13,9 +13,10 @@ TrialState = Literal["waiting", "running", "complete", "pruned", "failed"]
 Ending = Literal["length", "deadline", "overfitting", "divergence", "error"]
 """Why a run ended: `length` if it took all its steps, and `deadline` if time ran out first."""
 
-Stage = Literal["opening", "warm-up", "round", "final", "rerun", "average"]
+Stage = Literal["opening", "warm-up", "round", "front", "final", "rerun", "average"]
 """An `opening` is a race of bases, and a `round` tries moves in short runs. A `rerun` is a full run
-after the `final` one. Only studies of formats 1 to 4 have a `warm-up`."""
+after the `final` one. A `front` run trains a smaller model. Only studies of formats 1 to 4
+have a `warm-up`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,8 +54,8 @@ class Proposal:
 
     @property
     def is_short(self) -> bool:
-        """Whether it only serves to choose the final run's architecture."""
-        return self.stage in ("opening", "round") and not self.inherits
+        """Whether it comes before the final run, which does not go on from its weights."""
+        return self.stage in ("opening", "round", "front") and not self.inherits
 
     @property
     def runs(self) -> int:

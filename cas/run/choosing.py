@@ -2,15 +2,24 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from itertools import islice
 
 from cas.controller.budget import Meter, format_seconds
-from cas.controller.planning.bases import CANDIDATES, Candidate, TextProfile, shortlist
+from cas.controller.planning.bases import (
+    CANDIDATES,
+    Candidate,
+    TextProfile,
+    shortlist,
+    suited_bases,
+    within_limits,
+)
 from cas.controller.policy import POLICY
 from cas.data.lexicon import UNKNOWN_WORD, Lexicon
 from cas.data.summary import in_capitals
-from cas.data.text import Corpus, Segment
+from cas.data.text import Corpus, Segment, Split
 from cas.data.tokens import tokenise
 from cas.errors import CasError, InputError
 from cas.pretrained.base import Base
@@ -21,7 +30,7 @@ from cas.records.plans import Machine
 from cas.records.studies import Settings
 from cas.run.preparation import shared_conventions
 from cas_workers.executors.interface import Executor
-from cas_workers.jobs import Job, JobInputs, UntunedJob
+from cas_workers.jobs import Job, JobInputs, ShapeJob, UntunedJob
 
 _log = logging.getLogger("cas")
 _SAMPLE_WORDS, _INSPECTED_WORDS = 600, 20_000
@@ -31,6 +40,14 @@ _ENGLISH = frozenset(
 _ENGLISH_SHARE = 0.08
 """Of the words. English text has 15% to 30% of these, and other languages under 4%."""
 _CASED_SHARE = 0.02
+_HEAD_CHARACTERS = {"valid": 120_000, "train": 5_000_000}
+"""Enough for a sample to score, and for most of the corpus's vocabulary."""
+
+_Choice = tuple[list[Candidate], str]
+
+
+class _MissingError(Exception):
+    """A candidate cannot be downloaded."""
 
 
 class Chooser:
@@ -50,61 +67,93 @@ class Chooser:
 
     def refused(self, refusal: InputError) -> None:
         """Raises it, unless the choice was this one's."""
-        if not self._chosen:
+        if self._refusal or not self._chosen:
             raise refusal
         self._refusal = refusal
 
     def __call__(self, settings: Settings, corpus: Corpus) -> Settings:
-        """With the base, and the reason for it."""
+        """With the bases, and the reason for them."""
         text, machine, seconds = describe(corpus), self.machine(), self._meter.wall_seconds_left()
+        smaller = CANDIDATES[: CANDIDATES.index(self._chosen)] if self._chosen else CANDIDATES
+        needs_decoder = settings.data.keep_whitespace or settings.target == "transformers"
+        offered = [each for each in smaller if each.decoder or not needs_decoder]
+        choose = self._for_limits if settings.limits else self._for_budget
+        while offered := [each for each in offered if each not in self._missing]:
+            with suppress(_MissingError):  # As when offline. It gives way to the next.
+                chosen, why = choose(
+                    suited_bases(offered, text, machine, seconds), settings, corpus
+                )
+                break
+        else:
+            raise self._refusal or InputError(
+                "No base can be downloaded, and none that `--base auto` knows is at hand. Check "
+                "the network, or give --base a local folder."
+            )
         reasons = [f"{self._chosen.name} does not fit after all."] if self._chosen else []
-        self._chosen, *smaller = listed = self._shortlist(settings, text, machine, seconds)
         reasons.append(
             f"For {'' if text.english else 'non-'}English text with{'' if text.cased else 'out'} "
-            f"case, {self._chosen.name} is the largest base that {format_seconds(seconds)} can "
-            "train on this machine."
+            f"case, and {format_seconds(seconds)} on this machine, {why}"
+        )
+        if missing := ", ".join(each.name for each in self._missing):
+            reasons.append(f"These could not be downloaded: {missing}.")
+        self._chosen, self._refusal = chosen[0], None
+        self._observer.chose(choice := " ".join(reasons))
+        return replace(settings, bases=tuple(each.name for each in chosen), choice=choice)
+
+    def _for_budget(self, suited: list[Candidate], settings: Settings, corpus: Corpus) -> _Choice:
+        chosen, *smaller = listed = shortlist(suited)
+        why, bases = (
+            f"{chosen.name} is the largest base that can be trained.",
+            [*map(self._pinned, listed)],
         )
         if smaller:
             self._observer.doing("Checking the base on your text")
-            own, other = _untuned(listed, corpus, settings, self._executor)
-            reasons.append(
-                f"Untuned, its perplexity on a sample is {own:,.0f}, and that of {smaller[0].name} "
-                f"is {other:,.0f}."
+            own, other = map(self._untuned, _inputs(bases, corpus, "valid", settings))
+            why += (
+                f" Untuned, its perplexity on a sample is {own:,.0f}, and that of "
+                f"{smaller[0].name} is {other:,.0f}."
             )
-            self._chosen = smaller[0] if own > POLICY.untuned_ratio * other else self._chosen
-        reasons.append(f"So {self._chosen.name} is trained.")
-        if missing := ", ".join(each.name for each in self._missing):
-            reasons.append(f"These could not be downloaded: {missing}.")
-        self._observer.chose(choice := " ".join(reasons))
-        return replace(settings, bases=(self._chosen.name,), choice=choice)
+            chosen = smaller[0] if own > POLICY.untuned_ratio * other else chosen
+        return [chosen], f"{why} So {chosen.name} is trained."
 
-    def _shortlist(
-        self, settings: Settings, text: TextProfile, machine: Machine, seconds: float
-    ) -> list[Candidate]:
-        """Downloaded. One that cannot be had, as when offline, gives way to the next."""
-        smaller = CANDIDATES[: CANDIDATES.index(self._chosen)] if self._chosen else CANDIDATES
-        needs_decoder = settings.data.keep_whitespace or settings.target == "transformers"
-        suited = [each for each in smaller if each.decoder or not needs_decoder]
-        suited = [each for each in suited if each.suits(settings.limits)] or suited[:1]
-        while offered := [each for each in suited if each not in self._missing]:
-            if all(map(self._fetched, listed := shortlist(offered, text, machine, seconds))):
-                return listed
-        raise self._refusal or InputError(
-            "No base can be downloaded, and none that `--base auto` knows is at hand. Check "
-            "the network, or give --base a local folder."
-        )
+    def _for_limits(self, suited: list[Candidate], settings: Settings, corpus: Corpus) -> _Choice:
+        @cache
+        def share(candidate: Candidate) -> float:
+            (inputs,) = _inputs([self._pinned(candidate)], corpus, "train", settings)
+            job = ShapeJob(
+                inputs=inputs,
+                device=self._device,
+                settled={"target": settings.target},
+                space=settings.space,
+                limits=settings.limits,
+            )
+            return max(self._executor.answer(job).serving.against(settings.limits))
 
-    def _fetched(self, candidate: Candidate) -> bool:
-        if is_at_hand(candidate.name):
-            return True
-        _log.warning("Downloading %s (%d MB), to try it.", candidate.name, candidate.megabytes)
+        self._observer.doing("Measuring the bases against the limits")
+        shares = within_limits(suited, describe(corpus), settings.limits, share)
+        taken = (f"{each.name} takes {share:.0%}" for each, share in shares.items())
+        ending = "They race, with the first pruned" if len(shares) > 1 else "It is pruned to fit"
+        ending = ending if max(shares.values()) > 1 else "It is the largest base that fits"
+        return [*shares], f"{' and '.join(taken)} of the limit, unpruned. {ending}."
+
+    def _pinned(self, candidate: Candidate) -> Base:
+        if not is_at_hand(candidate.name):
+            _log.warning("Downloading %s (%d MB), to try it.", candidate.name, candidate.megabytes)
         try:
             with self._meter.paused():
-                locate(candidate.name)
+                source = locate(candidate.name)
         except InputError:
             self._missing.append(candidate)
-            return False
-        return True
+            raise _MissingError from None
+        return pin_published(candidate.name, source)
+
+    def _untuned(self, inputs: JobInputs) -> float:
+        """Its word perplexity."""
+        job = UntunedJob(inputs=inputs, device=self._device, words=_SAMPLE_WORDS)
+        if not (report := self._executor.run(job)).held_out:
+            cause = report.error or f"Its worker {report.lost}."
+            raise CasError(f"Cannot try {inputs.base.name}: {cause} Name a base with --base.")
+        return report.held_out.valid.word_perplexity
 
 
 def describe(corpus: Corpus) -> TextProfile:
@@ -119,28 +168,20 @@ def describe(corpus: Corpus) -> TextProfile:
     )
 
 
-def _untuned(
-    listed: Sequence[Candidate], corpus: Corpus, settings: Settings, executor: Executor
-) -> Iterator[float]:
-    """Each one's word perplexity on the same text, in the same form."""
-    device, keep_whitespace = settings.hardware.device, settings.data.keep_whitespace
-    bases: list[Base] = [pin_published(each.name, locate(each.name)) for each in listed]
-    sample = replace(
-        corpus, fingerprint=f"{corpus.fingerprint} head", splits={"valid": lambda: _head(corpus)}
-    )
-    for base, own in zip(bases, shared_conventions(bases, corpus, keep_whitespace), strict=True):
+def _inputs(
+    bases: Sequence[Base], corpus: Corpus, split: Split, settings: Settings
+) -> Iterator[JobInputs]:
+    """With the start of one split, in the same form for all."""
+
+    def head() -> Iterator[Segment]:
+        characters = 0
+        for segment in corpus.splits[split]():
+            yield segment
+            if (characters := characters + len(segment.text)) > _HEAD_CHARACTERS[split]:
+                return
+
+    sample = replace(corpus, fingerprint=f"{corpus.fingerprint} head", splits={split: head})
+    conventions = shared_conventions(bases, corpus, settings.data.keep_whitespace)
+    for base, own in zip(bases, conventions, strict=True):
         tokens = tokenise(sample, Lexicon(base.tokenizer_file, own))
-        inputs = JobInputs(base=base, tokens_folder=tokens, conventions=own)
-        report = executor.run(UntunedJob(inputs=inputs, device=device, words=_SAMPLE_WORDS))
-        if not report.held_out:
-            cause = report.error or f"Its worker {report.lost}."
-            raise CasError(f"Cannot try {base.name}: {cause} Name a base with --base.")
-        yield report.held_out.valid.word_perplexity
-
-
-def _head(corpus: Corpus) -> Iterator[Segment]:
-    characters = 0
-    for segment in corpus.splits["valid"]():
-        yield segment
-        if (characters := characters + len(segment.text)) > 6 * _INSPECTED_WORDS:
-            return
+        yield JobInputs(base=base, tokens_folder=tokens, conventions=own)

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from cas import clock
-from cas.controller.planning.limits import front
+from cas.controller.planning.front import front
 from cas.controller.planning.plan import extended_plan
 from cas.controller.policy import POLICY
 from cas.controller.reporting.warnings import warnings_at_the_end, warnings_while_running
-from cas.controller.search.state import SearchState
+from cas.controller.search.state import SearchState, best_trial
 from cas.controller.search.strategies import strategy_of
 from cas.controller.search.verdicts import judge
 from cas.data.seen import read_seen
@@ -23,10 +23,10 @@ from cas.records.trials import Trial, TrialState
 from cas.run.jobs import JobMaker
 from cas.run.supervision import Supervisor
 from cas.run.teaching import Teacher
-from cas.run.trial_log import TrialLog
+from cas.run.trial_log import TrialLog, results
 from cas.schemas.plans import Plan
 from cas_workers.executors.interface import Executor
-from cas_workers.jobs import AverageJob, Report, TrainJob
+from cas_workers.jobs import AverageJob, Report, ScoreJob, TrainJob
 
 _log = logging.getLogger("cas")
 
@@ -77,7 +77,8 @@ class Driver:
             if not self._supervisor.lost_lock:
                 with suppress(CasError):
                     self._put(*(replace(t, state="waiting") for t in self._having("running")))
-                    self._log.folder.keep_blend(self._log.best)
+                    smaller = (shape.finished for shape in self._log.settings.shapes)
+                    self._log.folder.keep_blends(self._log.best, *smaller)
 
     @property
     def _has_more_budget(self) -> bool:
@@ -100,9 +101,15 @@ class Driver:
         self._measure_trials()
         if unjudged := [trial for trial in log.trials if trial.verdict is None]:
             log.put(*judge(unjudged, log.trials, plan), stamp=False)
+        for trial in log.unscored_smaller:
+            if (report := self._score(self._jobs.score_smaller(trial), "a smaller model")).held_out:
+                model = replace(log.folder.model_of(trial), **results(report))
+                measure = self._measure(model) if settings.select else None
+                log.set_smaller(replace(model, measure=measure))
         if self._has_more_budget:
             terms = self._strategy, settings.space, self._meter.budget, self._jobs.time_left()
-            plan = extended_plan(plan, log.best_trial, len(log.trials), *terms)
+            best = best_trial(log.trials, log.folder.checkpoints())
+            plan = extended_plan(plan, best, len(log.trials), *terms)
             self._jobs = replace(self._jobs, plan=plan)
             log.update(plan=plan)
             self._observer.planned(Plan.of(plan))
@@ -158,10 +165,9 @@ class Driver:
     def _measure_trials(self) -> None:
         """Each is stored before it is measured, so a fault in the measure costs no training."""
         for trial in filter(self._settings.awaits_measure, self._log.trials):
-            if (valid := trial.progress.metrics) and self._log.folder.saved(trial.number):
+            if trial.progress.metrics and self._log.folder.saved(trial.number):
                 began = clock.now()
-                own = Best(trial=trial.number, architecture=trial.architecture, valid=valid)
-                measure, done = self._measure(own), trial.progress
+                measure, done = self._measure(Best.of(trial)), trial.progress
                 seconds = done.evaluation_seconds + clock.now() - began  # Later runs allow for it.
                 done = replace(done, evaluation_seconds=seconds)
                 self._put(replace(trial, measure=measure, progress=done))
@@ -247,18 +253,13 @@ class Driver:
             self.ending = "failed", f"{several}{log.trials[-1].error}"
             return
         job = self._jobs.score(winner)
-        job = replace(job, blend=None) if drops_blend else job
-        if drops_blend or not log.folder.is_scored(
-            log.best, job.words
-        ):  # As under an earlier plan.
-            self._observer.doing("Scoring the winner")
-            self._meter.hold(1)
-            report = self._executor.run(job, while_waiting=self._obey_any_stop)
+        if drops_blend or not log.folder.is_scored(log.best, job.words):
+            report = self._score(replace(job, blend=None) if drops_blend else job, "the winner")
             if not report.held_out:
                 cause = (report.error or f"its worker {report.lost}").rstrip(".")
                 self.ending = "stopped", f"Scoring the winner failed: {cause}. {_ADVICE}"
                 return
-            log.set_results(report)
+            log.change_best(**results(report))
         if self._settings.select and (best := log.best):
             log.change_best(measure=(measure := self._measure(best)))
             if best.blend and self._measure(replace(best, blend=None)) < measure:
@@ -266,6 +267,11 @@ class Driver:
                 self._finish(drops_blend=True)
                 return
         self._conclude(log.trials[-1])
+
+    def _score(self, job: ScoreJob, what: str) -> Report:
+        self._observer.doing(f"Scoring {what}")
+        self._meter.hold(1)
+        return self._executor.run(job, while_waiting=self._obey_any_stop)
 
     def _conclude(self, last: Trial) -> None:
         log, plan, best = self._log, self._jobs.plan, self._log.best

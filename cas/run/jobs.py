@@ -6,8 +6,10 @@ from typing import Any
 
 from cas.controller.budget import Meter, TimeLeft
 from cas.controller.costs import Cost, planned_cost
+from cas.controller.planning.limits import with_room_for_a_blend
 from cas.controller.planning.plan import FinalEvaluation, final_evaluation, pays_in_parallel
 from cas.controller.planning.recipe import warmup_steps
+from cas.controller.policy import POLICY
 from cas.data.lexicon import Lexicon
 from cas.data.text import Corpus
 from cas.data.tokens import tokenise
@@ -94,6 +96,13 @@ class JobMaker:
             limits=self.settings.limits,
             seen_bytes=self.folder.seen_bytes if self.settings.target == "cas" else 0,
         )
+
+    def score_smaller(self, trial: Trial) -> ScoreJob:
+        """Within the front's share of the budget, and so perhaps on less text than the winner."""
+        plan, settings, at = self.plan, self.settings, trial.architecture
+        own = final_evaluation(plan.of(at), POLICY.front_share * plan.seconds, plan.sample_words)
+        limits = with_room_for_a_blend(settings.serving_of(at), settings.limits)
+        return replace(self.score(trial), words=own.words, untuned_words=None, limits=limits)
 
     def _evaluation(self, winner: Architecture) -> FinalEvaluation:
         plan = self.plan

@@ -9,13 +9,15 @@ from functools import partial
 from typing import Any
 
 from cas.controller.budget import Meter, TimeLeft
-from cas.controller.planning.limits import MOST_SHAPES, format_serving, limited
+from cas.controller.planning.front import plan_with_front
+from cas.controller.planning.limits import format_serving, limited
 from cas.controller.planning.plan import (
     check_affordable,
     extended_plan,
-    first_plan,
     lacking_seconds,
 )
+from cas.controller.planning.shapes import MOST_CONTENDERS, SMALLER_SHARES
+from cas.controller.policy import POLICY
 from cas.controller.search.state import best_trial
 from cas.controller.search.strategies import strategy_of
 from cas.data.text import Corpus
@@ -41,8 +43,6 @@ from cas_workers.jobs import JobInputs, MeasureJob, ShapeJob
 _log = logging.getLogger("cas")
 _EXPORT_BYTES_PER_SECOND = 2e8
 """Measured, for `cas train` to read its weights and write them as an export."""
-_RANKING_SHARE = 0.02
-"""Of the budget, for ranking a base's blocks before some are pruned."""
 
 Planned = tuple[Settings, list[JobInputs], Plan, Corpus]
 
@@ -59,10 +59,10 @@ class Planner:
         choose = Chooser(self.executor, meter, observer, asked.hardware.device)
         shape = partial(self._shaped, folder) if folder and needs_shaping(asked) else None
         while True:
-            settings, inputs, corpus = prepare(
-                asked, folder, meter, observer, database, choose.machine, choose, shape
-            )
             try:
+                settings, inputs, corpus = prepare(
+                    asked, folder, meter, observer, database, choose.machine, choose, shape
+                )
                 plan = self._first_plan(settings, inputs)
             except InputError as refusal:
                 choose.refused(refusal)
@@ -99,16 +99,21 @@ class Planner:
         self.observer.doing("Starting the workers")
         workloads = self._workloads(settings, inputs)
         left = self._time_left(settings, workloads[0])
-        plan = self._divided(settings, workloads, left)
+        roles = [shape.role for shape in settings.shapes]
+        smaller = [each for each, role in zip(workloads, roles, strict=False) if role == "smaller"]
+        workloads = [each for each in workloads if each not in smaller]
+        plan = self._divided(settings, workloads, smaller, left)
         while settings.limits and plan.bases[1:] and lacking_seconds(plan) > 0:
-            plan = self._divided(settings, workloads[: len(plan.bases) - 1], left)
+            plan = self._divided(settings, workloads[: len(plan.bases) - 1], [], left)
         _check_fits(plan)
         _check_affordable(plan, plan.budget.seconds)
         return plan
 
-    def _divided(self, settings: Settings, workloads: Sequence[Workload], left: TimeLeft) -> Plan:
-        strategy, budget = strategy_of(settings), self.meter.budget
-        return first_plan(workloads, strategy, settings.space, budget, left, settings.steps)
+    def _divided(
+        self, settings: Settings, bases: list[Workload], smaller: list[Workload], left: TimeLeft
+    ) -> Plan:
+        terms = strategy_of(settings), settings.space, self.meter.budget, left, settings.steps
+        return plan_with_front(bases, smaller, *terms)
 
     def _workloads(self, settings: Settings, inputs: Sequence[JobInputs]) -> list[Workload]:
         group = self.executor.group
@@ -146,9 +151,10 @@ class Planner:
         shapes, conventions, bases, least = list[Shape](), [], list[Base](), list[ServingCost]()
         task = "Finding the shapes that meet the limits" if limits else "Pruning the base"
         self.observer.doing(task)
+        seconds = math.inf if settings.steps else self.meter.wall_seconds_left()
         for inputs in whole:
-            places = range(len(bases), len(bases) + max(1, MOST_SHAPES // len(whole)))
-            seconds = math.inf if settings.steps else self.meter.wall_seconds_left()
+            contenders = max(1, MOST_CONTENDERS // len(whole))
+            places = range(len(bases), len(bases) + contenders + len(SMALLER_SHARES))
             job = ShapeJob(
                 inputs=inputs,
                 device=settings.hardware.device,
@@ -157,7 +163,10 @@ class Planner:
                 limits=limits,
                 blend=settings.blend,
                 seen_bytes=folder.seen_bytes if settings.target == "cas" else 0,
-                ranking_seconds=_RANKING_SHARE * seconds,
+                seconds=POLICY.pruning_share * seconds / len(whole),
+                searches=strategy_of(settings).searches,
+                contenders=contenders,
+                smaller=not shapes,
                 folders=tuple(map(folder.base, places)),
             )
             report = self.executor.answer(job)
@@ -184,7 +193,7 @@ class Planner:
     def _largest_shape(self, settings: Settings, inputs: JobInputs) -> dict[str, Any]:
         """Its fields: the layers that this budget would start from if there were no limit."""
         workload, settled = measured(inputs, settings, self.executor), _settled(settings)
-        plan = self._divided(settings, [workload], self.executor.pool.time_left(self.meter))
+        plan = self._divided(settings, [workload], [], self.executor.pool.time_left(self.meter))
         start = settings.space.nearest(replace(plan.bases[0].start, **settled), workload.traits)
         names = (name for each in COORDINATES.values() for name in each.serving_fields)
         return settled | {name: getattr(start, name) for name in names}

@@ -135,6 +135,7 @@ def _tokenised(
                 old_tokens_folder=tokenise(old, lexicon) if old else None,
                 shape=settings.shapes[index].architecture if settings.shapes else None,
                 is_limited=bool(settings.shapes and settings.limits),
+                spare_rnns=settings.shapes[index].spare_rnns if settings.shapes else (),
                 window=settings.window,
             )
         )

@@ -32,6 +32,15 @@ def check_optuna(studies: Studies, study: Study) -> None:
             )
 
 
+def results(report: Report) -> dict[str, Any]:
+    """The fields of `Best` that a final evaluation gives."""
+    assert report.held_out
+    names = "blend", "old_text", "serving", "blocks", "untuned", "protocol"
+    return {"valid": report.held_out.valid, "test": report.held_out.test} | {
+        name: getattr(report, name) for name in names
+    }
+
+
 class TrialLog:
     def __init__(self, studies: Studies, study: Study, meter: Meter) -> None:
         self._studies, self._study, self._meter = studies, study, meter
@@ -42,7 +51,7 @@ class TrialLog:
             replace(trial, state="waiting") if trial.state == "running" else trial
             for trial in studies.trials(study)
         ]
-        self.best = study.best
+        self.best, self.settings = study.best, study.settings
         self.warnings: tuple[str, ...] = ()
         self._write(self.trials)
 
@@ -51,7 +60,7 @@ class TrialLog:
 
     @property
     def best_trial(self) -> Trial | None:
-        return best_trial(self.trials, self.folder.checkpoints())
+        return best_trial(self.trials, self.folder.checkpoints(), any_size=True)
 
     def put(self, *trials: Trial, stamp: bool = True) -> None:
         """Add trials, or replace those of the same number."""
@@ -61,19 +70,18 @@ class TrialLog:
             self.trials[trial.number : trial.number + 1] = [trial]
         self._write(changed)
 
-    def set_results(self, report: Report) -> None:
-        """Those of the final evaluation."""
-        assert report.held_out
-        self.change_best(
-            valid=report.held_out.valid,
-            test=report.held_out.test,
-            blend=report.blend,
-            old_text=report.old_text,
-            serving=report.serving,
-            blocks=report.blocks,
-            untuned=report.untuned,
-            protocol=report.protocol,
-        )
+    @property
+    def unscored_smaller(self) -> list[Trial]:
+        """The front's smaller models that have been trained, and await their evaluation."""
+        saved, settings = self.folder.checkpoints(), self.settings
+        runs = (t for t in self.trials if t.proposal.stage == "front" and t.number in saved)
+        return [t for t in runs if not settings.shapes[settings.place_of(t.architecture)].finished]
+
+    def set_smaller(self, model: Best) -> None:
+        shapes, place = list(self.settings.shapes), self.settings.place_of(model.architecture)
+        shapes[place] = replace(shapes[place], finished=model)
+        self.settings = replace(self.settings, shapes=tuple(shapes))
+        self.update(settings=self.settings)
 
     def change_best(self, **fields: Any) -> None:
         assert self.best
@@ -94,8 +102,8 @@ class TrialLog:
         values = {"best": self.best, "spent_seconds": self._meter.spent_seconds}
         self._patiently(self._studies.save, self._study, changed, **values)
         for trial in changed:
-            serving = self._study.settings.serving_of(trial.architecture)
-            if self._study.settings.awaits_measure(trial):  # Optuna takes all its values at once.
+            serving = self.settings.serving_of(trial.architecture)
+            if self.settings.awaits_measure(trial):  # Optuna takes all its values at once.
                 trial = replace(trial, state="running")
             self._patiently(self._optuna.record, trial, serving)
 
@@ -105,15 +113,7 @@ class TrialLog:
         if trial is None or trial.progress.metrics is None:
             self.best = None
         elif not (self.best and self.best.trial == trial.number and self.best.is_scored):
-            # A resumed trial's curve may lack the point at which it saved these weights.
-            saved = self.folder.saved(trial.number)
-            self.best = Best(
-                trial=trial.number,
-                architecture=trial.architecture,
-                valid=trial.progress.metrics,
-                measure=trial.measure,
-                tokens_trained=saved.kept_point.tokens if saved else None,
-            )
+            self.best = self.folder.model_of(trial)
 
     def _patiently(self, write: Callable[..., None], *given: Any, **named: Any) -> None:
         """Outlast a restart of the database server."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from cas.controller.budget import format_budget
-from cas.controller.planning.limits import front
+from cas.controller.planning.front import front_models
 from cas.controller.reporting.gains import Step, reason, steps_to
 from cas.data.options import ReadOptions
 from cas.records.metrics import ServingCost
@@ -199,6 +199,8 @@ class Study(StudySummary):
     """Trials that will run, or go on, when a worker is free for them."""
     front: list[int]
     """The trials that no other beats on both perplexity and what is limited, cheapest first."""
+    front_models: list[Best]
+    """The same, each as `cas export --trial` gives it."""
     gains: list[Step]
 
     @classmethod
@@ -206,8 +208,15 @@ class Study(StudySummary):
         views = [Trial.of(study, trial) for trial in trials[since:]]
         waiting = [trial for trial in views if trial.state == "waiting"]
         others = [trial for trial in views if trial.state != "waiting"]
-        best, gains = front(trials, study.settings, study.best), steps_to(study.best, trials)
-        return cls.of(study, trials=others, waiting=waiting, front=best, gains=gains)
+        models = [Best.of(each) for each in front_models(trials, study.settings, study.best)]
+        return cls.of(
+            study,
+            trials=others,
+            waiting=waiting,
+            front=[model.trial for model in models],
+            front_models=models,
+            gains=steps_to(study.best, trials),
+        )
 
 
 class Trained(Exported):

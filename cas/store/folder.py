@@ -25,7 +25,7 @@ from cas.files import (
     stamp,
 )
 from cas.records.studies import Best, Study
-from cas.records.trials import Progress
+from cas.records.trials import Progress, Trial
 from cas.upgrades import read_progress
 
 _STAMPED_NAMES = (
@@ -121,6 +121,11 @@ class StudyFolder:
         """How far the trial was when it wrote its checkpoint, if that is whole."""
         return _saved(self.checkpoint(trial), stamp(self.checkpoint(trial)))
 
+    def model_of(self, trial: Trial) -> Best:
+        """A resumed trial's curve may lack the point at which it saved its weights."""
+        saved = self.saved(trial.number)
+        return Best.of(trial, saved.kept_point.tokens if saved else None)
+
     def lost_best(self, study: Study) -> str | None:
         """A message on what is gone and what is left, if the best checkpoint is lost."""
         best, training = study.best, study.settings.training
@@ -160,9 +165,10 @@ class StudyFolder:
         except DamagedFileError:
             return False
 
-    def keep_blend(self, best: Best | None) -> None:
+    def keep_blends(self, *models: Best | None) -> None:
+        named = {model.blend.file for model in models if model and model.blend}
         for file in self.path.glob("blend-*.safetensors"):
-            if not (best and best.blend and best.blend.file == file.name):
+            if file.name not in named:
                 file.unlink(missing_ok=True)
 
     def clear_leftovers(self) -> None:

@@ -10,6 +10,7 @@ from cas_spaces.coordinates import COORDINATES, Values
 from cas_spaces.coordinates.interface import Footprint, Parameters, SpaceError
 from cas_spaces.coordinates.objective import Objective
 from cas_spaces.coordinates.readout import Readout
+from cas_spaces.coordinates.rnn import Rnn
 
 Cell = Literal["frozen embeddings", "embeddings", "frozen", "trained", "lstm", "gru"]
 
@@ -71,6 +72,8 @@ class Traits:
     """What has been settled before training, if anything. The sizes above are after any pruning."""
     is_limited: bool = False
     """Whether `shape` was chosen to meet a limit on latency or size."""
+    spare_rnns: tuple[Rnn, ...] = ()
+    """Each has been measured to meet that limit too, in place of the shape's own."""
     window: int | None = None
     """As `--window` gave it."""
 

@@ -33,7 +33,10 @@ class Space(*CHOICES):  # type: ignore[misc]
             architecture = coordinate.nearest(architecture, self, traits)
         if traits.is_limited:
             fixed = (name for each in COORDINATES.values() for name in each.serving_fields)
-            return replace(architecture, **{name: getattr(traits.shape, name) for name in fixed})
+            settled = {name: getattr(traits.shape, name) for name in fixed}
+            if architecture.rnns in ((), *((rnn,) for rnn in traits.spare_rnns)):
+                del settled["rnns"]
+            return replace(architecture, **settled)
         return architecture
 
     def neighbours(

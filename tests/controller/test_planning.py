@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import replay
 from cas.controller.budget import parse_budget
-from cas.controller.planning.bases import CANDIDATES, TextProfile, shortlist
+from cas.controller.planning.bases import CANDIDATES, TextProfile, shortlist, suited_bases
 from cas.controller.planning.plan import check_affordable, final_evaluation
 from cas.controller.planning.recipe import useful_tokens, usual_dropout
 from cas.controller.reporting.warnings import warnings_at_the_end
@@ -128,7 +128,7 @@ def test_only_a_latency_over_its_limit_is_put_down_to_the_machine():
 
 
 def chosen(text, machine, seconds):
-    return shortlist(CANDIDATES, text, machine, seconds)[0]
+    return shortlist(suited_bases(CANDIDATES, text, machine, seconds))[0]
 
 
 @pytest.mark.parametrize("text", [NEWS, GERMAN, replace(GERMAN, cased=False)])

@@ -1,59 +1,145 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cas.controller.planning.limits import ShapeFinder, format_serving, parse_limits
+from cas.controller.planning.bases import CANDIDATES, TextProfile, within_limits
+from cas.controller.planning.limits import format_serving, parse_limits
+from cas.controller.planning.shapes import Grain, ShapeFinder
+from cas.controller.planning.widths import Prices, allocate, part_way
 from cas.errors import InputError
 from cas.records.metrics import ServingCost
 from cas_spaces.architecture import Architecture, Traits
+from cas_spaces.coordinates.widths import Width
 from cas_spaces.space import Space
 
 TRAITS = Traits(name="b", depth=12, width=512, block_parameters=3, vocabulary_size=9, max_window=64)
 START = Architecture(base="b", depth=12)
+GRAIN = Grain((Width(4, 64),) * 12, Width(2, 8))
 
 
-def weigh(at):
-    work = (
-        at.depth * (1 + 2 * at.feed_forward)
-        + len(at.rnns)
-        + (2 if at.vocabulary == "corpus" else 8)
-    )
-    bytes_each = {"float32": 4, "bfloat16": 2, "int8": 1}[at.precision]
-    return ServingCost(
-        latency_seconds=work * max(1, bytes_each / 2), size_bytes=int(100 * work * bytes_each)
-    )
+class Bench:
+    """A block costs 3, and the lower it is, the more it is worth."""
+
+    def serving(self, at):
+        widths = at.widths or [(4, 64 * at.feed_forward)] * at.depth
+        work = sum(h / 5 + u / 40 + 0.2 * bool(h) + 0.4 * bool(u) for h, u in widths)
+        work *= 1 + (at.readout == "query")
+        work += len(at.rnns) + (2 if at.vocabulary == "corpus" else 8)
+        bytes_each = {"float32": 4, "bfloat16": 2, "int8": 1}[at.precision]
+        return ServingCost(
+            latency_seconds=work * max(1, bytes_each / 2), size_bytes=int(100 * work * bytes_each)
+        )
+
+    def best_blocks(self, count):
+        return list(range(count))
+
+    def value(self, at):
+        blocks = zip(at.keep_blocks or range(at.depth), at.widths, strict=True)
+        return {
+            (block, part): 0.8**block / np.arange(1, count + 1)
+            for block, width in blocks
+            for part, count in enumerate((width.heads // 2, width.units))
+            if count
+        }
 
 
-@given(st.floats(3.5, 100), st.none() | st.integers(350, 20_000))
-def test_every_shape_meets_the_limits_and_is_cut_in_its_own_way(latency, size):
+def shapes(limits, start=START, grain=GRAIN, searches=True):
+    finder = ShapeFinder(start, TRAITS, Space(), Bench(), grain)
+    return list(finder.shapes(limits, searches, 4, smaller=True))
+
+
+@given(st.floats(4, 100), st.none() | st.integers(400, 20_000), st.sampled_from([GRAIN, None]))
+def test_every_shape_meets_the_limits_and_is_pruned_in_its_own_way(latency, size, grain):
     limits = ServingCost(latency_seconds=latency, size_bytes=size)
-    shapes = ShapeFinder(START, TRAITS, Space(), weigh).shapes(limits)
-    assert 1 <= len(shapes) == len({each.source for each in shapes}) <= 4
-    assert all(weigh(each).meets(limits) for each in shapes)
+    found = shapes(limits, grain=grain)
+    assert found[0].role == "contender"
+    assert len(found) == len({each.architecture.source for each in found})
+    for shape in found:
+        assert shape.serving == Bench().serving(shape.architecture) and shape.serving.meets(limits)
+        for rnn in shape.spare_rnns:
+            assert Bench().serving(replace(shape.architecture, rnns=(rnn,))).meets(limits)
 
 
 def test_nothing_is_given_up_that_need_not_be():
     def first(seconds):
-        at = ShapeFinder(START, TRAITS, Space(), weigh).shapes(
-            ServingCost(latency_seconds=seconds)
-        )[0]
-        return at.depth, at.vocabulary, at.precision
+        at = shapes(ServingCost(latency_seconds=seconds))[0].architecture
+        return at.has_pruned_blocks, at.vocabulary, at.precision
 
-    assert first(88) == (12, "whole", "float32")
-    assert first(80) == (12, "corpus", "float32")
-    assert first(40)[0] == 12 and first(20)[0] == 6
+    assert first(88.1) == (False, "whole", "float32")
+    assert first(80) == (False, "corpus", "float32")
+    assert not first(40)[0] and first(30)[0]
 
 
-def test_under_a_tight_limit_depth_races_width_and_an_rnn():
-    shapes = ShapeFinder(START, TRAITS, Space(), weigh).shapes(ServingCost(latency_seconds=20))
-    found = [(each.depth, each.feed_forward, len(each.rnns)) for each in shapes]
-    assert found == [(6, 1, 0), (9, 0.5, 0), (5, 1, 1), (2, 1, 0)]
+def test_chosen_widths_race_whole_blocks_an_rnn_and_the_other_readout():
+    limits = ServingCost(latency_seconds=30)
+    chosen, control, rnn, shift, half, quarter = shapes(limits, replace(START, readout="query"))
+    assert 28 < chosen.serving.latency_seconds <= 30
+    units = [width.units for width in chosen.architecture.widths]
+    assert units == sorted(units, reverse=True) and units[0] > units[-1]
+    assert (control.architecture.keep_blocks, control.architecture.widths) == ((0, 1, 2, 3), ())
+    assert len(rnn.architecture.rnns) == 1 and shift.architecture.readout == "shift"
+    assert (half.role, quarter.role) == ("smaller", "smaller")
+    assert quarter.serving.latency_seconds <= 7.5 < half.serving.latency_seconds <= 15
 
 
-def test_a_space_bounds_what_may_be_cut():
+def test_the_control_has_whole_blocks_and_no_rnn():
+    found = shapes(ServingCost(latency_seconds=20.1), grain=None, searches=False)
+    assert [(each.architecture.depth, each.role) for each in found] == [
+        (6, "contender"), (2, "smaller"), (1, "smaller"),
+    ]  # fmt: skip
+    assert not any(each.architecture.widths or each.spare_rnns for each in found)
+
+
+def test_a_space_bounds_what_may_be_pruned():
     space = Space(drop_blocks=False, precisions=("float32",), feed_forwards=(1.0,))
-    least = ShapeFinder(START, TRAITS, space, weigh).least(ServingCost(size_bytes=1))
+    least = ShapeFinder(START, TRAITS, space, Bench(), None).least(ServingCost(size_bytes=1))
     assert least == Architecture(base="b", depth=12, vocabulary="corpus")
+
+
+def test_prices_are_recovered_from_five_measurements():
+    true = Prices(2, (0.2, 0.4), (0.2, 0.025))
+    found = Prices.measured(GRAIN.whole, GRAIN.step, true.of)
+    assert np.hstack(found) == pytest.approx(np.hstack(true))
+
+
+def test_a_layer_that_is_worth_less_than_its_overhead_goes_whole():
+    whole, prices = (Width(2, 16),) * 2, Prices(0, (0, 10), (1, 0.1))
+    worths = {
+        (0, 0): np.ones(1),
+        (1, 0): np.full(1, 9.0),
+        (0, 1): np.ones(16),
+        (1, 1): np.full(16, 2.0),
+    }
+    assert allocate(whole, worths, GRAIN.step, prices, 20) == ((2, 0), (2, 16))
+    assert allocate(whole, worths, GRAIN.step, prices, 0) == ((2, 0), (0, 0))
+
+
+@given(st.floats(0, 1), st.integers(0, 2), st.integers(0, 64))
+def test_the_way_to_given_widths_stays_between_the_two(share, groups, units):
+    (width,) = part_way(GRAIN.whole[:1], [Width(2 * groups, units)], GRAIN.step, share)
+    assert 2 * groups <= width.heads <= 4 and units <= width.units <= 64 and width.heads % 2 == 0
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "cased", "chosen"),
+    [
+        (0.5, False, ["tiny"]),
+        (1.5, False, ["tiny"]),
+        (10, False, ["distilgpt2", "tiny"]),
+        (10, True, ["distilgpt2"]),
+        (35, False, ["distilgpt2"]),
+        (60, False, ["135M", "distilgpt2"]),
+        (90, True, ["135M"]),
+    ],
+)
+def test_a_larger_base_is_pruned_only_where_none_has_the_size(milliseconds, cased, chosen):
+    costs = dict(zip(CANDIDATES, (1, 30, 80), strict=False))
+    text, limits = TextProfile(english=True, cased=cased), parse_limits(f"{milliseconds}ms", None)
+    found = within_limits([*costs], text, limits, lambda each: costs[each] / milliseconds)
+    assert [each.name.rpartition("-")[2] for each in found] == chosen
 
 
 @given(st.floats(1e-4, 99), st.integers(10**4, 10**11))

@@ -1,5 +1,6 @@
 """`--base auto`, with tiny models in the Hub's cache under the candidates' names."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -52,13 +53,13 @@ def test_with_nothing_at_hand_it_says_what_to_do(have, search):
 def test_the_larger_base_is_taken_unless_far_worse_untuned(have, search, monkeypatch, own, taken):
     have("distilgpt2", "gpt2")
     have(SMOL, "llama")
-    score = choosing._untuned
+    score = choosing.Chooser._untuned
 
-    def untuned(*given):
-        assert all(1 < each < 10**9 for each in score(*given))
-        return own, 100
+    def untuned(chooser, inputs):
+        assert 1 < score(chooser, inputs) < 10**9
+        return own if inputs.base.name == SMOL else 100
 
-    monkeypatch.setattr(choosing, "_untuned", untuned)
+    monkeypatch.setattr(choosing.Chooser, "_untuned", untuned)
     study = search()
     assert (study["bases"], f"sample is {own}, and" in study["choice"]) == ([taken], True)
 
@@ -94,6 +95,15 @@ def test_if_the_smallest_base_does_not_fit_the_budget_is_named(have, search, too
     with pytest.raises(cas.InputError, match="too small to start up, train and score bert-tiny"):
         search()
     assert cas.status() == []
+
+
+def test_under_a_limit_the_bases_are_measured(have, corpus_folder, monkeypatch):
+    have("bert-tiny", "bert")
+    monkeypatch.setattr(choosing, "CANDIDATES", choosing.CANDIDATES[:1])
+    study = cas.search(budget="1h", data=corpus_folder, strategy="start", steps=1, max_size="1MB")
+    assert re.search(r"bert-tiny takes \d+% of the limit", study["choice"])
+    with pytest.raises(cas.InputError, match="least that can be met"):
+        cas.search(budget="1h", data=corpus_folder, steps=1, max_size="1kB")
 
 
 def test_auto_cannot_race_a_named_base():

@@ -15,6 +15,7 @@ from cas.records.plans import Machine, Recipe, Workload
 from cas.records.studies import Blended, Shape
 from cas.records.trials import Ending, Progress, Schedule, TrialState
 from cas_spaces.architecture import Architecture
+from cas_spaces.coordinates.rnn import Rnn
 from cas_spaces.space import Space
 
 
@@ -31,8 +32,9 @@ class JobInputs:
     """A teacher's text, for a job that is to learn from it too."""
     shape: Architecture | None = None
     is_limited: bool = False
+    spare_rnns: tuple[Rnn, ...] = ()
     window: int | None = None
-    """All three as in `Traits`."""
+    """All four as in `Traits`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,12 +75,18 @@ class ShapeJob(ModelJob):
     """Fields of `Architecture`. Under a limit, those of the largest shape."""
     space: Space
     limits: ServingCost
-    blend: bool
-    seen_bytes: int
+    blend: bool = False
+    seen_bytes: int = 0
     """What the record of the training text adds to an export."""
-    ranking_seconds: float
-    folders: tuple[Path, ...]
-    """One for each shape that is wanted, at most."""
+    seconds: float = math.inf
+    """For valuing the base's parts and refitting. Less time gets less text."""
+    searches: bool = False
+    """Whether the blocks are sized one by one, and RNNs are tried."""
+    contenders: int = 1
+    smaller: bool = False
+    """Whether the front's smaller shapes are wanted too."""
+    folders: tuple[Path, ...] = ()
+    """One for each shape, at most. With none, it answers what the base costs unpruned."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

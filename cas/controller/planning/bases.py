@@ -1,11 +1,12 @@
 """`--base auto`: the largest base that the budget can train, from a short table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from cas.controller.budget import TimeLeft
 from cas.controller.costs import cost
 from cas.controller.planning.plan import first_plan, lacking_seconds
+from cas.controller.policy import POLICY
 from cas.controller.search.strategies import StartOnly
 from cas.records.metrics import ServingCost
 from cas.records.plans import Budget, Machine, Workload
@@ -40,7 +41,7 @@ class Candidate:
     """The encoders here cannot spell line breaks and indentation either."""
 
     def suits(self, limits: ServingCost) -> bool:
-        """Whether, in int8, half of it would meet them. Past that, a smaller base does better."""
+        """Whether half of it might meet them in int8. That spares most needless downloads."""
         weights = self.parameters / 2
         half = ServingCost(latency_seconds=32 * weights / _INT8_SPEED, size_bytes=int(weights))
         return half.meets(limits)
@@ -108,14 +109,40 @@ class TextProfile:
     cased: bool
 
 
-def shortlist(
+def suited_bases(
     offered: Sequence[Candidate], text: TextProfile, machine: Machine, seconds: float
 ) -> list[Candidate]:
-    """The largest that suits the text and the budget, then the one before it to check it against.
-
-    A base that would lose the text's case is a last resort.
-    """
+    """Those that suit the text and the budget, from the smallest."""
     suited = [each for each in offered if (each.english if text.english else each.other_languages)]
-    affordable = [each for each in suited if each.is_affordable(machine, seconds)]
-    best = [each for each in affordable if each.cased] or affordable or offered[:1]
-    return [*reversed(best[-2:])]
+    return [each for each in suited if each.is_affordable(machine, seconds)] or [*offered[:1]]
+
+
+def shortlist(suited: Sequence[Candidate]) -> list[Candidate]:
+    """The largest, then one to check it against. One that loses case is a last resort."""
+    return [*reversed(([each for each in suited if each.cased] or suited)[-2:])]
+
+
+def within_limits(
+    suited: Sequence[Candidate],
+    text: TextProfile,
+    limits: ServingCost,
+    share: Callable[[Candidate], float],
+) -> dict[Candidate, float]:
+    """The largest base that fits whole, after the next larger if that is worth pruning.
+
+    Each comes with the `share` of the limits that it takes unpruned, which needs a download.
+    """
+    count = max((n + 1 for n, each in enumerate(suited) if each.suits(limits)), default=1)
+    while count and share(suited[count - 1]) > 1:
+        count -= 1
+    if not count:
+        return {suited[0]: share(suited[0])}
+    whole, larger = suited[count - 1], suited[count : count + 1]
+    is_gap = 1 - share(whole) > POLICY.most_unused_share
+    larger = [
+        each
+        for each in larger
+        if is_gap or (each.suits(limits) and POLICY.least_kept_share * share(each) <= 1)
+    ]
+    loses_case = text.cased and not whole.cased  # A race would take it from both.
+    return {each: share(each) for each in (larger if larger and loses_case else [*larger, whole])}

@@ -102,7 +102,8 @@ def extended_plan(
     if not best:
         workloads = [base.workload for base in plan.bases]
         fresh = first_plan(workloads, strategy, space, budget, left, plan.steps)
-        return replace(fresh, first_trial=first_trial, sample_words=plan.sample_words)
+        kept = replace(fresh, sample_words=plan.sample_words, smaller=plan.smaller)
+        return replace(kept, first_trial=first_trial)
     old = base = plan.of(best.architecture)
     trained = 0 if best.proposal.is_short else best.tokens_trained
     is_exhausted = not plan.steps and (

@@ -19,7 +19,8 @@ def recommended_start(base: BasePlan, space: Space, training_seconds: float) -> 
     if base.traits.earlier:
         return at  # Its layers have been trained together.
     if not is_small(base.traits):
-        return _with_adapter(base, space, at) if base.tokens < POLICY.adapter_tokens else at
+        is_brief = base.tokens < POLICY.adapter_tokens and not at.has_pruned_blocks
+        return _with_adapter(base, space, at) if is_brief else at
     if base.tokens >= min(POLICY.lstm_tokens, base.useful_tokens) and not at.rnns:
         at = _first_move(base, space, at, "rnn")
     # On a text that is used up, a mixture head gains 0.01 to 0.02: no more than a second run.

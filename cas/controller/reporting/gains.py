@@ -9,7 +9,18 @@ from cas.records.metrics import Metrics, perplexity
 from cas.records.studies import Best
 from cas.records.trials import Trial
 
-Cause = Literal["base", "training", "moves", "teacher", "averaging", "window", "split", "blend"]
+Cause = Literal[
+    "base",
+    "short run",
+    "shape",
+    "training",
+    "moves",
+    "teacher",
+    "averaging",
+    "window",
+    "split",
+    "blend",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +45,22 @@ def steps_to(best: Best | None, trials: Sequence[Trial]) -> list[Step]:
     winner, steps = trials[best.trial], list[Step]()
 
     def add(cause: Cause, label: str, metrics: Metrics | None, note: str = "") -> None:
-        before = steps[-1].word_perplexity if steps and cause != "split" else None
+        before = (
+            steps[-1].word_perplexity if steps and cause not in ("split", "short run") else None
+        )
         after = metrics.word_perplexity if metrics else None
         gain = before and after and 1 - after / before
         steps.append(Step(cause, label, after, gain, (metrics or sample).words, note))
 
     lacking = "Not scored: `cas eval` gives it." if best.is_scored else "Scored at the end."
     add("base", "The base, untuned", best.untuned, "" if best.untuned else lacking)
+    raced = [t for t in trials if t.proposal.stage == "opening" and t.state == "complete"]
+    raced = [t for t in raced if t.architecture.base == best.architecture.base]
+    chosen_shape = [t for t in raced if t.architecture.source == best.architecture.source]
+    controls = [t for t in raced if not t.architecture.widths and t not in chosen_shape]
+    if best.architecture.widths and chosen_shape and controls:
+        add("short run", "Whole blocks", controls[0].progress.metrics, "Dropped, then a short run.")
+        add("shape", "The shape", chosen_shape[0].progress.metrics, "In a run of the same time.")
     kept = [t for t in trials[: best.trial + 1] if t.is_kept and not t.proposal.averages]
     first = kept[-1] if winner.proposal.averages and kept else winner
     while first.proposal.stage == "rerun" and first.proposal.control is not None:
@@ -85,6 +105,8 @@ def reason(trial: Trial) -> str | None:
         return f"Not run. {trial.error or ''}".strip()
     if verdict is None or trial.state == "failed":
         return "Not kept: it failed." if trial.state == "failed" else None
+    if proposal.stage == "front":
+        return "A smaller model, for the front."
     if not (gain := verdict.measured) or not math.isfinite(gain.mean):
         if proposal.control is not None:
             return "Not compared: its control did not finish."

@@ -31,7 +31,10 @@ def warnings_while_running(plan: Plan, seen: SeenText | None) -> Iterator[str]:
 def warnings_at_the_end(
     plan: Plan, trials: Sequence[Trial], best: Best, limits: ServingCost, spent: float
 ) -> Iterator[str]:
-    base, runs = plan.of(best.architecture), [t for t in trials if not t.proposal.averages]
+    base, runs = (
+        plan.of(best.architecture),
+        [t for t in trials if not t.proposal.averages and t.proposal.stage != "front"],
+    )
     budget = plan.budget
     final = next((t for t in reversed(runs) if t.proposal.stage == "final"), None)
     is_cut_short = not final or final.state == "pruned" or final.ending == "deadline"
@@ -46,7 +49,8 @@ def warnings_at_the_end(
     elif plan.searches and len(runs) == 1:
         yield f"It ran one trial, of CAS's starting architecture. {why_no_moves(plan, base)}"
     elif spent < _UNDER * budget.seconds and not plan.steps:
-        yield f"Only {spent / budget.seconds:.0%} of the budget was spent. {_why_no_more(runs[-1])}"
+        cause = _why_no_more((runs or trials)[-1])
+        yield f"Only {spent / budget.seconds:.0%} of the budget was spent. {cause}"
     if spent > _OVER * budget.seconds:
         yield (
             f"It ran {format_seconds(spent - budget.seconds)} over its budget. The blend and the "

@@ -14,10 +14,13 @@ from cas_spaces.architecture import Architecture, has_same_layers
 from cas_spaces.space import Space
 
 
-def best_trial(trials: Iterable[Trial], checkpoints: Collection[int]) -> Trial | None:
+def best_trial(
+    trials: Iterable[Trial], checkpoints: Collection[int], any_size: bool = False
+) -> Trial | None:
     """The lowest in rank among the trials whose weights exist, finished or not.
 
-    One that has a control counts once it is kept: until then its gain may be chance.
+    One that has a control counts once it is kept: until then its gain may be chance. The front's
+    smaller models count only with `any_size`: one may win, but the search does not go on from it.
     """
 
     def rank(trial: Trial) -> tuple[float, ...]:
@@ -25,6 +28,7 @@ def best_trial(trials: Iterable[Trial], checkpoints: Collection[int]) -> Trial |
         return is_unproven, *trial.rank
 
     usable = [t for t in trials if t.number in checkpoints and t.word_perplexity is not None]
+    usable = [trial for trial in usable if any_size or trial.proposal.stage != "front"]
     return min(usable, key=rank, default=None)
 
 

@@ -2,7 +2,7 @@
 
 1. Several bases race, with a short run each.
 2. The strategy may try architectures in short runs.
-3. The incumbent's architecture gets a full run.
+3. Any smaller models for the front are trained. Then the incumbent's architecture gets a full run.
 4. The strategy may use what time is left for more full runs.
 5. If the plan has a teacher, it writes once the strategy pauses. The incumbent is then trained
    again with that text, and step 4 goes on.
@@ -56,7 +56,7 @@ class Strategy:
             return taught
         if _is_trained(state):
             return self.after_final_run(state)
-        return _race(state) or self._short_runs(state) or _final_run(state)
+        return _race(state) or self._short_runs(state) or _smaller(state) or _final_run(state)
 
     def _short_runs(self, state: SearchState) -> list[Proposal]:
         base, at, incumbent = state.base, state.architecture, state.incumbent
@@ -127,6 +127,25 @@ def _race(state: SearchState) -> list[Proposal]:
             schedule=Schedule(steps=base.short_steps),
         )
         for index, base in enumerate(state.plan.bases)
+    ]
+
+
+def _smaller(state: SearchState) -> list[Proposal]:
+    """Before the final run, which takes the time that is left, unless they would take half."""
+    tried = {trial.architecture.source for trial in state.trials}
+    bases = [base for base in state.plan.smaller if base.start.source not in tried]
+    if 2 * sum(state.run_seconds(b.start, b.schedule) for b in bases) > state.left.alone_seconds:
+        return []
+    return [
+        Proposal(
+            stage="front",
+            round=state.round,
+            coordinate="base",
+            move=describe_start(base.start),
+            architecture=base.start,
+            schedule=base.schedule,
+        )
+        for base in bases
     ]
 
 

@@ -32,6 +32,8 @@ def judge(finished: Sequence[Trial], trials: Sequence[Trial], plan: Plan) -> lis
     That is the one that clears its threshold by most. If none does, it is the best of those that
     had no control to beat. Under `--select`, the measure overrules that.
     """
+    if finished[0].proposal.stage == "front":
+        return [replace(trial, verdict=Verdict(kept=False)) for trial in finished]
     gains = {trial.number: _gain(trial, trials) for trial in finished}
     surplus = {
         trial.number: gain.mean - _threshold(gain, trial, trials, plan)

@@ -83,7 +83,7 @@ class Coordinate(ABC):
     is_searched: ClassVar[bool] = True
     """If not, it has no moves: it is settled before training, by a flag or to meet a limit."""
     serving_fields: ClassVar[tuple[str, ...]] = ()
-    """Its fields that change the latency or the size. Under a limit, no move changes them."""
+    """Its fields that change the latency or the size. Under a limit, the shape fixes them."""
 
     @property
     def keyword(self) -> str:

@@ -139,6 +139,8 @@ class Rnns(Coordinate):
         object.__setattr__(architecture, "rnns", tuple(map(by_position.get, sorted(by_position))))
 
     def moves(self, at: Architecture, space: Space, traits: Traits, rng: Random) -> Moves:
+        if traits.is_limited:
+            return [replace(at, rnns=rnns) for rnns in (*((rnn,) for rnn in traits.spare_rnns), ())]
         taken = {rnn.position for rnn in at.rnns}
         free = [position for position in space.rnn.positions(at.depth) if position not in taken]
         has_room = len(at.rnns) < space.rnn.most

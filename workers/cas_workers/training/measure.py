@@ -27,7 +27,7 @@ _GPU_STEPS = 5
 
 def measure(inputs: JobInputs, base: Tensors, blend: bool) -> Workload:
     """From a few steps of the plain architecture, with an adapter if it would not fit without."""
-    asked = {key: getattr(inputs, key) for key in ("shape", "is_limited", "window")}
+    asked = {key: getattr(inputs, key) for key in ("shape", "is_limited", "spare_rnns", "window")}
     traits = replace(base_traits(inputs.base), **asked)
     train, valid, test = (open_tokens(inputs.tokens_folder, s) for s in ("train", "valid", "test"))
     gpu = next(iter(base.values())).is_cuda

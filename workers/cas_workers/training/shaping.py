@@ -1,7 +1,9 @@
-"""Before any training: which parts of a base to keep, and what each choice would cost to serve."""
+"""Before any training: what each shape of a base would cost to serve, and writing those chosen."""
 
+import logging
+import math
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -9,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
-from cas import clock
-from cas.controller.planning.limits import ShapeFinder, network_limits, shortened
+from cas.controller.planning.limits import network_limits
 from cas.controller.planning.recipe import make_recipe, plain_architecture
+from cas.controller.planning.shapes import ROUND_SHARE, Grain, ShapeFinder, keeping, with_widths
+from cas.controller.planning.widths import part_way
 from cas.data.lexicon import Lexicon, read_tokenizer
 from cas.data.tokens import open_tokens
 from cas.errors import InputError
@@ -22,48 +24,68 @@ from cas.files import atomic_folder, link_or_copy
 from cas.model.backbones import empty_backbone
 from cas.model.blend.blend import stand_in_blend
 from cas.model.latency import latency_seconds
-from cas.model.model import EARLIER, LanguageModel, Loaded, Tensors
+from cas.model.model import LanguageModel, Loaded, Tensors
 from cas.model.precision import mimic_precision
-from cas.pretrained.pruning import PrunedVocabulary, prune, prune_vocabulary, write_pruned
+from cas.pretrained.pruning import (
+    PrunedVocabulary,
+    block_widths,
+    head_group,
+    prune,
+    prune_vocabulary,
+    write_pruned,
+)
 from cas.pretrained.weights import base_traits
 from cas.records.metrics import ServingCost
 from cas.records.studies import Shape
 from cas_spaces.architecture import Architecture
+from cas_spaces.coordinates.widths import Width
 from cas_spaces.space import Space
 from cas_workers.jobs import Report, ShapeJob
+from cas_workers.training.pruner import Pruner
 from cas_workers.training.trainer import first_checkpoint, model_spec
 
-_RANKING_TEXTS, _RANKING_TOKENS = 6, 64
+_UNIT_STEP = 32
+"""Integer kernels are slower on a matrix whose sides are no multiple of this."""
 
 
 class Shaper:
+    """It is its `ShapeFinder`'s workbench."""
+
     def __init__(self, job: ShapeJob, weights: Tensors, beat: Callable[[], None]) -> None:
         self._job, self._weights, self._beat = job, weights, beat
         self._base, self._traits = job.inputs.base, base_traits(job.inputs.base)
         self._train = open_tokens(job.inputs.tokens_folder, "train")
         recipe = make_recipe(self._traits, len(self._train), len(self._train), gpu=False)
         self._whole = model_spec(job.inputs, plain_architecture(self._traits, recipe), recipe)
-        self._serving = cache(self._measure)
+        self._backbone = empty_backbone(self._whole.config)
+        readout = self._traits.readouts[-1]
+        self._pruner = Pruner(self._whole, weights, self._train, readout, job.seconds, beat)
+        self.serving, self.best_blocks = cache(self._measure), self._pruner.best_blocks
+        self.value = self._pruner.value
 
     def run(self) -> Report:
-        start, limits = self._start(), self._job.limits
+        job, start, shapes = self._job, self._start(), list[Shape]()
         with tempfile.TemporaryDirectory() as self._scratch:
-            shapes = [Shape(architecture=start)]
-            if limits:
-                finder = ShapeFinder(start, self._traits, self._space(), self._serving)
-                least = finder.least(limits)
-                if not self._serving(least).meets(limits):
-                    return Report(state="complete", serving=self._serving(least))
-                found = finder.shapes(self._network_limits(least))[: len(self._job.folders)]
-                order = self._block_order(min(each.depth for each in found))
-                shapes = [
-                    Shape(architecture=_keeping(each, order), serving=self._serving(each))
-                    for each in found
-                ]
-            for shape, folder in zip(shapes, self._job.folders, strict=False):
+            if job.limits:
+                finder = ShapeFinder(start, self._traits, self._space(), self, self._chosen_grain())
+                if not job.folders:
+                    cheapest = finder.cheapest(start, job.limits)
+                    return Report(state="complete", serving=self.serving(cheapest))
+                if not self.serving(least := finder.least(job.limits)).meets(job.limits):
+                    return Report(state="complete", serving=self.serving(least))
+                aim = self._network_limits(least)
+                found = finder.shapes(aim, job.searches, job.contenders, job.smaller)
+            else:
+                found = self._as_given(start)
+            for shape, folder in zip(found, job.folders, strict=False):
                 with atomic_folder(folder) as scratch:
                     self._write(shape.architecture, scratch)
-                self._beat()
+                shapes.append(shape)
+        if job.searches and not self._backbone.allows_widths and shapes[0].architecture.keep_blocks:
+            logging.getLogger("cas").warning(
+                "The blocks of %s cannot be sized one by one, so whole blocks are dropped.",
+                self._traits.name,
+            )
         return Report(state="complete", shapes=tuple(shapes))
 
     def _start(self) -> Architecture:
@@ -73,13 +95,43 @@ class Shaper:
             raise InputError(
                 f"Cannot keep block {blocks[-1]}: {traits.name} has blocks 0 to {traits.depth - 1}."
             )
-        start = replace(shortened(self._whole.architecture, len(blocks)), **settled)
+        start = replace(keeping(self._whole.architecture, blocks), **settled)
         if start.vocabulary == "corpus" and traits.earlier:
             raise InputError(
                 f"{traits.name} has a head and a blend over its vocabulary: leave out --vocabulary."
             )
         traits.check(start)
-        return _keeping(start, blocks)
+        return start
+
+    def _as_given(self, shape: Architecture) -> Iterator[Shape]:
+        """Its heads and units are chosen in rounds, as a search chooses them."""
+        prune(self._whole, self._weights, replace(shape, vocabulary="whole"))  # It may be refused.
+        if shape.widths:
+            whole, step = self._grain.whole, self._grain.step
+            kept = dict(zip(shape.keep_blocks or range(shape.depth), shape.widths, strict=True))
+            widths = [kept.get(number, Width(0, 0)) for number in range(len(whole))]
+            share = np.sum(widths) / np.sum(whole)
+            for done in range(rounds := math.ceil(math.log(share, ROUND_SHARE)) or 1):
+                way = (1 - share ** (done / rounds)) / (1 - share) if done else 0
+                self.value(
+                    with_widths(self._whole.architecture, part_way(whole, widths, step, way))
+                )
+        elif shape.feed_forward < 1:
+            self.value(replace(shape, feed_forward=1))
+        yield Shape(architecture=shape)
+
+    @cached_property
+    def _grain(self) -> Grain:
+        units = _UNIT_STEP if self._backbone.inner >= 16 * _UNIT_STEP else 8
+        step = Width(head_group(self._whole.config), units)
+        return Grain(block_widths(self._whole.config), step)
+
+    def _chosen_grain(self) -> Grain | None:
+        """None if the blocks are to stay alike."""
+        job, space = self._job, self._job.space
+        is_free = space.drop_blocks and min(space.feed_forwards) < 1 == max(space.feed_forwards)
+        is_free &= job.searches and job.settled.get("target") != "transformers"
+        return self._grain if is_free and self._backbone.allows_widths else None
 
     def _space(self) -> Space:
         """Less what cannot be done to this base."""
@@ -88,11 +140,11 @@ class Shaper:
         narrowed: dict[str, Any] = {}
         if traits.earlier or not has_pieces:
             narrowed["vocabularies"] = ("whole",)
-        if not empty_backbone(self._whole.config).inner:
+        if not self._backbone.inner:
             narrowed["feed_forwards"] = (1.0,)
         if self._job.settled.get("target") == "transformers":
             held = tuple(each for each in space.precisions if each != "int8")
-            narrowed["precisions"] = held or ("float32",)
+            narrowed |= {"precisions": held or ("float32",), "rnn": replace(space.rnn, most=0)}
         return replace(space, **narrowed)
 
     @cached_property
@@ -123,7 +175,7 @@ class Shaper:
         loaded = self._stand_in(shape)
         self._beat()
         return ServingCost(
-            latency_seconds=latency_seconds(loaded.model),
+            latency_seconds=self._job.limits.latency_seconds and latency_seconds(loaded.model),
             size_bytes=export_bytes(loaded) + self._job.seen_bytes,
         )
 
@@ -132,75 +184,8 @@ class Shaper:
         if job.blend and job.limits.latency_seconds:
             model = self._stand_in(least).model
             model.blend = stand_in_blend(model.spec.vocabulary_size, model.backbone.feature_width)
-            seconds = max(0, latency_seconds(model) - (self._serving(least).latency_seconds or 0))
+            seconds = max(0, latency_seconds(model) - (self.serving(least).latency_seconds or 0))
         return network_limits(job.limits, seconds, len(self._train) * job.blend)
-
-    @cached_property
-    def _sample(self) -> Tensor:
-        """[texts, tokens] of the training text, evenly spread."""
-        ids, length = self._train.ids, min(_RANKING_TOKENS, self._whole.window, len(self._train))
-        starts = np.linspace(0, len(ids) - length - 1, _RANKING_TEXTS).astype(np.int64)
-        sample = torch.from_numpy(ids[starts[:, None] + np.arange(length + 1)]).long()
-        return sample.to(next(iter(self._weights.values())).device)
-
-    def _untuned(self, blocks: Iterable[int]) -> LanguageModel:
-        """Its head knows only the sample's tokens, which makes it cheap."""
-        whole, kept, blocks = self._whole.architecture, self._sample.unique(), sorted(blocks)
-        if self._traits.earlier:
-            kept = self._weights[f"{EARLIER}kept"]
-        else:
-            whole = replace(whole, readout=self._traits.readouts[-1])
-        shape = _keeping(shortened(whole, len(blocks)), blocks)
-        return LanguageModel(*prune(self._whole, self._weights, shape), {"kept": kept})
-
-    @torch.no_grad()
-    def _nats_with(self, blocks: Iterable[int]) -> float:
-        """After moving the head's biases, as the first steps of training would."""
-        model, targets = self._untuned(blocks), self._sample[:, 1:].flatten()
-        features = model(self._sample[:, :-1])[0].flatten(0, 1)
-        if not self._traits.earlier:
-            model.softmax.calibrate(
-                features, targets.bincount(minlength=model.spec.vocabulary_size)
-            )
-        self._beat()
-        return float(model.softmax.nats(features, targets).sum())
-
-    def _block_order(self, fewest: int) -> list[int]:
-        """The most useful first: the one whose loss costs least goes, until `fewest` are left.
-
-        Once the time is up, the rest go by the last losses.
-        """
-        left, gone = list(range(self._traits.depth)), list[int]()
-        deadline = clock.now() + self._job.ranking_seconds
-        # ModernBERT's first block lacks a norm, so no other can take its place.
-        blocks = empty_backbone(self._whole.config).blocks
-        is_odd = len({len(block.state_dict()) for block in blocks}) > 1
-        while len(left) > fewest:
-            if not gone or clock.now() < deadline:
-                nats = {n: self._nats_with(set(left) - {n}) for n in left if n or not is_odd}
-            for _ in range(min(max(1, len(left) // 8), len(left) - fewest)):
-                gone.append(min(nats.keys() & left, key=lambda block: (nats[block], -block)))
-                left.remove(gone[-1])
-        return left + gone[::-1]
-
-    @cached_property
-    @torch.no_grad()
-    def _units(self) -> dict[int, Tensor]:
-        """Each block's feed-forward units, by the size of what they add to its output."""
-        model = self._untuned(range(self._traits.depth))
-        inner = model.backbone.inner
-        ranked = dict.fromkeys(range(self._traits.depth), torch.arange(inner))
-        for number, block in enumerate(model.backbone.blocks):
-
-            def rank(layer: nn.Linear, args: tuple[Tensor], number: int = number) -> None:
-                sizes = args[0].flatten(0, -2).norm(dim=0) * layer.weight.norm(dim=0)
-                ranked[number] = sizes.argsort(descending=True)
-
-            layers = (each for each in block.modules() if isinstance(each, nn.Linear))
-            for down in [each for each in layers if each.in_features == inner][-1:]:
-                down.register_forward_pre_hook(rank)
-        model(self._sample[:, :-1])
-        return ranked
 
     def _write(self, shape: Architecture, folder: Path) -> None:
         manifest = self._base.manifest
@@ -208,21 +193,17 @@ class Shaper:
             for file in self._base.folder.iterdir():
                 link_or_copy(file, folder / file.name)
             return
+        if shape.feed_forward < 1 and self._job.limits:
+            self.value(replace(shape, feed_forward=1))
         vocabulary, tokenizer_file = self._vocabulary_of(shape)
-        units = self._units if shape.feed_forward < 1 else None
         link_or_copy(tokenizer_file, folder / "tokenizer.json")
         if BLEND_FILE in manifest.sizes:
             link_or_copy(self._base.folder / BLEND_FILE, folder / BLEND_FILE)
         write_pruned(
             folder,
-            *prune(self._whole, self._weights, shape, units, vocabulary),
+            *self._pruner.pruned(shape, vocabulary),
             revision=manifest.revision,
             pretrained=manifest.pretrained,
-            earlier=manifest.earlier and shortened(manifest.earlier, shape.depth),
+            earlier=manifest.earlier
+            and replace(keeping(manifest.earlier, range(shape.depth)), widths=()),
         )
-
-
-def _keeping(shape: Architecture, order: Iterable[int]) -> Architecture:
-    """With the first of these blocks, if it lacks any."""
-    blocks = tuple(sorted(list(order)[: shape.depth]))
-    return replace(shape, keep_blocks=blocks) if shape.keep_blocks else shape
