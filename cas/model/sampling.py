@@ -2,10 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from random import Random
 from typing import TypeVar
 
@@ -23,7 +23,7 @@ _MOST_ROWS = 256
 """In a batch. By then a CPU's matrix products run at their full speed."""
 _IDLE_SHARE = 1 / 8
 """Of a batch's rows may have ended before they are dropped, which copies all keys and values."""
-_BLOCK = 256
+_BLOCK, _MOST_LOGITS = 256, 1 << 22
 
 
 @dataclass(eq=False, kw_only=True)
@@ -80,25 +80,35 @@ def sample(reader: Reader, drafts: Sequence[D], allowed: Tensor) -> Iterator[tup
     size = min(max(reader.fitting(memory_bytes(model.device.type) // 4, longest), 1), _MOST_ROWS)
     for start in range(0, len(ordered), size):
         waiting, rows = deque(ordered[start : start + size]), list[D]()
-        parts: list[tuple[Tensor, Cursor]] = []
-        length = 0
+        cursors, log_probs, length = list[Cursor](), list[Iterable[Tensor]](), 0
         while waiting or rows:
             length = length + 1 if rows else len(waiting[0].so_far)
             joining = [waiting.popleft() for each in [*waiting] if len(each.so_far) == length]
             for prompt, copies in groupby(joining, lambda each: each.so_far):
-                log_probs, cursor = reader.read(prompt)
+                (first,), cursor = reader.read(prompt)
                 rows += (alike := [*copies])
-                same = torch.zeros(len(alike), dtype=torch.long)
-                parts.append((log_probs[same], cursor.select(same)))
-            cursor = Cursor.joined([cursor for _, cursor in parts])
-            for draft, row in zip(rows, (row for part, _ in parts for row in part), strict=True):
+                cursors.append(cursor.select(torch.zeros(len(alike), dtype=torch.long)))
+                log_probs.append([first] * len(alike))
+            for draft, row in zip(rows, chain(*log_probs), strict=True):
                 if not draft.is_done:
                     yield draft, _extend(draft, row + barred, end)
             going = [index for index, each in enumerate(rows) if not each.is_done]
+            cursor, cursors, log_probs = Cursor.joined(cursors), [], []
             if len(going) <= (1 - _IDLE_SHARE) * len(rows):
                 rows, cursor = [rows[i] for i in going], cursor.select(torch.tensor(going).long())
-            last = [each.ids[-1:] or [end] for each in rows]
-            parts = [cursor.predict(torch.tensor(last))] if rows else []
+            if rows:
+                last = torch.tensor([each.ids[-1:] or [end] for each in rows], device=model.device)
+                features, cursor = cursor.read(last)
+                cursors, log_probs = [cursor], [_log_probs(cursor, features)]
+
+
+@torch.no_grad()
+def _log_probs(cursor: Cursor, features: Tensor) -> Iterator[Tensor]:
+    """Each row's, on the CPU. A whole batch's would be too large for the allocator to reuse."""
+    step = max(1, _MOST_LOGITS // cursor.model.spec.vocabulary_size)
+    for rows in torch.arange(len(features), device=features.device).split(step):
+        text = None if cursor.text is None else cursor.text.select(rows)
+        yield from cursor.model.log_probs(features[rows], text)[:, 0].cpu()
 
 
 def _by_length(draft: Draft) -> tuple[int, tuple[int, ...]]:
