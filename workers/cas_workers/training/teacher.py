@@ -18,7 +18,7 @@ from cas.data.tokens import Tokens, open_tokens
 from cas.files import atomic_file
 from cas.model.cursor import Reader
 from cas.model.devices import autocast, training_precision
-from cas.model.matrix import has_int8_kernel
+from cas.model.matrix import int8_instructions
 from cas.model.model import Loaded, Tensors
 from cas.model.precision import set_precision
 from cas.model.sampling import Draft, sample
@@ -34,7 +34,7 @@ def write_shards(
     """At least one, and then for as long as another would end in time."""
     deadline, loaded = clock.now() + job.seconds, finished_network(job, base)
     model, train = loaded.model, open_tokens(job.inputs.tokens_folder, "train")
-    if model.device.type == "cpu" and has_int8_kernel() and not model.spec.architecture.adapter:
+    if model.device.type == "cpu" and int8_instructions() and not model.spec.architecture.adapter:
         set_precision(model, "int8")
     precision = training_precision(model.device) if model.precision != "int8" else torch.float32
     held_out = Matcher(job.held_out, Rule.NEAR, train.layout == "stream")
