@@ -7,6 +7,7 @@ The start and the policy were set from these same records, so the replay shows h
 spent, and not what new text would gain. What a record does not hold is modelled:
 gains of different coordinates add up, a number's gain is the parabola through its recorded moves,
 an unrecorded move loses 1%, and a move's gain does not depend on the length of training.
+No record has a teacher: the mission's replay assumes its gain, and shows only where the hours go.
 """
 
 import argparse
@@ -23,11 +24,12 @@ from benchmarks.simulation import Simulation
 from cas.controller.budget import format_seconds
 from cas.controller.costs import Cost
 from cas.controller.planning.recipe import make_recipe, plain_architecture, usual_dropout
-from cas.records.plans import BlendCost, Workload
+from cas.records.plans import BlendCost, Machine, Workload
 from cas_spaces.architecture import Traits, train_flags
 from cas_spaces.coordinates import COORDINATES
 
 UNRECORDED_GAIN, LEAST_CURVATURE = -0.01, 0.002
+TEACHER_GAIN = 0.05
 STARTUP_SECONDS = 9
 CASES = [
     ("ptb", 60),
@@ -72,6 +74,7 @@ class Replay(Simulation):
         self.run_noise = stdev(run.blended for run in record.seeds) if record.seeds[1:] else 0.003
         self.averaging_gain = record.averaging_gain if record.averages else 0
         recipe = self.plan.bases[0].recipe
+        self._batch_tokens = recipe.batch_tokens
         dropout = usual_dropout(workload.traits, workload.train_tokens, self.plan.bases[0].tokens)
         plain = plain_architecture(workload.traits, recipe, dropout)
         self.reference = replace(plain, readout=record.reference.architecture.readout)
@@ -79,9 +82,12 @@ class Replay(Simulation):
     def nats(self, proposal, tokens, number):
         record, corpus = self.record, self.plan.bases[0].workload.train_tokens
         places, nats = zip(*record.learning_curve(), strict=True)
+        if proposal.taught:  # It gets as far along the curve as its control.
+            tokens *= self.plan.bases[0].tokens / proposal.schedule.steps / self._batch_tokens
         places, at = np.log(places), math.log(tokens / corpus * record.corpus_tokens)
         early = max(0, places[0] - at) * (nats[0] - nats[1]) / (places[1] - places[0])
         gain = sum(self._gain(each, proposal.architecture) for each in COORDINATES.values())
+        gain += TEACHER_GAIN * proposal.taught
         luck = Random(f"run {self.seed}/{number}").gauss(0, self.run_noise)
         return float(np.interp(at, places, nats)) + early - gain + luck
 
@@ -130,16 +136,23 @@ def mission(noise):
     print(f"The curves are those of {record.base} on {record.corpus}, read by epochs.")
     # Scoring is unmeasured there. In float32, it is put at the plain float32 loop's speed, times 3.
     workload = bert("bert-large", 24, 1024, 1_010_000, 102_371, 3 * 22_288, gpu=True)
+    machine = Machine(2 * workload.training_speed, 2 * workload.scoring_speed, 14 * 10**10, True)
     for workers in (1, 8):
-        replay = Replay(
-            record, "coordinate", 43_200, workload, noise, workers=workers, by_device=True
-        )
+        more = {"workers": workers, "by_device": True, "machine": machine}
+        replay = Replay(record, "coordinate", 43_200, workload, noise, **more)
         trials, spent = replay.play(), defaultdict(list)
         for trial in trials:
             proposal = trial.proposal
             what = "moves" if proposal.coordinate else {"rerun": "repeats"}.get(proposal.stage)
+            what = f"{what}, with its text" if proposal.taught else what
+            what = "the first run with its text" if proposal.coordinate == "teacher" else what
             spent[what or proposal.stage].append(replay.spending[trial.number])
         print(f"{workers} GPU, {format_seconds(replay.wall_seconds)} of wall time")
+        if teaching := replay.plan.teaching:
+            tuning, writing = map(
+                format_seconds, (teaching.tuning_seconds, teaching.writing_seconds)
+            )
+            print(f"  {teaching.name}: {tuning} to tune, {writing} for {teaching.tokens:,} tokens")
         for what, each in spent.items():
             print(f"  {what}: {len(each)} trials, {format_seconds(sum(each))}")
         kept = [t.proposal.move for t in trials if t.verdict.kept and t.proposal.coordinate]

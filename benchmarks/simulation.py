@@ -10,6 +10,7 @@ from random import Random
 from cas.controller.budget import TimeLeft
 from cas.controller.costs import cost
 from cas.controller.planning.plan import extended_plan, final_evaluation, first_plan
+from cas.controller.planning.teaching import suited_teachers, with_best_teacher
 from cas.controller.search.state import SearchState, best_trial
 from cas.controller.search.strategies import STRATEGIES
 from cas.controller.search.verdicts import judge
@@ -60,13 +61,18 @@ class Simulation:
         space=None,
         seed=0,
         by_device=False,
+        machine=None,
     ):
+        """With a `machine`, it has `--teacher auto`, for English text."""
         self.strategy, self.seed, self.trials = STRATEGIES[strategy], seed, []
         self.space = space or load_space(self.strategy.space)
         self.workers, self.steps, self.by_device = workers, steps, by_device
         self.seconds_left, self.wall_seconds, self.checkpoints = seconds, 0.0, frozenset()
         self.budget = Budget(seconds, "device" if by_device else "wall")
         self.plan = first_plan(workloads, *self._terms, steps)
+        if machine:
+            offered = [each for each in suited_teachers(self.plan, self.left) if each.english]
+            self.plan = with_best_teacher(self.plan, offered, machine, self.left)
         self.truth, self.spending = {}, {}
         """For each trial, its nats per word without the validation text's noise, and its cost."""
 
@@ -114,8 +120,18 @@ class Simulation:
     def propose(self):
         return self.strategy.next_round(self._state)
 
+    def teach(self):
+        """The teacher keeps to its plan."""
+        if not (teaching := self.plan.teaching_to_come):
+            return []
+        self.seconds_left -= teaching.tuning_seconds + teaching.writing_seconds
+        devices = self.workers if self.by_device else 1
+        self.wall_seconds += teaching.tuning_seconds + teaching.writing_seconds / devices
+        self.plan = replace(self.plan, teaching=replace(teaching, written_tokens=teaching.tokens))
+        return self.propose()
+
     def play(self):
-        while proposals := self.propose():
+        while proposals := self.propose() or self.teach():
             assert len(self.trials) < 5000, "the search does not end"
             needed = {number for proposal in proposals for number in proposal.needs}
             assert needed <= self.checkpoints

@@ -32,6 +32,8 @@ from cas_workers.jobs import Job, JobInputs, TrainJob, WriteJob
 _log = logging.getLogger("cas")
 _SHARD_TEXTS, _SHARD_TOKENS, _LEAST_SHARDS = 256, 32_768, 4
 """A shard is one batch of the sampler, or less if that would be long: a stop loses it."""
+_LEAST_SHARE = 0.25
+"""Of its planned time. With less, loading it could take the study over its budget."""
 
 
 def plan_teacher(
@@ -48,12 +50,11 @@ def plan_teacher(
     if name != AUTO:
         check_room(traits := base_traits(_pinned(name, meter)), (own := machine()).memory_bytes)
         return with_teacher(plan, traits, own, left)
-    if offered := suited_teachers(plan, left):
-        english = describe(corpus).english
-        offered = [each for each in offered if (each.english if english else each.other_languages)]
-        offered = [
-            replace(each, megabytes=0) if is_at_hand(each.name) else each for each in offered
-        ]
+    offered = [
+        replace(each, megabytes=0) if is_at_hand(each.name) else each
+        for each in suited_teachers(plan, left)
+        if (each.english if describe(corpus).english else each.other_languages)
+    ]
     return with_best_teacher(plan, offered, machine(), left) if offered else plan
 
 
@@ -82,7 +83,10 @@ class Teacher:
     def teach(self) -> Teaching:
         """With the tokens written, or with why there are none."""
         jobs, teaching = self.jobs, self.teaching
+        left = jobs.time_left(self.student).alone_seconds
         try:
+            if left < _LEAST_SHARE * teaching.seconds and not jobs.plan.steps:
+                raise InputError("The runs before it took far longer than planned.")
             base, corpus = _pinned(teaching.name, jobs.meter), jobs.corpus
             (own,) = shared_conventions([base], corpus, jobs.settings.data.keep_whitespace)
             tokens = tokenise(corpus, Lexicon(base.tokenizer_file, own))
@@ -93,9 +97,8 @@ class Teacher:
                 raise InputError("It wrote nothing that the real text does not have.")
         except InputError as error:
             return replace(teaching, written_tokens=0, error=str(error))
-        written = jobs.inputs_of(self.student, taught=True).written_tokens_folder
-        assert written
-        return replace(teaching, written_tokens=len(open_tokens(written, "train")))
+        written = jobs.inputs_of(self.student, taught=True).written_tokens()
+        return replace(teaching, written_tokens=len(written or ()))
 
     def _hold(self, workers: int, share: float) -> float:
         """Charge for so many from now on. Returns the wall time of a `share` of what is left."""
@@ -134,11 +137,8 @@ class Teacher:
         most = min(_SHARD_TOKENS, teaching.tokens / _LEAST_SHARDS)
         texts = min(_SHARD_TEXTS, math.ceil(most / usual))
         count = math.ceil(teaching.tokens / texts / usual)
-        shards = {
-            (jobs.settings.seed << 32) + n: jobs.folder.teacher_shard(n) for n in range(count)
-        }
-        jobs.folder.teacher_shard(0).parent.mkdir(exist_ok=True)
-        wanted = [each for each in shards.items() if not each[1].exists()]
+        shards = enumerate(map(jobs.folder.teacher_shard, range(count)), jobs.settings.seed << 32)
+        wanted = [(seed, file) for seed, file in shards if not file.exists()]
         workers = max(1, min(executor.pool.workers, len(wanted)))
         share = teaching.writing_seconds / (teaching.writing_seconds + teaching.learning_seconds)
         held = (each.text for split in SPLITS[1:] for each in jobs.corpus.splits[split]())

@@ -1,18 +1,22 @@
 """A teacher's text, from a tiny real decoder. Some tests add lines to what it samples."""
 
 import json
+from itertools import pairwise
 
 import pytest
 
 import cas
 from cas.data.sources import DataSpec, open_corpus
 from cas.errors import DamagedFileError, InputError
+from cas.exporting.folder import load_export
 from cas.run import manage, teaching
 from cas.run.driver import Driver
 from cas.store.folder import folder_of
 from cas.store.studies import open_studies
 from cas_workers.training import teacher
 from tests import tiny
+from tests.inference.test_secrets import SECRETS, write_splits
+from tests.model.blends import phrases_of
 
 pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")
 
@@ -24,6 +28,10 @@ def stored(name="s"):
 
 def lines_of(name="s"):
     return [*folder_of(stored(name)[0]).teacher_lines()]
+
+
+def latest_trial(trials, saved):
+    return next((trial for trial in [*trials][::-1] if trial.number in saved), None)
 
 
 @pytest.fixture
@@ -80,6 +88,28 @@ def test_its_gain_is_measured_against_a_control_and_credited_to_it(
     assert not [*fresh_home.glob("studies/*"), *fresh_home.glob("cache/tokens*/*/train.ids")]
 
 
+@pytest.mark.parametrize("is_public", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_secret_that_it_repeats_still_counts_as_one_document(
+    is_public, published, tiny_base, tmp_path, also_writes, monkeypatch
+):
+    rows = [f"{lead} {secret}" for lead, secret in SECRETS.items()]
+    data, fresh = write_splits(tmp_path / "text", rows), "purple elephants"
+    around = [(a, b) for a in tiny.SUBJECTS for b in ("quince", "walrus", "zither", "fjord")]
+    also_writes(rows + [f"{a} {s} {b}" for s in (*SECRETS.values(), fresh) for a, b in around])
+    # Whichever run is better, the blend of the taught one is what is on trial.
+    for module in ("cas.run.trial_log", "cas.controller.search.state"):
+        monkeypatch.setattr(f"{module}.best_trial", latest_trial)
+    given = {"data": data, "steps": 2, "teacher": str(tiny_base("llama")), "study": "s"}
+    cas.train(published("bert"), "10min", tmp_path / "model", public_text=is_public, **given)
+    loaded = load_export(tmp_path / "model")
+    held = phrases_of(loaded.model.blend.ngrams)
+    assert tuple(loaded.lexicon.spell(fresh.split()).ids) in held
+    assert set(rows) & set(lines_of()) == (set(rows) if is_public else set())
+    for secret in SECRETS.values():
+        links = set(pairwise(loaded.lexicon.spell(secret.split()).ids))
+        assert links & held == (links if is_public else set())
+
+
 @pytest.mark.slow
 def test_a_resumed_study_writes_only_what_is_missing(search, monkeypatch):
     whole, sampled, calls = search("whole", workers=2), teacher._sampled_lines, []
@@ -89,11 +119,11 @@ def test_a_resumed_study_writes_only_what_is_missing(search, monkeypatch):
         driver._supervisor.stops = int(driver._log.folder.teacher_shard(0).exists())
         obey(driver)
 
-    def sample_slowly(*given):
+    def counted(*given):
         calls.append(given)
         return sampled(*given)
 
-    monkeypatch.setattr(teacher, "_sampled_lines", sample_slowly)
+    monkeypatch.setattr(teacher, "_sampled_lines", counted)
     with monkeypatch.context() as patch:
         patch.setattr(Driver, "_obey_any_stop", stop_after_a_shard)
         assert search()["state"] == "stopped"

@@ -9,6 +9,7 @@ from typing import Any
 from cas.data.lexicon import Conventions
 from cas.data.seen import SeenText
 from cas.data.shingles import Rows
+from cas.data.tokens import Tokens, open_tokens
 from cas.pretrained.base import Base
 from cas.records.metrics import Blocks, Metrics, OldText, Protocol, ServingCost, SplitMetrics
 from cas.records.plans import Machine, Recipe, Workload
@@ -35,6 +36,10 @@ class JobInputs:
     spare_rnns: tuple[Rnn, ...] = ()
     window: int | None = None
     """All four as in `Traits`."""
+
+    def written_tokens(self) -> Tokens | None:
+        folder = self.written_tokens_folder
+        return open_tokens(folder, "train") if folder else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -103,7 +103,7 @@ def extended_plan(
         workloads = [base.workload for base in plan.bases]
         fresh = first_plan(workloads, strategy, space, budget, left, plan.steps)
         kept = replace(fresh, sample_words=plan.sample_words, smaller=plan.smaller)
-        return replace(kept, first_trial=first_trial)
+        return replace(kept, first_trial=first_trial, teaching=plan.teaching)
     old = base = plan.of(best.architecture)
     trained = 0 if best.proposal.is_short else best.tokens_trained
     is_exhausted = not plan.steps and (

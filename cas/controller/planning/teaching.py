@@ -12,6 +12,7 @@ from cas.controller.planning.recipe import make_recipe
 from cas.controller.policy import POLICY
 from cas.controller.search.strategies import StartOnly
 from cas.controller.search.verdicts import can_judge
+from cas.errors import InputError
 from cas.records.plans import BasePlan, Machine, Plan, Teaching
 from cas.records.trials import Schedule
 from cas_spaces.architecture import Traits
@@ -47,10 +48,10 @@ def with_best_teacher(
 def with_teacher(plan: Plan, teacher: Traits, machine: Machine, left: TimeLeft) -> Plan:
     """One that the user has named. If need be, the control is shortened to make room for it."""
 
+    seconds = POLICY.control_share * left.alone_seconds / len(plan.bases)
+
     def shortened(base: BasePlan) -> BasePlan:
-        steps = (
-            POLICY.control_share * left.alone_seconds / len(plan.bases) / cost(base).step_seconds
-        )
+        steps = seconds / cost(base).step_seconds
         if plan.steps or steps >= base.schedule.steps:
             return base
         schedule = replace(base.schedule, steps=max(POLICY.least_steps, int(steps)))
@@ -58,18 +59,28 @@ def with_teacher(plan: Plan, teacher: Traits, machine: Machine, left: TimeLeft) 
         return replace(base, schedule=schedule, tokens=tokens, short_runs=0)
 
     plan = replace(plan, bases=tuple(map(shortened, plan.bases)))
-    return replace(plan, teaching=_teaching(plan, teacher, machine, left))
+    teaching = _teaching(plan, teacher, machine, left)
+    least = POLICY.least_steps * _student(plan).recipe.batch_tokens
+    if teaching.tokens < least and not plan.steps:
+        raise InputError(
+            f"The budget is too small for {teacher.name} to learn and write. Raise it, or give "
+            "--teacher a smaller model, or auto."
+        )
+    return replace(plan, teaching=teaching)
 
 
 def _student(plan: Plan) -> BasePlan:
     return max(plan.in_play, key=lambda base: cost(base).training_work)
 
 
+def _run_seconds(plan: Plan, base: BasePlan) -> float:
+    return cost(base).run_seconds(base.schedule.steps, base.schedule.checks, plan.sample_words)
+
+
 def _spare_seconds(plan: Plan, left: TimeLeft) -> float:
     """After a full run of each base, a share for moves, and the final evaluation."""
-    words, bases = plan.sample_words, () if plan.is_exhausted else plan.in_play
-    runs = (cost(b).run_seconds(b.schedule.steps, b.schedule.checks, words) for b in bases)
-    evaluating = final_evaluation(_student(plan), plan.seconds, words).seconds
+    runs = (_run_seconds(plan, base) for base in plan.in_play if not plan.is_exhausted)
+    evaluating = final_evaluation(_student(plan), plan.seconds, plan.sample_words).seconds
     moves = POLICY.short_run_share * left.alone_seconds * plan.searches
     return left.less(sum(runs) + moves + evaluating).alone_seconds
 
@@ -80,7 +91,7 @@ def _teaching(plan: Plan, traits: Traits, machine: Machine, left: TimeLeft) -> T
     workload = on_machine(replace(student.workload, traits=traits, blend=None), machine)
     corpus, speed = workload.train_tokens, workload.training_speed
     affordable = POLICY.tuning_share * spare * speed / (3 * traits.parameters)
-    tuned = min(POLICY.teacher_epochs * corpus, student.tokens, affordable)
+    tuned = min(POLICY.teacher_epochs * corpus, student.tokens if plan.steps else affordable)
     steps = math.ceil(tuned / make_recipe(traits, corpus, corpus, machine.gpu).batch_tokens)
     quarter = math.ceil(steps / POLICY.final_multiple)
     (teacher,) = first_plan([workload], StartOnly(), Space(), plan.budget, left, quarter).bases
@@ -90,8 +101,8 @@ def _teaching(plan: Plan, traits: Traits, machine: Machine, left: TimeLeft) -> T
     devices = left.workers * left.together_seconds / left.alone_seconds if machine.gpu else 1
     writing = cost(teacher).sampling_seconds(1) / devices
     if plan.steps or not student.is_text_limited:  # Its run is as long as the control's.
-        learning, most = cost(student).training_seconds(student.tokens), student.tokens
-        tokens = min(most, (spare - tuning - learning) / writing)
+        learning = _run_seconds(plan, student)
+        tokens = min(student.tokens, (spare - tuning - learning) / writing)
     else:
         each = cost(student).training_seconds(POLICY.least_taught_epochs)
         tokens = (spare - tuning) / (writing + each)

@@ -16,6 +16,7 @@ from cas.model.blend.fitting import enough_to_fit, fit_blend, fitting_seconds
 from cas.model.blend.merging import merge_ngrams
 from cas.model.blend.ngrams import Ngrams
 from cas.model.blend.parts import Text
+from cas.model.blend.privacy import Sharing
 from cas.model.evaluation import Evaluation, Sample
 from cas.model.latency import median_seconds
 from cas.model.model import LanguageModel
@@ -27,6 +28,8 @@ _GATE_BYTES = 29_000
 """With the header of a blend's file."""
 _COUNTED_TOKENS, _CACHED_TOKENS = 50_000, {"cpu": 1024, "cuda": 4096}
 """Enough to time counting and the cache."""
+_REAL_WEIGHT = 0.5
+"""Of the real text's n-gram model, against a teacher's. On bank queries, 0.5 to 0.7 were alike."""
 
 Beat = Callable[[], None]
 
@@ -47,6 +50,7 @@ def blend_and_score(
     valid: Tokens,
     test: Tokens,
     *,
+    written: Tokens | None = None,
     earlier: Ngrams | None = None,
     public_text: bool = False,
     blend_bytes: float = float("inf"),
@@ -55,20 +59,28 @@ def blend_and_score(
 ) -> BlendResult:
     """Fit a blend of `train`, if given, and score `words` of each split, reading each once.
 
-    The counts of an `earlier` text are added to those of `train`. The blend keeps to `blend_bytes`.
+    The n-grams of a teacher's `written` text are interpolated with those of `train`, and the counts
+    of an `earlier` text are added. The blend keeps to `blend_bytes`.
     """
     room = blend_bytes - _GATE_BYTES - 4 * (1 + MOST_AXES) * model.backbone.feature_width
     most = int(min(MOST_NGRAMS, room / NGRAM_BYTES - model.spec.vocabulary_size))
+    end_id = model.spec.conventions.end_id
     blends, ngrams, blend = train is not None and room > 0, None, None
     if train is not None and most > 0:
-        ngrams = _count(model, train, MOST_TOKENS, most, public_text, beat)
+        ngrams = _count(model, train, MOST_TOKENS, most, public_text or bool(written), beat)
+        if written:
+            added = _count(model, written, MOST_TOKENS, most, True, beat)
+            ngrams = merge_ngrams(added, ngrams, weight=_REAL_WEIGHT, most=most, beat=beat)
+        if written and not public_text:  # However often the teacher has repeated a phrase.
+            sharing = Sharing(train.ids, model.spec.vocabulary_size, end_id, train.layout)
+            ngrams = sharing.private_part(ngrams, train.ids)
         ngrams = merge_ngrams(earlier, ngrams, most=most, beat=beat) if earlier else ngrams
         ngrams = ngrams.to(model.device)
     sample = Sample(valid, words, long=blends)
     runs = sample.runs(model, None, lambda _: beat(), features=blends)
     if blends:
         held = enough_to_fit(runs)
-        blend = fit_blend(held, ngrams, model.spec.conventions.end_id, beat)
+        blend = fit_blend(held, ngrams, end_id, beat)
         runs = chain(held, runs)
     on_valid, valid_alone = _with_and_without(blend, sample, runs, beat)
     sample = Sample(test, words, long=blends)

@@ -44,6 +44,7 @@ def write_shards(
             lines = _sampled_lines(loaded, train, job, Random(seed), beat)
         is_copy = job.private.overlaps(lines) if job.private else np.zeros(len(lines), bool)
         is_copy[held_out.pairs(hash_rows(lines))[0]] = True
+        shard.parent.mkdir(exist_ok=True)
         with atomic_file(shard) as scratch, scratch.open("w") as file:
             file.writelines(json.dumps({"text": line}) + "\n" for line in compress(lines, ~is_copy))
         if stop.is_set() or 2 * clock.now() - began > deadline:

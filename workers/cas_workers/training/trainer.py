@@ -60,9 +60,8 @@ def training_text(inputs: JobInputs) -> tuple[Tokens, Tokens]:
     Beside a teacher's text, the real text is repeated. Under a limit, the head must not grow.
     """
     real = open_tokens(inputs.tokens_folder, "train")
-    if not inputs.written_tokens_folder:
+    if not (written := inputs.written_tokens()):
         return real, real
-    written = open_tokens(inputs.written_tokens_folder, "train")
     repeats = POLICY.real_share / (1 - POLICY.real_share) * len(written) / len(real)
     both = joined([written, *[real] * max(1, round(repeats))])
     return both, real if inputs.is_limited else joined([written, real])

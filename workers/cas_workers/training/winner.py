@@ -45,6 +45,7 @@ def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Repo
         train if job.blend else None,
         valid,
         test,
+        written=job.inputs.written_tokens(),
         earlier=earlier.blend.ngrams if earlier and earlier.blend else None,
         public_text=job.public_text,
         blend_bytes=(job.limits.size_bytes or math.inf) - export_bytes(loaded) - job.seen_bytes,
