@@ -141,6 +141,7 @@ _FOLDERS = re.compile(r"(?<![\w:/.])/(?:[^/\s]+/)+")
 """Those of a path, which a warning may quote from an error."""
 _ALONE = ", network alone"
 _DATA, _BASE, _TOKENS, _BLEND = "Data", "Base", "Tokens trained on", "Blend"
+_TEACHER = "Also trained on text by"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -183,6 +184,9 @@ def study_history(study: Study, best: Best, base: Base | None, loaded: Loaded) -
         origin[_BASE] = f"{name} at revision {_literal(base.manifest.revision)}"
     if best.tokens_trained:
         origin[_TOKENS] = f"{best.tokens_trained:,}"
+    if best.taught and study.plan and (teaching := study.plan.teaching):
+        name = Path(teaching.name).name if Path(teaching.name).is_absolute() else teaching.name
+        origin[_TEACHER] = f"{_literal(name)}, whose licence may apply too"
     return History(
         architecture=best.architecture,
         origin=origin,
@@ -215,7 +219,7 @@ def card_history(folder: Path, loaded: Loaded) -> History:
         architecture=replace(
             loaded.model.spec.architecture, adapter=int(rank) if rank.isdecimal() else 0
         ),
-        origin={title: rows[title] for title in (_DATA, _BASE, _TOKENS) if title in rows},
+        origin={title: rows[title] for title in (_DATA, _BASE, _TOKENS, _TEACHER) if title in rows},
         scores={split: row for split, row in scores if split != "The model that it was made from"},
         notices=tuple(each for each in notices if not each.startswith(_HOLDS)),
     )

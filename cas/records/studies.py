@@ -58,6 +58,7 @@ class Best:
     """The base's own metrics on the trials' sample, if there was time to take it."""
     protocol: Protocol | None = None
     """The finished model's, if it reads with a longer window than it was trained on."""
+    taught: bool = False
 
     @classmethod
     def of(cls, trial: Trial, tokens_trained: int | None = None) -> Self:
@@ -69,6 +70,7 @@ class Best:
             valid=trial.progress.metrics,
             measure=trial.measure,
             tokens_trained=tokens_trained,
+            taught=trial.proposal.taught,
         )
 
     @property

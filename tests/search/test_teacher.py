@@ -80,6 +80,8 @@ def test_its_gain_is_measured_against_a_control_and_credited_to_it(
         cas.evaluate(tmp_path / "model", data)["nats"], rel=1e-4
     )
 
+    assert "text by | `tiny-llama" in (tmp_path / "model" / "README.md").read_text()
+
     written = {line.lower().rstrip("!") for line in lines_of()}
     assert "so lost" in written and not written & set(new[:24])
     assert [each.name for each in folder_of(stored()[0]).path.iterdir()] == ["teacher"]

@@ -48,10 +48,8 @@ def with_best_teacher(
 def with_teacher(plan: Plan, teacher: Traits, machine: Machine, left: TimeLeft) -> Plan:
     """One that the user has named. If need be, the control is shortened to make room for it."""
 
-    seconds = POLICY.control_share * left.alone_seconds / len(plan.bases)
-
     def shortened(base: BasePlan) -> BasePlan:
-        steps = seconds / cost(base).step_seconds
+        steps = POLICY.control_share * left.alone_seconds / cost(base).step_seconds
         if plan.steps or steps >= base.schedule.steps:
             return base
         schedule = replace(base.schedule, steps=max(POLICY.least_steps, int(steps)))
@@ -78,11 +76,12 @@ def _run_seconds(plan: Plan, base: BasePlan) -> float:
 
 
 def _spare_seconds(plan: Plan, left: TimeLeft) -> float:
-    """After a full run of each base, a share for moves, and the final evaluation."""
-    runs = (_run_seconds(plan, base) for base in plan.in_play if not plan.is_exhausted)
+    """After the runs without a teacher, a share for races and moves, and the final evaluation."""
+    runs = () if plan.is_exhausted else (_student(plan), *plan.smaller)
     evaluating = final_evaluation(_student(plan), plan.seconds, plan.sample_words).seconds
-    moves = POLICY.short_run_share * left.alone_seconds * plan.searches
-    return left.less(sum(runs) + moves + evaluating).alone_seconds
+    share = POLICY.short_run_share * plan.searches + POLICY.race_share * bool(plan.in_play[1:])
+    training = sum(_run_seconds(plan, base) for base in runs) + share * left.alone_seconds
+    return left.less(training + evaluating).alone_seconds
 
 
 def _teaching(plan: Plan, traits: Traits, machine: Machine, left: TimeLeft) -> Teaching:
