@@ -37,6 +37,12 @@ def hypotheses(split):
     return [json.loads(line.lower()) for line in path.read_text().splitlines()]
 
 
+def queries():
+    """banking77's test split."""
+    with Path(os.environ["CAS_DATA_DIR"], "banking77", "test.csv").open(newline="") as file:
+        return [" ".join(row["text"].split()) for row in csv.DictReader(file)]
+
+
 def data_flag(name):
     corpus, _, words = name.partition(":")
     source = Path(os.environ.get("CAS_DATA_DIR", ""), FILES[corpus])

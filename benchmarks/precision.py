@@ -1,19 +1,25 @@
-"""What each precision costs in CPU time, and how far a score depends on its batch.
+"""What each precision costs in CPU time and in loss, and how far a score depends on its batch.
 
-    python -m benchmarks precision [--base distilgpt2]
+    python -m benchmarks precision [--base distilgpt2] [--peer]
 
-It scores Penn Treebank's validation text on one thread. Times are the least of three turns.
+It scores Penn Treebank's validation text on one thread. Times are the least of three turns. A
+line's error is the difference of its score from float32's. `--peer` adds CTranslate2 in int8.
 """
 
 import argparse
+import tempfile
 import time
+from functools import partial
 
+import numpy as np
 import torch
 
 import cas
+from benchmarks import peers
 from cas.data.sources import DataSpec, open_corpus
+from cas.pretrained.hub import locate
 
-PRECISIONS, TURNS = ("float32", "bfloat16", "int8"), 3
+PRECISIONS = ("float32", "bfloat16", "int8")
 SHORT_WORDS = ("a", "the", "of", "in", "to", "and", "on", "at", "by", "for")
 
 
@@ -31,35 +37,50 @@ def workloads():
     }
 
 
-def cpu_seconds(model, calls):
+def scores_of(model, texts):
+    return [each["logprob"] for each in model.score(texts)]
+
+
+def cpu_seconds(score, calls):
     began = time.process_time()
     for texts in calls:
-        model.score(texts)
+        score(texts)
     return time.process_time() - began
 
 
-def batch_dependence(model, texts):
-    """The most nats by which one of the first texts scores differently alone."""
-    together = model.score(texts)[:20]
-    alone = [model.score(text)[0] for text in texts[:20]]
-    return max(abs(a["logprob"] - b["logprob"]) for a, b in zip(together, alone, strict=True))
+def accuracy(scorers, lines):
+    exact = None
+    for name, score in scorers.items():
+        found, alone = np.array(score(lines)), [score([line])[0] for line in lines[:20]]
+        exact = found if exact is None else exact
+        print(
+            f"{name}: total loss {found.sum() / exact.sum() - 1:+.2%}, a line's error "
+            f"{np.abs(found - exact).mean():.2f} nats, and at most "
+            f"{np.abs(found[:20] - alone).max():.1e} between its batch and alone",
+            flush=True,
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base", default="distilgpt2")
-    base = parser.parse_args().base
+    parser.add_argument("--peer", action="store_true")
+    parser.add_argument("--turns", type=int, default=3, help="0 gives only the losses")
+    options, work = parser.parse_args(), workloads()
     torch.set_num_threads(1)
-    models = {name: cas.load(base, device="cpu", precision=name) for name in PRECISIONS}
-    for kind, calls in workloads().items():
-        turns = [[cpu_seconds(model, calls) for model in models.values()] for _ in range(TURNS)]
-        least = [min(each) for each in zip(*turns, strict=True)]
-        for (name, model), seconds in zip(models.items(), least, strict=True):
-            print(
-                f"{kind}, {name}: {seconds:.3f} s, {least[0] / seconds:.2f} times float32's speed, "
-                f"batch dependence {batch_dependence(model, calls[0]):.1e} nats",
-                flush=True,
-            )
+    load = partial(cas.load, options.base, device="cpu")
+    scorers = {name: partial(scores_of, load(precision=name)) for name in PRECISIONS}
+    if options.peer:
+        with tempfile.TemporaryDirectory() as folder:
+            peers.Maker(source := str(locate(options.base).folder), True).export(None, folder)
+            scorers["CTranslate2 int8"] = peers.CTranslate2(source, folder, 128).score
+    accuracy(scorers, work["unrelated lines"][0])
+    for kind, calls in work.items() if options.turns else ():
+        turns = [[cpu_seconds(f, calls) for f in scorers.values()] for _ in range(options.turns)]
+        least = np.min(turns, 0)
+        for name, seconds in zip(scorers, least, strict=True):
+            ratio = f"{least[0] / seconds:.2f} times float32's speed"
+            print(f"{kind}, {name}: {seconds:.3f} s, {ratio}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from contextlib import closing
 from itertools import cycle
 from statistics import median
 
-from benchmarks.pipelines import queries
+from benchmarks.corpora import queries
 from cas_api.guards import MAX_BODY_BYTES
 from tests.service.servers import as_command
 
