@@ -113,24 +113,30 @@ class Policy:
     exhausted_share: float = 0.75
     """Of the useful tokens. Past it, added budget buys other runs, and not a longer one."""
 
-    # The teacher.
+    # The teacher. "Tried" is bert-tiny on 15,000 words of bank queries, taught by SmolLM2-135M.
     least_student_parameters: int = 100_000
     """In the blocks. A quarter of bert-tiny's: a smaller model lacks capacity, and not text."""
     least_teacher_parameters: int = 100_000_000
     least_teacher_ratio: float = 2
-    """SmolLM2-135M was recorded far ahead of bases with half its parameters, or fewer."""
+    """To the student's. SmolLM2-135M was recorded far ahead of bases of half its size or less."""
     least_teaching_seconds: float = 120
     """To spare. Less would go on loading the teacher, and is not worth a download."""
     teacher_epochs: float = 2
     tuning_share: float = 0.3
-    """Of the time that is spare, at most, for so many epochs of fine-tuning."""
+    """Of the spare time, at most. The teacher that was tried still gained in its second epoch."""
     least_written_ratio: float = 3
     ample_written_ratio: float = 20
     most_written_ratio: float = 100
-    """Written tokens for each real one."""
-    real_share: float = 0.25
+    """Written tokens for each real one. Tried: 4 gained 0.13 and 8 gained 0.36, where more runs
+    gain 0.03. The two larger ratios, past which a larger teacher or more runs are the better use of
+    time, are estimates."""
     least_taught_epochs: float = 6
     most_taught_epochs: float = 12
+    """The student's tokens for each written one: planned, and if time is left. Tried: 8."""
+    most_real_share: float = 0.4
+    most_real_runs: float = 3
+    """The real text is this share of the student's tokens, up to so many times the useful tokens.
+    Tried: a share of 0.46, which was twice those tokens, beat 0.27 by 0.03 and 0.11 by 0.14."""
     control_share: float = 0.3
     """Of the budget, at most, for the run without a teacher, where the user has named one."""
 

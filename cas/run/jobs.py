@@ -48,7 +48,9 @@ class JobMaker:
     def train(self, trial: Trial, rivals: list[Trial], running: int, group: int) -> TrainJob:
         """For one of `running` workers, or a `group` of them. Any of `rivals` may yet win."""
         proposal, price = trial.proposal, planned_cost(self.plan, trial.architecture)
-        words, recipe = self.plan.sample_words, self.plan.of(trial.architecture).recipe
+        base = self.plan.of(trial.architecture)
+        words, recipe = self.plan.sample_words, base.recipe
+        runs = max(1, proposal.schedule.steps) * recipe.batch_tokens / base.useful_tokens
         if proposal.is_short or proposal.taught:
             recipe = replace(recipe, warmup_steps=warmup_steps(proposal.schedule.steps))
         left = self.time_left(*(each.architecture for each in rivals))
@@ -65,6 +67,7 @@ class JobMaker:
             schedule=proposal.schedule,
             seed=trial.seed,
             shuffle=proposal.shuffle,
+            real_share=min(POLICY.most_real_share, POLICY.most_real_runs / runs),
             sample_words=words,
             check_seconds=price.check_seconds(words),
             seconds=seconds,

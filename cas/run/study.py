@@ -213,7 +213,8 @@ class _Run:
             finally:
                 self._ending = driver.ending or self._ending
                 if self._study.settings.training and trials.best and not self._supervisor.lost_lock:
-                    self._export(replace(self._study, best=trials.best, warnings=trials.warnings))
+                    now = replace(self._study, best=trials.best, warnings=trials.warnings)
+                    self._export(replace(now, plan=jobs.plan))
 
     def _export(self, study: Study) -> None:
         """The study's own weights go only once they are finished, and safe in the export."""

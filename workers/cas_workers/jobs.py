@@ -104,6 +104,8 @@ class TrainJob(ModelJob):
     schedule: Schedule
     seed: int
     shuffle: int = 0
+    real_share: float = 0
+    """Of what it reads beside a teacher's text, if that takes repeating the real text."""
     sample_words: int
     check_seconds: float
     """An estimate, until the first check has been timed."""

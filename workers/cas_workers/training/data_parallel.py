@@ -84,7 +84,7 @@ class Replica(Trainer):
     ) -> None:
         job, self._rank, self._size = assignment.job, dist.get_rank(), dist.get_world_size()
         spec = model_spec(job.inputs, job.architecture, job.recipe)
-        train, counted = training_text(job.inputs)
+        train, counted = training_text(job)
         if not start:
             path = assignment.start
             start = read_checkpoint(path) if path else first_checkpoint(spec, counted, base)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cas.controller.policy import POLICY
 from cas.data.tokens import Tokens, joined, open_tokens
 from cas.model.backbones.interface import State
 from cas.model.checkpoint import Checkpoint
@@ -17,7 +16,7 @@ from cas.model.model import EARLIER, LanguageModel, ModelSpec, Tensors
 from cas.model.rnn import Recurrence
 from cas.records.plans import Recipe
 from cas_spaces.architecture import Architecture
-from cas_workers.jobs import JobInputs
+from cas_workers.jobs import JobInputs, TrainJob
 from cas_workers.training.batches import Batch, training_batches
 from cas_workers.training.graphs import REHEARSALS, GraphError, Graphs
 from cas_workers.training.l2sp import L2SP, STEPS_PER_DECAY
@@ -54,15 +53,15 @@ def first_checkpoint(spec: ModelSpec, train: Tokens, base: Tensors | None = None
     return Checkpoint(spec=spec, weights={"kept": torch.from_numpy(np.flatnonzero(common))})
 
 
-def training_text(inputs: JobInputs) -> tuple[Tokens, Tokens]:
+def training_text(job: TrainJob) -> tuple[Tokens, Tokens]:
     """What a run reads, and what its head's classes are chosen from.
 
     Beside a teacher's text, the real text is repeated. Under a limit, the head must not grow.
     """
-    real = open_tokens(inputs.tokens_folder, "train")
+    real = open_tokens((inputs := job.inputs).tokens_folder, "train")
     if not (written := inputs.written_tokens()):
         return real, real
-    repeats = POLICY.real_share / (1 - POLICY.real_share) * len(written) / len(real)
+    repeats = job.real_share / (1 - job.real_share) * len(written) / len(real)
     both = joined([written, *[real] * max(1, round(repeats))])
     return both, real if inputs.is_limited else joined([written, real])
 

@@ -69,7 +69,7 @@ class TrialRun:
         self._job, self._on_progress, self._began, self._stop = job, on_progress, began, stop
         spec = model_spec(job.inputs, job.architecture, job.recipe)
         self._valid = open_tokens(job.inputs.tokens_folder, "valid")
-        train, counted = training_text(job.inputs)
+        train, counted = training_text(job)
         kept = _own(job.checkpoint)
         self._has_ended = bool(kept and kept[1].fraction >= 1)
         origin, start, self.progress = _starting_point(
