@@ -18,6 +18,8 @@ from cas.records.trials import Progress
 from cas.store.studies import open_studies
 from cas_api.dashboard import write_report
 from cas_spaces.coordinates.rnn import Rnn
+from cas_spaces.coordinates.widths import Width
+from tests import tiny
 from tests.service.records import START, add_study, make_trial, random_trials
 from tests.service.servers import behind_nginx, in_thread, until, visit
 
@@ -223,33 +225,56 @@ def test_typed_words_are_coloured_by_their_surprise(studies, page, tiny_base):
 
 
 @pytest.mark.slow
-def test_a_real_study_shows_its_front_and_steps_and_can_be_taken_away(
-    page, tiny_base, corpus_folder, fresh_home, without_ray
+def test_each_model_of_a_real_front_is_listed_drawn_and_downloaded(
+    page, corpus_folder, fresh_home, without_ray, tmp_path
 ):
-    given = {"data": corpus_folder, "steps": 2, "strategy": "start", "max_size": "150kB"}
-    study = cas_package.search(tiny_base(), "10min", study="small", **given)
+    tiny.MAKERS["gpt2"](tmp_path / "base", n_inner=4096)
+    given = {"data": corpus_folder, "steps": 6, "strategy": "start", "max_size": "800kB"}
+    study = cas_package.search(tmp_path / "base", "10min", study="small", **given)
+    models = study["front_models"]
+
+    def downloaded(within, name):
+        with page.expect_download() as download:
+            within.get_by_role("button", name="Download for CAS").click()
+        zipfile.ZipFile(download.value.path()).extractall(tmp_path / name)
+        return cas_package.evaluate(tmp_path / name / "model", corpus_folder, split="test")["nats"]
+
     with open_studies() as studies, in_thread(studies) as client:
         visit(page, client, "small")
-        expect(page.locator(".tile", has_text="Latency")).to_contain_text("at most 0.15 MB")
-        chart = page.locator(".card", has_text="The trade-off")
-        expect(chart.locator(".scatterlayer .trace").last.locator(".point")).to_have_count(
-            len(study["front"])
-        )
-        steps = page.locator(".plain tbody tr")
-        expect(steps.first).to_contain_text(f"{study['gains'][0]['word_perplexity']:,.2f}")
-        expect(steps.last).to_contain_text(f"{study['best']['valid']['word_perplexity']:,.2f}")
-        with page.expect_download() as download:
-            page.get_by_role("button", name="Download for CAS").click()
-        zipfile.ZipFile(download.value.path()).extractall(fresh_home / "got")
-        assert cas_package.load(fresh_home / "got/model").score("a") == cas_package.load(
-            "small"
-        ).score("a")
-        expect(page.get_by_text("Not for transformers: it has no place for")).to_be_visible()
-        expect(page.get_by_role("button", name="Download for transformers")).to_have_count(0)
-        page.get_by_label("Include the blend").uncheck()
-        with page.expect_download() as download:
-            page.get_by_role("button", name="Download for CAS").click()
-        assert "model/blend.safetensors" not in zipfile.ZipFile(download.value.path()).namelist()
+        expect(page.locator(".tile", has_text="Latency")).to_contain_text("at most 800 kB")
+        front = page.locator(".card", has_text="Choose a model")
+        expect(front.locator(".scatterlayer .point")).to_have_count(len(models))
+        rows = front.locator("tbody tr")
+        for row, model in zip(rows.all(), models, strict=True):
+            size, latency, *figures = row.locator(".number").all_inner_texts()
+            assert size == f"{model['size_bytes'] / 1e3:.3g} kB" and latency.endswith(" ms")
+            assert figures == [f"{model[on]['word_perplexity']:.2f}" for on in ("valid", "test")]
+        assert models[0]["trial"] != study["best"]["trial"]
+        rows.first.get_by_text("Download", exact=True).click()
+        assert downloaded(rows.first, "a") == pytest.approx(models[0]["test"]["nats"], rel=1e-4)
+        winner = page.locator(".card", has_text="Download the model")
+        winner.get_by_label("Include the blend").uncheck()
+        alone = study["best"]["network"]["test"]["nats"]
+        assert downloaded(winner, "b") == pytest.approx(alone, rel=1e-4)
+        point = front.locator(".scatterlayer .point").last
+        point.scroll_into_view_if_needed()
+        point.click(force=True)
+        expect(page.locator("h1")).to_contain_text(f"Trial {models[-1]['trial']}:")
+
+
+def test_a_shape_is_drawn_block_by_block(studies, client, page):
+    widths = (Width(4, 512), Width(0, 128), Width(2, 0))
+    shape = replace(START, depth=3, keep_blocks=(0, 5, 11), widths=widths)
+    add_study(studies, "study", [make_trial(0, shape)])
+    page.goto(f"{client.base_url}/#/studies/study/trials/0")
+    blocks = page.locator(".large .narrowed")
+    expect(blocks.nth(1)).to_have_attribute(
+        "title", "trained block 1, the base's 5: 0 heads, 128 units"
+    )
+    for block, (heads, units) in zip(blocks.all(), widths, strict=True):
+        expect(block).to_have_css("--heads", f"{heads / 4:g}")
+        expect(block).to_have_css("--units", f"{units / 512:g}")
+    expect(page.locator(".legend")).to_contain_text("attention heads above")
 
 
 def test_the_list_is_sorted_filtered_grouped_compared_and_pruned(studies, client, page):

@@ -77,7 +77,7 @@ def test_start_waits_for_the_upload_and_for_the_study(form, page, studies, drive
     held = holding(page, "**/uploads?*")
     drivers.clear()
     bring(form, "mine.txt", "\n".join(lines))
-    expect(form.get_by_role("status")).to_contain_text("mine.txt: 0 MB of")
+    expect(form.get_by_role("status")).to_contain_text("mine.txt: 0 kB of")
     press(form, "Start")
     page.wait_for_timeout(300)
     assert studies.names() == []

@@ -54,40 +54,29 @@ function bestSoFar(scored, end, colours) {
   };
 }
 
-/** Each shape's trials against the first quantity that is limited. */
-export function frontChart(colours, study, trials) {
+/** The front's models against the first quantity that is limited. */
+export function frontChart(colours, study) {
   const [key, scale, xTitle] = study.limits.latency_seconds
-    ? ["latency_seconds", 1e3, "latency of the network (ms)"]
-    : ["size_bytes", 1e-6, "size of the network (MB)"];
-  const point = (trial) => ({ trial, x: scale * trial[key], y: trial.word_perplexity });
-  const scored = trials.filter((trial) => trial.word_perplexity !== null);
-  const front = study.front.map((number) => trials[number]).filter(Boolean);
-  const others = scored.filter((trial) => !front.includes(trial));
-  const [limit, values] = [scale * study.limits[key], scored.map((t) => t.word_perplexity)];
+    ? ["latency_seconds", 1e3, "latency (ms)"]
+    : ["size_bytes", 1e-6, "size (MB)"];
+  const points = study.front_models.map((model) => ({
+    trial: { number: model.trial, move: "" },
+    x: scale * model[key],
+    y: model.valid.word_perplexity,
+  }));
+  const limit = scale * study.limits[key];
+  const line = { color: colours.accent, shape: "hv" };
+  const wall = { x0: limit, x1: limit, y0: 0, y1: 1, yref: "paper", type: "line" };
   return {
     xTitle,
-    yTitle: measure(study),
-    xRange: [0, 1.05 * limit],
+    yTitle: `validation ${measure(study)}`,
+    xRange: [0, 1.05 * Math.max(limit, ...points.map(({ x }) => x))],
+    showsAll: true,
+    shapes: [
+      { ...wall, name: "limit", showlegend: true, line: { color: colours.warn, dash: "dot" } },
+    ],
     traces: [
-      {
-        name: "limit",
-        x: [limit, limit],
-        y: [Math.min(...values), Math.max(...values)].filter(Number.isFinite),
-        mode: "lines",
-        line: { color: colours.warn, dash: "dot" },
-        hoverinfo: "skip",
-      },
-      {
-        ...series(study, "dominated", others.map(point)),
-        mode: "markers",
-        marker: { color: colours.faint, size: 8 },
-      },
-      {
-        ...series(study, "front", front.map(point)),
-        mode: "lines+markers",
-        line: { color: colours.accent, shape: "hv" },
-        marker: { size: 9 },
-      },
+      { ...series(study, "front", points), mode: "lines+markers", line, marker: { size: 9 } },
     ],
   };
 }

@@ -57,7 +57,7 @@ export function askToRemove(names, removed) {
   return ask(title, "Remove", [h("ul", items), note], remove);
 }
 
-/** Gives the offers for one of the study's models. A plain link could not carry the token. */
+/** Gives the offers for a trial, or with null the best. A link could not carry the token. */
 export function downloads(name, hasOnnx) {
   return (trial, hasBlend, beyondTransformers) => {
     const status = h("div", { "aria-live": "polite" });
@@ -70,12 +70,15 @@ export function downloads(name, hasOnnx) {
       button.disabled = true;
       fill(status, h("p.note", "Exporting, which can take a minute…"));
       try {
-        const query = new URLSearchParams({ format, trial });
+        const query = new URLSearchParams(trial === null ? { format } : { format, trial });
         if (format === "transformers") query.set("precision", "float32"); // It holds no int8.
         if (!blend.checked && format !== "arpa") query.set("blend", "none");
         const response = await send(`${studyPath(name)}/export?${query}`);
         const stem = name.replace(/[^\p{L}\p{N}.-]+/gu, "_");
-        save(await response.blob(), `${stem}-trial${trial}-${format}.zip`);
+        save(
+          await response.blob(),
+          `${[stem, trial, format].filter((part) => part !== null).join("-")}.zip`,
+        );
         fill(status);
       } catch (error) {
         fill(status, failure(error.message));

@@ -76,7 +76,8 @@ export function latency(seconds) {
 
 /** As exactly as a limit needs, where `bytes` rounds up. */
 export function size(count) {
-  return `${Number((count / 1e6).toPrecision(3))} MB`;
+  const [bytes, unit] = count < 1e6 ? [1e3, "kB"] : [1e6, "MB"];
+  return `${Number((count / bytes).toPrecision(3))} ${unit}`;
 }
 
 export function date(seconds) {

@@ -16,7 +16,8 @@ import { strip, stripLegend } from "./strip.js";
 
 const NOTE = "A gain is the fall in perplexity from a move's control, with a 95% interval.";
 const STAGES = {
-  opening: "Race of bases",
+  opening: "Race",
+  front: "Smaller model",
   final: "Full run",
   rerun: "Full run",
   average: "Average",
@@ -31,7 +32,8 @@ export function lineage() {
   const rounds = region(".lineage", (name, best, shown, earlier) => {
     if (!shown.length) return h("p.empty", "No round has begun.");
     const more = h("button.more", { onclick: showAll }, `Show ${earlier} earlier rounds`);
-    return [earlier > 0 && more, heading(), shown.map((trials) => round(name, best, trials))];
+    const rows = shown.map((trials) => round(name, best, trials));
+    return [earlier > 0 && more, heading(), rows, stripLegend(shown.flat())];
   });
   function showAll() {
     everything = true;
@@ -43,7 +45,7 @@ export function lineage() {
     const shown = everything ? all : all.slice(-RECENT_ROUNDS);
     rounds.update(study.study, study.best?.trial, shown, all.length - shown.length);
   }
-  return { element: card("Rounds", NOTE, rounds.element, stripLegend()), update };
+  return { element: card("Rounds", NOTE, rounds.element), update };
 }
 
 function heading() {

@@ -18,7 +18,7 @@ function plotly() {
 }
 
 /**
- * `chart(colours, ...data)` gives `{traces, xTitle, yTitle, xRange}`.
+ * `chart(colours, ...data)` gives `{traces, shapes, xTitle, yTitle, xRange, showsAll}`.
  * A click on a point goes to the link in its `customdata`.
  */
 export function plot(chart) {
@@ -40,7 +40,7 @@ export function plot(chart) {
     if (key === shown || !values.length || !canvas.clientWidth) return;
     shown = key;
     const size = { width: canvas.clientWidth, height: canvas.clientHeight };
-    const near = withoutOutliers(values);
+    const near = axes.showsAll ? values : withoutOutliers(values);
     const above = values.length - near.length;
     beyond.textContent = above ? `${above} off the top: double-click to see all` : "";
     const settings = { ...layout(colours, axes, near, above), ...size };
@@ -85,7 +85,7 @@ function palette() {
   return Object.fromEntries(resolved);
 }
 
-function layout(colours, { xTitle, yTitle, xRange }, values, hasOutliers) {
+function layout(colours, { xTitle, yTitle, xRange, shapes }, values, hasOutliers) {
   const font = { family: getComputedStyle(document.body).fontFamily, size: 12 };
   const axis = (text) => ({
     title: { text, standoff: 8, font },
@@ -101,6 +101,7 @@ function layout(colours, { xTitle, yTitle, xRange }, values, hasOutliers) {
     margin: { l: 48, r: 8, t: 28, b: 40 },
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
     showlegend: true,
+    shapes,
     hovermode: "closest",
     hoverlabel: {
       bgcolor: colours.card,

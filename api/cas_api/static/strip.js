@@ -13,22 +13,39 @@ const LAYERS = {
 const DENSE_FROM_LAYERS = 17;
 
 export function strip({ layers, architecture }) {
+  const { readout, head, adapter, feed_forward: share, precision } = architecture;
   const rnns = [...architecture.rnns];
-  let block = 0;
-  const kept = architecture.keep_blocks;
-  const numbered = (at) => (kept.length ? `${at}, the base's ${kept[at]}` : at);
-  const titles = layers.map((layer) => {
-    if (layer === "lstm" || layer === "gru") return describeRnn(rnns.shift());
-    return LAYERS[layer].letter ? LAYERS[layer].name : `${LAYERS[layer].name} ${numbered(block++)}`;
+  let blocks = 0;
+  const cells = layers.map((layer) => {
+    if (layer === "lstm" || layer === "gru") return cell(layer, describeRnn(rnns.shift()));
+    return LAYERS[layer].letter
+      ? cell(layer, LAYERS[layer].name)
+      : block(layer, architecture, blocks++);
   });
-  const cells = layers.map((layer, index) => cell(layer, titles[index]));
   const density = layers.length >= DENSE_FROM_LAYERS ? "dense" : "";
-  const head = architecture.head === "pretrained" ? "" : ` · ${architecture.head}`;
+  const label = cells.map((each) => each.title).join("; ");
+  const more = [
+    head !== "pretrained" && head,
+    adapter && `LoRA ${adapter}`,
+    share < 1 && `${Math.round(100 * share)}% of units`,
+    precision !== "float32" && precision,
+  ];
   return h(
     "span.architecture",
-    h(`span.strip.${density}`, { role: "img", "aria-label": titles.join(", ") }, cells),
-    h("span.readout", { title: "Readout, and any new head" }, architecture.readout + head),
+    h(`span.strip.${density}`, { role: "img", "aria-label": label }, cells),
+    h("span.readout", [readout, ...more.filter(Boolean)].join(" · ")),
   );
+}
+
+/** Its heads rise from the middle and its units fall, each against the most in any block. */
+function block(layer, { keep_blocks: kept, widths }, at) {
+  const title = `${LAYERS[layer].name} ${at}${kept.length ? `, the base's ${kept[at]}` : ""}`;
+  if (!widths.length) return cell(layer, title);
+  const [heads, units] = widths[at];
+  const share = (count, part) =>
+    count && Math.max(0.1, count / Math.max(...widths.map((each) => each[part])));
+  const style = `--heads: ${share(heads, 0)}; --units: ${share(units, 1)}`;
+  return h(`i.${layer}.narrowed`, { title: `${title}: ${heads} heads, ${units} units`, style });
 }
 
 export function describeRnn(rnn) {
@@ -37,11 +54,15 @@ export function describeRnn(rnn) {
   return `${rnn.kind.toUpperCase()} ${rnn.width}${layers} ${place}`;
 }
 
-export function stripLegend() {
+export function stripLegend(models) {
   const shown = ["embeddings", "trained", "frozen", "lstm", "gru"];
+  const entry = (drawn, name) => h("span", h("span.strip", drawn), name);
+  const narrowed = h("i.narrowed", { style: "--heads: 0.5; --units: 0.7" });
   return h(
     ".legend",
-    shown.map((key) => h("span", h("span.strip", cell(key)), LAYERS[key].name)),
+    shown.map((key) => entry(cell(key), LAYERS[key].name)),
+    models.some((each) => each.architecture.widths.length) &&
+      entry(narrowed, "a block's attention heads above, and feed-forward units below"),
   );
 }
 

@@ -2,7 +2,7 @@
 
 import { budgetBar, budgetTotal } from "./budget.js";
 import { card, failure, h, pill, prose, region, table, tile } from "./dom.js";
-import { curvesChart, frontChart, progressChart } from "./charts.js";
+import { curvesChart, progressChart } from "./charts.js";
 import {
   STARTING,
   baseName,
@@ -17,6 +17,7 @@ import {
   size,
   subject,
 } from "./format.js";
+import { front } from "./front.js";
 import { gainOf } from "./gain.js";
 import { lineage } from "./lineage.js";
 import { trialLink } from "./links.js";
@@ -27,6 +28,7 @@ import { trialTable } from "./trial-table.js";
 const STEPS_NOTE = "On validation text. A gain is the fall in perplexity from the row above.";
 const CARD_NOTE = "Each has a model card with its own perplexity";
 const NO_MOVES = ["", "base", "teacher"];
+const CAUSES = { window: "a longer window", shape: "the choice of shape" };
 const SPLITS = { valid: "validation", test: "test" };
 
 /** `live` holds what needs a server, and so is missing from a report. */
@@ -47,15 +49,14 @@ export function studyView(live = {}) {
     card("Perplexity against budget", "On the validation sample", progress.element),
     card("Learning curves", null, curves.element),
   );
-  const front = plot(frontChart);
-  const advice = prose("`cas export STUDY DIR --trial N` exports any point on the front");
-  const tradeOff = h("div", { hidden: true }, card("The trade-off", advice, front.element));
-  const below = [tradeOff, rounds.element, live.surprise?.element, listed.element];
+  const models = front(live.downloads);
+  const below = [rounds.element, live.surprise?.element, listed.element];
   const results = h(
     ".stack",
     { hidden: true },
     notes.element,
     tiles.element,
+    models.element,
     answers,
     charts,
     below,
@@ -74,21 +75,17 @@ export function studyView(live = {}) {
     notice.update(study.state, study.error, study.reported_at, study.protocol !== null, teacher);
     notes.update(answer(study, trials), study.warnings, study.choice);
     live.controls?.update(study.study, study.state, study.protocol !== null, whyNotResumed(study));
-    if (study.best) {
-      const { trial, blend } = study.best;
-      offers?.update(trial, blend.length > 0, trials[trial].beyond_transformers);
-    }
+    const { trial, blend } = study.best ?? {};
+    if (study.best) offers?.update(null, blend.length > 0, trials[trial].beyond_transformers);
     live.surprise?.update(study.best && study.study, study.best);
     answers.hidden = !study.best;
     steps.update(study.gains, study.unit);
     results.hidden = study.protocol === null;
     tiles.update(study);
-    tradeOff.hidden = !(study.limits.latency_seconds || study.limits.size_bytes);
-    if (!tradeOff.hidden) front.update(study, trials);
-    for (const part of [progress, curves, rounds, listed]) part.update(study, trials);
+    for (const part of [progress, curves, models, rounds, listed]) part.update(study, trials);
   }
   function close() {
-    for (const chart of [progress, curves, front]) chart.close();
+    for (const chart of [progress, curves, models]) chart.close();
   }
   const top = h(".title", title.element, live.controls?.element);
   return { element: h(".stack", top, notice.element, results), update, close };
@@ -154,16 +151,18 @@ function answer(study, trials) {
   const [by, value] = selection(study.select, best.measure);
   const chosen = study.select ? ` It was chosen by its ${by}, which is ${value}.` : "";
   const model = `The model from ${baseName(best.architecture.base)}`;
-  if (!best.size_bytes)
+  if (!best.test && !best.blend.length)
     return `So far, the best network is trial ${best.trial}, with a ${reached}.${chosen}`;
-  const costs = `${size(best.size_bytes)} and ${latency(best.latency_seconds)}`;
+  const costs = best.size_bytes
+    ? `, at ${size(best.size_bytes)} and ${latency(best.latency_seconds)}`
+    : "";
   const top = Math.max(0, ...gains.map((step) => step.gain));
   const step = top > 0 && gains.find((each) => each.gain === top);
-  const cause = step && (step.cause === "window" ? "a longer window" : step.label.toLowerCase());
+  const cause = step && (CAUSES[step.cause] ?? step.label.toLowerCase());
   const moves = trials.filter((each) => !NO_MOVES.includes(each.coordinate) && gainOf(each));
   const kept = moves.filter((trial) => trial.verdict.kept).length;
   return [
-    `${model} has a ${reached}, at ${costs}.${chosen}`,
+    `${model} has a ${reached}${costs}.${chosen}`,
     cause ? ` The largest gain came from ${cause}.` : "",
     moves.length ? ` The search kept ${kept} of the ${moves.length} moves that it tried.` : "",
   ].join("");

@@ -102,7 +102,7 @@ function describe(trial) {
     Seed: String(trial.seed),
   };
   const terms = Object.entries(rows).map(([term, text]) => text && [h("dt", term), h("dd", text)]);
-  return [h(".large", strip(trial)), stripLegend(), h("dl", terms)];
+  return [h(".large", strip(trial)), stripLegend([trial]), h("dl", terms)];
 }
 
 function frozenLayers({ frozen, frozen_embeddings }) {
