@@ -24,10 +24,10 @@ def add_study(studies, name, trials=(), state="finished", **values):
         records.SETTINGS, bases=(base,), corpus=name, conventions=conventions, fingerprint="made up"
     )
     plan = World("none", 600).plan
-    plans = (
-        replace(plan.bases[0], start=replace(START, base=each))
-        for each in {base, *(t.architecture.base for t in trials)}
-    )
+    starts = {
+        each.source: each for each in (replace(START, base=base), *(t.architecture for t in trials))
+    }
+    plans = (replace(plan.bases[0], start=each) for each in starts.values())
     budget = {"budget_kind": "wall", "total_seconds": 600.0, "spent_seconds": 300.0}
     study = studies.create(name, uuid.uuid4().hex[:16], records.START, **budget, settings=settings)
     values |= {"plan": replace(plan, bases=tuple(plans), sample_words=3000), "start": None}

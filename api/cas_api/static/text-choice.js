@@ -80,6 +80,10 @@ export function textChoice(files, corpora, chosen, changed) {
     field("Data", typed, "A named corpus, or one of the server's files, folders or globs"),
     limit > 0 && field("Or upload a file", picker, hint),
   );
-  const [ready, isUploading] = [() => uploading, () => progress.hasChildNodes()];
+  const isUploading = () => progress.hasChildNodes();
+  function ready() {
+    progress.scrollIntoView({ block: "nearest" });
+    return uploading;
+  }
   return { elements: [choices, progress, uploads], ready, isUploading, close: dropChoice };
 }
