@@ -21,7 +21,7 @@ from cas.schemas.models import ArpaExport, Best, Converted, Evaluation, Metrics
 from cas.schemas.plans import BasePlan, Plan
 from cas.schemas.results import ErrorRates, Filtered, RescoreSummary
 from cas.schemas.studies import Budget, Study, StudySummary, Trial
-from cas_spaces.architecture import Architecture, cells, train_flags
+from cas_spaces.architecture import Architecture, cells, describe_start, train_flags
 
 Row = tuple[str, str | Text]
 
@@ -122,10 +122,13 @@ def plan_table(plan: Plan, explained: bool = False) -> Table:
     memory, disk = decimal(plan.memory_bytes), decimal(plan.disk_bytes)
     needs = f"A worker needs about {memory} of memory, and the checkpoints {disk} of disk."
     rows: list[Row] = [("Machine", f"{workers}. {needs}")]
-    if len(plan.bases) > 1:
-        rows.append(("Race", "Each base gets a short run. The best goes on as follows."))
-    for base in plan.bases:
-        rows += _base_rows(base, plan)
+    if plan.bases[1:]:
+        rows.append(("Race", "Each gets a short run. If the first wins, it goes on as below."))
+        rows += [("", describe_start(base.architecture)) for base in plan.bases]
+    if plan.smaller:
+        rows.append(("Front", "Smaller models are trained and scored too:"))
+        rows += [("", describe_start(base.architecture)) for base in plan.smaller]
+    rows += _base_rows(plan.bases[0], plan)
     return pairs([*rows, _legend(), *[("Terms", _TERMS)] * explained])
 
 

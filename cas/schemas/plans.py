@@ -60,6 +60,8 @@ class Plan(View):
     memory_bytes: int
     disk_bytes: int
     bases: list[BasePlan]
+    smaller: list[BasePlan]
+    """The other models of the front."""
 
     @classmethod
     def of(cls, plan: PlanRecord) -> Self:
@@ -73,4 +75,5 @@ class Plan(View):
             memory_bytes=max(base.memory_bytes for base in bases),
             disk_bytes=max(base.disk_bytes for base in bases),
             bases=bases,
+            smaller=[BasePlan.of(base, plan) for base in plan.smaller if not plan.first_trial],
         )

@@ -159,6 +159,6 @@ def describe_start(start: Architecture) -> str:
     """For a race, such as `base gpt2, keep blocks 0-1,5`."""
     plain = Architecture(base=start.base, depth=start.depth)
     shown = [each for each in COORDINATES.values() if not each.is_searched]
-    shown += [COORDINATES["rnn"]] * start.is_pruned
+    shown += [COORDINATES["readout"], COORDINATES["rnn"]] * start.is_pruned
     parts = (part for each in shown for part in each.describe(plain, start))
     return ", ".join([f"base {start.base}", *parts])

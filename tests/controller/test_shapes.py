@@ -82,13 +82,13 @@ def test_chosen_widths_race_whole_blocks_an_rnn_and_the_other_readout():
     assert (control.architecture.keep_blocks, control.architecture.widths) == ((0, 1, 2, 3), ())
     assert len(rnn.architecture.rnns) == 1 and shift.architecture.readout == "shift"
     assert (half.role, quarter.role) == ("smaller", "smaller")
-    assert quarter.serving.latency_seconds <= 7.5 < half.serving.latency_seconds <= 15
+    assert quarter.serving.latency_seconds <= 10.4 < half.serving.latency_seconds <= 17
 
 
 def test_the_control_has_whole_blocks_and_no_rnn():
     found = shapes(ServingCost(latency_seconds=20.1), grain=None, searches=False)
     assert [(each.architecture.depth, each.role) for each in found] == [
-        (6, "contender"), (2, "smaller"), (1, "smaller"),
+        (6, "contender"), (3, "smaller"), (1, "smaller"),
     ]  # fmt: skip
     assert not any(each.architecture.widths or each.spare_rnns for each in found)
 

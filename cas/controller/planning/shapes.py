@@ -18,7 +18,9 @@ from cas_spaces.space import Space
 
 MOST_CONTENDERS = 4
 SMALLER_SHARES = (0.5, 0.25)
-"""Of the largest shape's cost, for the other models on the front."""
+"""Of the way from the least that is possible to the largest shape's cost, for the front."""
+_LEAST_RANGE = 1.4
+"""From the one to the other. With less, no smaller model would save enough to be wanted."""
 ROUND_SHARE = 0.75
 """Of the blocks' cost, that a round of pruning leaves. What is left is then valued again."""
 _RNN_WIDTH = 256
@@ -116,9 +118,10 @@ class ShapeFinder:
             )
         elif smaller:
             kind = self.cheapest(replace(self._bare, readout=largest.readout), limits)
-            cost, shape = self._excess(limits, largest), largest
-            for share in SMALLER_SHARES:
-                shape = shape and self._pruned(kind, limits, share * cost, shape)
+            cost, least = (self._excess(limits, each) for each in (largest, self.least(limits)))
+            shape = largest
+            for share in SMALLER_SHARES if cost > _LEAST_RANGE * least else ():
+                shape = shape and self._pruned(kind, limits, least + share * (cost - least), shape)
                 if shape and shape.source not in seen:
                     seen.add(shape.source)
                     yield Shape(architecture=shape, serving=serving(shape), role="smaller")
