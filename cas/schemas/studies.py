@@ -158,8 +158,6 @@ class StudySummary(View):
     protocol: Protocol | None
     budget: Budget
     limits: ServingCost
-    select: str | None
-    """What chooses among its trials in place of perplexity: wer, or a function's name."""
     target: Format
     best: Best | None
     out: Path | None

@@ -92,6 +92,22 @@ def test_the_blend_stays_only_if_the_measure_is_no_worse_with_it(search, corpus_
     assert best["measure"] == measure(cas.load("s"))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_home", "without_ray")
+def test_under_a_limit_the_measure_chooses_among_the_front(corpus_folder, tmp_path):
+    def weights(model):
+        return sum(each.numel() for each in model._loaded.model.parameters())
+
+    tiny.MAKERS["gpt2"](tmp_path / "base", n_inner=4096)
+    given = {"data": corpus_folder, "steps": 4, "max_size": "800kB", "strategy": "start"}
+    study = cas.search(tmp_path / "base", "10min", select=weights, study="s", **given)
+    smallest = min(study["trials"], key=lambda each: each["measure"])
+    assert (smallest["stage"], smallest["number"]) == ("front", study["best"]["trial"])
+    assert study["best"]["test"] and study["best"]["trial"] in study["front"]
+    assert study["best"]["measure"] == weights(cas.load("s"))
+    assert in_optuna().metric_names == ["word_perplexity", "weights", "size_bytes"]
+
+
 @pytest.mark.parametrize("key", ["tune_on", "tune_refs"])
 def test_the_service_takes_lists_only_from_its_root(key, tmp_path):
     (root := tmp_path / "root").mkdir()
