@@ -99,7 +99,8 @@ def taught_run(state: SearchState) -> list[Proposal]:
     if base.is_text_limited and not state.plan.steps:
         steps = POLICY.most_taught_epochs * teaching.written_tokens / base.recipe.batch_tokens
         schedule = Schedule(steps=schedule.steps + int(steps), checks=POLICY.most_checks)
-        share = min(1, state.left.alone_seconds / state.run_seconds(at, schedule))
+        seconds = POLICY.evaluation_margin * state.left.alone_seconds  # The deadline has the say.
+        share = min(1, seconds / state.run_seconds(at, schedule))
         schedule = replace(schedule, steps=max(POLICY.least_steps, int(share * schedule.steps)))
     proposal = Proposal(
         stage="rerun",
