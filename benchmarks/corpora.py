@@ -20,6 +20,7 @@ FILES = {
     "banking77": "banking77/train.csv",
     "libritts": "libritts-text/train.asr.txt",
     "librispeech": "librispeech-nbest/dev_other.nbest.jsonl",
+    "speechocean": "speechocean/train.txt",
     "stpo": "german-law/stpo.md",
     "grundgesetz": "german-law/gg.md",
 }

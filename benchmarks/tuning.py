@@ -1,6 +1,6 @@
 """Fine-tuning a decoder on the CPU: the time for CAS to reach the perplexity that PEFT ends with.
 
-    python -m benchmarks tuning [--base HuggingFaceTB/SmolLM2-135M] [--data PATH] [--compile]
+    python -m benchmarks tuning [--base HuggingFaceTB/SmolLM2-135M] [--data grundgesetz] [--compile]
 
 The peer is transformers with LoRA of rank 16 on every linear layer of the blocks. It has bfloat16
 weights where the CPU has the instructions, packed windows, fused AdamW, the faster of its two kinds
@@ -22,6 +22,7 @@ import torch
 
 import cas
 from benchmarks import peers, stock
+from benchmarks.corpora import split_flag
 from cas.inference.opening import open_model
 from cas.model.devices import training_precision
 from cas.pretrained.hub import locate
@@ -85,7 +86,8 @@ def peer_result(options, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--data", default=f"{os.environ.get('CAS_DATA_DIR')}/clinical-notes")
+    parser.add_argument("--data", default="grundgesetz", type=split_flag)
+    parser.add_argument("--freeze", help="for `cas train`, as embeddings,0-19")
     parser.add_argument("--epochs", type=float, default=2, help="of the peer")
     parser.add_argument("--rates", nargs="+", type=float, default=[5e-4, 2e-3])
     parser.add_argument("--compile", action="store_true", help="the peer; it needs a C++ compiler")
@@ -97,7 +99,7 @@ def main():
         for steps in options.steps:
             out, began = f"{scratch}/{steps}", time.perf_counter()
             asked = {"data": options.data, "steps": steps, "blend": "none", "device": "cpu"}
-            cas.train(options.base, "1d", out, study=f"s{steps}", **asked)
+            cas.train(options.base, "1d", out, study=f"s{steps}", freeze=options.freeze, **asked)
             whole, (trial,) = time.perf_counter() - began, cas.status(f"s{steps}")["trials"]
             print(
                 f"CAS, {steps} steps: {(found := perplexity(out, options)):.2f}, after "
