@@ -46,7 +46,11 @@ export function studyView(live = {}) {
   const answers = h(offers ? ".pair.wide" : "div", gained, takeAway);
   const charts = h(
     ".pair",
-    card("Perplexity against budget", "On the validation sample", progress.element),
+    card(
+      "Perplexity against budget",
+      "Each network alone, on the validation sample",
+      progress.element,
+    ),
     card("Learning curves", null, curves.element),
   );
   const models = front(live.downloads);
@@ -164,7 +168,9 @@ function answer(study, trials) {
   return [
     `${model} has a ${reached}${costs}.${chosen}`,
     cause ? ` The largest gain came from ${cause}.` : "",
-    moves.length ? ` The search kept ${kept} of the ${moves.length} moves that it tried.` : "",
+    moves.length
+      ? ` The search kept ${kept || "none"} of the ${moves.length} moves that it tried.`
+      : "",
   ].join("");
 }
 

@@ -71,7 +71,11 @@ function summary(number, trial, name, measureName, isBest, select) {
     trial.has_run && failure(trial.error),
     h(
       ".tiles",
-      tile(measureName, perplexity(latestPerplexity(trial)), "On the validation sample"),
+      tile(
+        measureName,
+        perplexity(latestPerplexity(trial)),
+        "The network alone, on the validation sample",
+      ),
       gainTile(trial),
       select && tile(...selection(select, trial.measure), "What the study selects by"),
       tile("Device time", duration(trial.device_seconds), time),
