@@ -21,7 +21,7 @@ from cas.progress import Observer
 from cas.records.studies import Best, StudyState
 from cas.records.trials import Trial, TrialState
 from cas.run.jobs import JobMaker
-from cas.run.supervision import Supervisor
+from cas.run.supervision import StoppedError, Supervisor
 from cas.run.teaching import Teacher
 from cas.run.trial_log import TrialLog, results
 from cas.schemas.plans import Plan
@@ -142,7 +142,10 @@ class Driver:
             self._show()
 
         teacher = Teacher(teaching, best.architecture, self._jobs, self._executor, while_waiting)
-        self._jobs = replace(self._jobs, plan=replace(plan, teaching=teacher.teach()))
+        with suppress(StoppedError), self._supervisor.interruptible():  # It may be downloading.
+            teaching = teacher.teach()
+        self._obey_any_stop()
+        self._jobs = replace(self._jobs, plan=replace(plan, teaching=teaching))
         self._log.update(plan=self._jobs.plan)
         for file in self._log.folder.teacher_weights:
             file.unlink(missing_ok=True)

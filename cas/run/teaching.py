@@ -83,20 +83,18 @@ class Teacher:
     def teach(self) -> Teaching:
         """With the tokens written, or with why there are none."""
         jobs, teaching = self.jobs, self.teaching
-        left = jobs.time_left(self.student).alone_seconds
+        left, cause = jobs.time_left(self.student), "It wrote nothing new in the time that it had."
         try:
-            if left < _LEAST_SHARE * teaching.seconds and not jobs.plan.steps:
-                raise InputError("The runs before it took far longer than planned.")
-            base, corpus = _pinned(teaching.name, jobs.meter), jobs.corpus
-            (own,) = shared_conventions([base], corpus, jobs.settings.data.keep_whitespace)
-            tokens = tokenise(corpus, Lexicon(base.tokenizer_file, own))
-            inputs = JobInputs(base=base, tokens_folder=tokens, conventions=own)
-            self._tune(inputs)
-            self._write(inputs)
-            if not any(jobs.folder.teacher_lines()):
-                raise InputError("It wrote nothing that the real text does not have.")
+            if jobs.plan.steps or left.alone_seconds > _LEAST_SHARE * teaching.seconds:
+                base, corpus = _pinned(teaching.name, jobs.meter), jobs.corpus
+                (own,) = shared_conventions([base], corpus, jobs.settings.data.keep_whitespace)
+                tokens = tokenise(corpus, Lexicon(base.tokenizer_file, own))
+                self._tune(inputs := JobInputs(base=base, tokens_folder=tokens, conventions=own))
+                self._write(inputs)
         except InputError as error:
-            return replace(teaching, written_tokens=0, error=str(error))
+            cause = str(error)
+        if not any(jobs.folder.teacher_lines()):
+            return replace(teaching, written_tokens=0, error=cause)
         written = jobs.inputs_of(self.student, taught=True).written_tokens()
         return replace(teaching, written_tokens=len(written or ()))
 

@@ -1,6 +1,7 @@
 """A teacher's text, from a tiny real decoder. Some tests add lines to what it samples."""
 
 import json
+import signal
 from itertools import pairwise
 
 import pytest
@@ -139,6 +140,34 @@ def test_a_resumed_study_writes_only_what_is_missing(search, monkeypatch):
     folder.teacher_shard(1).write_text('{"text": "cut sh')
     with pytest.raises(DamagedFileError, match=r"text-1\.jsonl is damaged"):
         lines_of()
+
+
+@pytest.mark.slow
+def test_a_stop_does_not_wait_for_its_download(search, monkeypatch):
+    def download(name, meter):
+        pinned.append(name)
+        if pinned[1:]:  # The first is the plan's.
+            signal.raise_signal(signal.SIGINT)
+            pytest.fail("The download went on.")
+        return pin(name, meter)
+
+    pin, pinned = teaching._pinned, []
+    monkeypatch.setattr(teaching, "_pinned", download)
+    assert search(steps=1)["state"] == "stopped" and stored()[0].plan.teaching_to_come
+
+
+@pytest.mark.slow
+def test_a_data_parallel_group_fine_tunes_it_and_each_worker_writes(
+    background, tiny_base, corpus_folder, tmp_path
+):
+    flags = ["--base", tiny_base(), "--teacher", tiny_base("llama"), "--data", corpus_folder]
+    flags += ["--budget", "20min", "--steps", 4, "--blend", "none", "--out", tmp_path / "model"]
+    running = background("train", *flags, "--study", "s", "--workers", 2, study="s")
+    said = running.process.communicate(timeout=900)[1]
+    assert running.process.returncode == 0, said
+    study, trials = stored()
+    assert [trial.state for trial in trials] == ["complete"] * 2 and trials[1].proposal.taught
+    assert len([*folder_of(study).path.glob("teacher/*")]) >= 4
 
 
 def test_a_teacher_that_fails_costs_the_study_nothing_but_time(search, monkeypatch):
