@@ -175,10 +175,10 @@ class _Run:
         asked = replace(study.settings, hardware=self._start.hardware, data=self._start.data)
         planner = Planner(executor, self._meter, self._observer)
         if study.plan:
-            settings, inputs, plan, corpus = planner.resumed(study, asked, studies.trials(study))
+            planned = planner.resumed(study, asked, studies.trials(study))
         else:
-            database = partial(nullcontext, studies)
-            settings, inputs, plan, corpus = planner.first(asked, folder, database)
+            planned = planner.first(asked, folder, lambda: nullcontext(studies))
+        settings, inputs, plan, corpus = planned
         folder.keep_given(filter(None, [settings.tune_on]))
         self._study = replace(study, settings=settings)
         pool = replace(executor.pool, workers=executor.pool.workers // executor.group)

@@ -66,7 +66,7 @@ def _sampled_lines(
     for draft, _ in sample(Reader(loaded.model), drafts, allowed):
         draft.is_done &= len(draft.ids) >= job.passage_tokens  # In a stream, lines follow on.
         beat()
-    lines = []
+    lines: list[str] = []
     for ids in (np.array(draft.ids) for draft in drafts):
         *whole, rest = np.split(ids, np.flatnonzero(ids == end) + 1)
         # A line that is cut off would teach a false end, unless the real ones are longer still.
