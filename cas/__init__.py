@@ -14,6 +14,8 @@ __all__ += ["compare", "evaluate", "export", "load", "resume", "search", "status
 
 
 def __getattr__(name: str) -> Any:
+    if name == "speech":
+        return import_module("cas.speech")
     if name not in __all__:
         raise AttributeError(f"module 'cas' has no attribute {name!r}")
     return getattr(import_module("cas.library"), name)

@@ -126,6 +126,9 @@ def _vocabulary(
             forms = lexicon.spell([word, word.lower(), word.title()], False).spellings
             is_token = any(len(each.ids) == 1 and not each.unspelled_bytes for each in forms)
             listed[number] = is_token and word.isalpha()
+    if not symbols.pieces:  # A decoder cannot spell what the text's own alphabet does not.
+        alphabet = {letter for number in np.flatnonzero(own)[1:] for letter in names[number]}
+        listed &= [alphabet.issuperset(name) for name in names]
     kept = [each for each in np.lexsort((-added, -own)).tolist() if each > 1 and listed[each]]
     sizes = np.cumsum([2 * len(names[each].encode()) + 2 + LINE_BYTES for each in kept])
     kept = kept[: min(_MOST_SYMBOLS, int((sizes <= room_bytes / 2).sum()))]

@@ -17,6 +17,7 @@ from cas.data.tokens import Ids, Tokens
 from cas.errors import InputError
 from cas.exporting.arpa.file import MARKS
 from cas.exporting.folder import parameter_count
+from cas.machine import set_up_for_scoring
 from cas.model.backbones.generic import import_transformers
 from cas.model.model import Loaded
 from cas.model.precision import set_precision
@@ -81,6 +82,7 @@ def sampled_lines(loaded: Loaded, train: Tokens, segments: Iterable[Segment]) ->
     if tokens < len(train):
         return
     logging.getLogger("cas").info("Sampling %s tokens from the model, to count.", f"{tokens:,}")
+    set_up_for_scoring()
     set_precision(model, "int8")
     longest = int(min(lengths.max(initial=0) or len(train), _LONGEST_TOKENS))
     rows = min(_BATCH, 1 + int(len(lengths) * tokens / len(train)))
