@@ -248,7 +248,7 @@ class Rest:
 
     def export(self, data):
         """It is checked on the study's validation split, whatever the size."""
-        route = path(self.subject.study, "model")
+        route = path(self.subject.study, "export")
         self._client.get(route, params={"precision": "int8"}).raise_for_status()
 
 

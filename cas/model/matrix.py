@@ -117,7 +117,7 @@ class Matrix(nn.Module):
     @classmethod
     def stand_in(cls, weight: Tensor, precision: Precision, is_table: bool) -> "Matrix":
         """As large and as slow as `of` would give, and made at once."""
-        one = cls.of(torch.ones_like(weight[:1]), None, precision, is_table)
+        one = cls.of(torch.zeros_like(weight[:1]), None, precision, is_table)
         parts, outputs = one.state_dict(), len(weight)
         for name, axis in {"values": 0, "scales": 0, "image": 0, "columns": 1}.items():
             parts[name] = parts[name].repeat_interleave(outputs, axis)
