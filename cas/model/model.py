@@ -191,9 +191,9 @@ class LanguageModel(nn.Module):
         # In the paper, an LSTM before the blocks takes the place of position embeddings.
         replaced = any(rnn.position == 0 and not rnn.residual for rnn in architecture.rnns)
         query = architecture.readout == "query"
-        usual = {"query": query, "memory": architecture.memory, "positions": not replaced}
+        usual = ForwardOptions(query=query, memory=architecture.memory, positions=not replaced)
         invariant = self.is_invariant and self.precision != "float32"
-        return ForwardOptions(invariant=invariant, **usual | changes)
+        return replace(usual, **{"invariant": invariant} | changes)
 
     def sparing_autograd(self) -> AbstractContextManager[object]:
         """A quantised model never learns, and autograd's records are a tenth of a line's time."""

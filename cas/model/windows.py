@@ -89,10 +89,10 @@ def network_runs(
         model.eval()
     start = 0
     while start < len(chunks):
-        own = spans[start : start + batch_tokens]
-        slots = np.maximum.accumulate(own) * (rows := np.arange(1, len(own) + 1))
+        ahead = spans[start : start + batch_tokens]
+        slots = np.maximum.accumulate(ahead) * (rows := np.arange(1, len(ahead) + 1))
         fits = slots + protocol.memory // 2 * rows <= batch_tokens
-        count = max(1, int((fits & (slots - own.cumsum() <= _MOST_PADDING * batch_tokens)).sum()))
+        count = max(1, int((fits & (slots - ahead.cumsum() <= _MOST_PADDING * batch_tokens)).sum()))
         batch = chunks[start : start + count]
         try:
             with model.sparing_autograd():
