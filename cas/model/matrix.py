@@ -91,10 +91,8 @@ class Matrix(nn.Module):
         cls, weight: Tensor, seen: Tensor | None, precision: Precision, is_table: bool = True
     ) -> "Matrix":
         """`seen` are rows that it has multiplied, unless it is only looked up."""
-        mean, gains = (
-            weight.mean(0) if is_table else weight.new_empty(0),
-            torch.ones_like(weight[0]),
-        )
+        mean = weight.mean(0) if is_table else weight.new_empty(0)
+        gains = torch.ones_like(weight[0])
         rest = weight - mean if is_table else weight.clone()
         centre = torch.zeros_like(gains) if seen is None else seen.quantile(0.5, 0)
         outliers = torch.full((_MOST_OUTLIERS,), -1, device=weight.device)
@@ -190,13 +188,10 @@ class Matrix(nn.Module):
             yield (sums * self.scales).view(*rows.shape[:-1], outputs)
             return
         if (packed := _packed.get(self)) is None:
-            tiles = zip(
-                self._split(self.values.contiguous()), self._split(self.scales), strict=True
-            )
-            packed = _packed[self] = [
-                (torch.ops.onednn.qlinear_prepack(values, None), scales, scales.long() * 0)
-                for values, scales in tiles
-            ]
+            tiles = zip(self._split(self.values), self._split(self.scales), strict=True)
+            pack = torch.ops.onednn.qlinear_prepack
+            packed = [(pack(own.contiguous(), None), by, by.long() * 0) for own, by in tiles]
+            _packed[self] = packed
         for tile in packed:
             yield torch.ops.onednn.qlinear_pointwise.default(rows, 1.0, 0, *tile, *_UNSCALED)
 
@@ -223,7 +218,7 @@ def _bytes(rows: Tensor) -> tuple[Tensor, ...]:
 
 def _fused_bytes(rows: Tensor) -> tuple[Tensor, ...]:
     """The same bits from FBGEMM, in one pass. It puts the two floats after each row's bytes."""
-    fused = torch.ops.quantized.embedding_bag_byte_prepack.default(rows)
+    fused = torch.ops.quantized.embedding_bag_byte_prepack.default(rows.contiguous())
     own, *ends = fused.split_with_sizes([width := rows.shape[-1], 4, 4], -1)
     if width % 4:
         ends = [each.clone(memory_format=torch.contiguous_format) for each in ends]

@@ -193,7 +193,7 @@ class LanguageModel(nn.Module):
         query = architecture.readout == "query"
         usual = ForwardOptions(query=query, memory=architecture.memory, positions=not replaced)
         invariant = self.is_invariant and self.precision != "float32"
-        return replace(usual, **{"invariant": invariant} | changes)
+        return replace(usual, invariant=invariant, **changes)
 
     def sparing_autograd(self) -> AbstractContextManager[object]:
         """A quantised model never learns, and autograd's records are a tenth of a line's time."""
