@@ -46,8 +46,9 @@ def test_a_function_chooses_and_steers_and_a_fault_in_it_costs_no_training(searc
     assert (study["state"], study["select"], trials[0]["curve"]) == (
         "finished", "measure", first["curve"],
     )  # fmt: skip
-    assert best["trial"] == min(trials, key=lambda each: each["measure"])["number"]
-    assert best["trial"] != min(trials, key=lambda each: each["word_perplexity"])["number"]
+    lowest = min(trials, key=lambda each: each["measure"])
+    assert (lowest["stage"], trials[best["trial"]]["stage"]) == ("round", "final")
+    assert best["architecture"] == lowest["architecture"]
     assert best["measure"] == pytest.approx(contrary(cas.load("s")))
     for trial in (each for each in trials if each["control"] is not None):
         assert trial["verdict"]["kept"] == (trial["measure"] < trials[trial["control"]]["measure"])

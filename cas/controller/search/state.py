@@ -25,10 +25,13 @@ def best_trial(
 
     def rank(trial: Trial) -> tuple[float, ...]:
         is_unproven = trial.proposal.control is not None and not trial.is_kept
-        return is_unproven, *trial.rank
+        # A short run can be ahead of a full one on a user's noisy measure, but only by chance.
+        is_short = trial.proposal.stage in ("opening", "round")
+        return is_unproven, is_short and has_full_run, *trial.rank
 
     usable = [t for t in trials if t.number in checkpoints and t.word_perplexity is not None]
     usable = [trial for trial in usable if any_size or trial.proposal.stage != "front"]
+    has_full_run = any(t.measure is not None and not t.proposal.is_short for t in usable)
     return min(usable, key=rank, default=None)
 
 
