@@ -424,6 +424,7 @@ def test_a_button_says_and_offers_only_what_is_true(studies, client, page, tmp_p
     expect(page.get_by_label("Include the blend")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_study_that_selects_by_a_measure_shows_it(studies, client, page):
     trials = [replace(trial, measure=0.3 - trial.number / 8) for trial in TRIALS[:2]]
     study = add_study(studies, "study", trials)
@@ -439,6 +440,7 @@ def test_a_study_that_selects_by_a_measure_shows_it(studies, client, page):
     expect(page.locator("[data-title=keys_saved]")).to_have_text(["0.3", "0.175"])
 
 
+@pytest.mark.slow
 def test_a_teacher_is_shown_at_work_and_in_its_trials_command(studies, client, page):
     taught = replace(TRIALS[1], proposal=replace(TRIALS[1].proposal, taught=True))
     study = add_study(studies, "study", [TRIALS[0], taught], "running")

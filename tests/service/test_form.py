@@ -145,6 +145,7 @@ def test_the_preview_and_the_plan_follow_the_form(form, page, studies, lines, tm
     assert studies.names() == []
 
 
+@pytest.mark.slow
 def test_trying_again_shows_and_sends_the_whole_request(server, page, studies):
     asked = {
         "data": ["text/train.txt", "text/valid.txt"], "base": "nowhere", "budget": "7min",

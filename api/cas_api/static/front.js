@@ -31,9 +31,10 @@ export function front(downloads) {
   function update(study, trials) {
     const { limits, front_models: models } = study;
     element.hidden = !(models.length && (limits.latency_seconds || limits.size_bytes));
+    if (element.hidden) return;
     const beyond = (model) => ({ ...model, beyond: trials[model.trial].beyond_transformers });
     list.update(study.study, study.best?.trial, study.select, models.map(beyond));
-    if (!element.hidden) chart.update(study);
+    chart.update(study);
   }
   return { element, update, close: chart.close };
 }
