@@ -58,6 +58,7 @@ _PRINTED: dict[str, list[type[View]]] = {
     "`compare`, `search --seeds`": [comparisons.Comparison],
     "`train`": [studies.Trained],
     "`export` of a study, or of a folder": [models.Exported, models.Converted],
+    "`export --format arpa`": [models.ArpaExport],
     "`eval`": [models.Evaluation],
     "`score`, on each line": [results.Score],
     "`predict`, as a list": [results.Prediction],

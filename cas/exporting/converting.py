@@ -5,8 +5,6 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
-
 from cas.data.sources import DataSpec, open_as_trained, open_corpus
 from cas.data.text import Corpus, Segment, Split
 from cas.data.tokens import open_tokens, tokenise
@@ -14,10 +12,10 @@ from cas.errors import CasError
 from cas.exporting.card import History, scores_of
 from cas.exporting.transformers_format import check_fits, needs_folding, plain_model
 from cas.files import short_hash
-from cas.model.cursor import Cursor
 from cas.model.evaluation import evaluate
 from cas.model.model import Loaded
 from cas.model.precision import set_precision
+from cas.model.sampling import sample_texts
 from cas.records.metrics import Change, Metrics, ServingCost, SplitMetrics
 from cas.records.studies import Best, Study
 from cas.schemas.requests import ExportRequest
@@ -30,7 +28,7 @@ _SAMPLED_TEXT = "text sampled from the model, for want of --data"
 _WORK = 1e12
 """Multiply-adds to spend on one measurement, within these bounds on its words."""
 _WORDS = 2000, 100_000
-_SAMPLED_TEXTS, _SAMPLED_TOKENS = 64, 64
+_SAMPLED_TEXTS, _SAMPLED_TOKENS = 256, 32
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,20 +143,13 @@ def _text_for(source: Source, paths: tuple[str, ...]) -> tuple[str, Corpus]:
 
 
 def _sampled(loaded: Loaded) -> Corpus:
-    model, conventions = loaded.model, loaded.lexicon.conventions
-    generator, cursor = torch.Generator().manual_seed(0), Cursor.fresh(model, _SAMPLED_TEXTS)
-    columns = [torch.full((_SAMPLED_TEXTS, 1), conventions.end_id)]
-    for _ in range(_SAMPLED_TOKENS):
-        log_probs, cursor = cursor.predict(columns[-1])
-        columns.append(torch.multinomial(log_probs.exp(), 1, generator=generator))
-    ids = torch.cat(columns, 1).flatten()
-    runs = ids.tensor_split((ids == conventions.end_id).nonzero()[:, 0])
-    lines = [Segment(loaded.lexicon.tokenizer.decode(run[1:].tolist()).strip()) for run in runs[1:]]
+    texts = sample_texts(loaded, _SAMPLED_TEXTS, _SAMPLED_TOKENS, seed=0)
+    lines = [Segment(text.strip()) for text, _ in texts]
     halves: dict[Split, list[Segment]] = {"train": lines[::2], "valid": lines[1::2]}
     return Corpus(
         name="sampled",
         layout="documents",
-        unit=conventions.unit,
+        unit=loaded.lexicon.conventions.unit,
         fingerprint=short_hash(lines),
         splits={split: partial(iter, own) for split, own in halves.items()},
     )

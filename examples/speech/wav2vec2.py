@@ -15,8 +15,8 @@ import cas
 
 START = {"alpha": 1.0, "beta": 0.0, "unk_score_offset": -10.0}
 TRIED = {
-    "unk_score_offset": (-5.0, -10.0, -20.0),
-    "alpha": (0.0, 0.5, 0.75, 1.0, 1.25),
+    "unk_score_offset": (-5.0, -10.0, -20.0, -40.0),
+    "alpha": (0.0, 0.5, 0.75, 1.0, 1.25, 1.5),
     "beta": (-3.0, -1.5, 0.0, 1.5, 3.0),
 }
 """pyctcdecode's weights, which are tuned one after another: for an unknown word, for the n-gram

@@ -29,6 +29,7 @@ NOT_RUN = {
     r"MLflowCallback": "It needs MLflow: tests/python/test_tools.py runs it.",
     r"lm_eval": "It needs lm-evaluation-harness, and a task's data from the Hub.",
     r"^npm ": "It needs Node's packages: tests/inference/test_javascript.py runs the completer.",
+    r"soundfile": "It needs audio: test_speech_examples.py runs the scripts, and so this code.",
     r"convert_hf_to_gguf": "It needs a checkout of llama.cpp.",
     r"^Note: ": "It is what a command prints.",
     r'^"qwen3": ': "It is a line to add to tests/tiny.py.",

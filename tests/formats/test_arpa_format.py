@@ -136,6 +136,19 @@ def test_the_teachers_text_lowers_the_perplexity(exported, root, tmp_path):
     assert exported[0]["valid"]["word_perplexity"] < 0.95 * alone["valid"]["word_perplexity"]
 
 
+def test_a_network_that_knows_an_earlier_text_writes_nothing(root, tmp_path):
+    """The text is a stream in which each character is a word."""
+    rng = random.Random(0)
+    lines = ("".join(rng.choices("猫犬川家町夜金山", k=12)) for _ in range(400))
+    (text := tmp_path / "text.txt").write_text("\n".join(lines), "utf-8")
+    with in_this_process():
+        cas.train(root / "private", "10min", tmp_path / "child", data=text, steps=2, public_text=True)
+    result = cas.export(tmp_path / "child", tmp_path / "out", format="arpa")
+    model = Arpa(tmp_path / "out")
+    assert (result["written"], result["text_weight"], result["unit"]) == (0, 1, "character")
+    assert model.words == set("猫犬川家町夜金山") and model.worst_total() < 1e-4
+
+
 @pytest.mark.parametrize("limit", [5000, 30_000])
 def test_it_keeps_to_the_studys_size_limit(root, tmp_path, limit):
     with open_studies() as studies:

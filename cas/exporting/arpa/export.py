@@ -1,5 +1,6 @@
 """Counting a model's training text and what was written in its style, tuning, and the card."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -42,7 +43,7 @@ def save_arpa(folder: Path, source: Source, request: ExportRequest) -> ArpaExpor
     is_public = study.settings.public_text if study else blend is not None and not blend.private
     lines = folder_of(study).teacher_lines() if study else iter(())
     # What the network learnt from an earlier model's text cannot be checked against this one.
-    if is_public or not (loaded.seen and loaded.seen.ancestors.generations):
+    if not (loaded.seen and loaded.seen.ancestors.generations):
         lines = chain(lines, sampled_lines(loaded, train, corpus.splits["train"]()))
     ids = {split: symbols.encode(corpus.splits[split]()) for split in SPLITS}
     real, written = ids["train"], symbols.encode(map(Segment, lines))
@@ -55,17 +56,14 @@ def save_arpa(folder: Path, source: Source, request: ExportRequest) -> ArpaExpor
     unshared = None if is_public else sharing.unshared(real, places)
     names, numbers = _vocabulary(loaded, symbols, real, written, unshared, room)
 
-    own, added = (
-        count_ngrams(numbers[each], len(names), 0, public_text=True) for each in (real, written)
+    def allowed(ngrams: Ngrams) -> Ngrams:
+        return ngrams if is_public else sharing.private_part(ngrams, numbers[real], places)
+
+    tuning = numbers[ids["valid"][:_TUNING_SYMBOLS]]
+    weight, ngrams = min(
+        _mixtures(numbers[real], numbers[written], len(names), allowed),
+        key=lambda each: _nats(each[1], tuning)[tuning[1:] != 1].sum(),
     )
-    tuning, tried = numbers[ids["valid"][:_TUNING_SYMBOLS]], []
-    for weight in _WEIGHTS if len(written) > 1 else (1,):
-        ngrams = merge_ngrams(added, own, weight=weight) if weight < 1 else own
-        ngrams = ngrams if is_public else sharing.private_part(ngrams, numbers[real], places)
-        for scale in _BACKOFF_SCALES:
-            nats = _nats(scaled := ngrams.rescaled(scale), tuning)[tuning[1:] != 1].sum()
-            tried = [min([*tried, (nats, weight, scaled)], key=lambda each: each[0])]
-    ((_, weight, ngrams),) = tried
     ngrams = fitted(ngrams, names, room)
 
     spelt = np.array([NATS_PER_BYTE * (len(name.encode()) + 1) for name in symbols.numbers])
@@ -136,6 +134,16 @@ def _vocabulary(
     numbers = np.ones(len(names), np.int32)
     numbers[kept] = np.arange(len(kept))
     return [names[each] for each in kept], numbers
+
+
+def _mixtures(
+    real: Ids, written: Ids, size: int, allowed: Callable[[Ngrams], Ngrams]
+) -> Iterator[tuple[float, Ngrams]]:
+    """The models to choose from, each with the weight of the `real` text."""
+    own, added = (count_ngrams(each, size, 0, public_text=True) for each in (real, written))
+    for weight in _WEIGHTS if len(written) > 1 else (1,):
+        ngrams = allowed(merge_ngrams(added, own, weight=weight) if weight < 1 else own)
+        yield from ((weight, ngrams.rescaled(scale)) for scale in _BACKOFF_SCALES)
 
 
 def _nats(ngrams: Ngrams, ids: Ids) -> NDArray[np.float64]:

@@ -5,6 +5,7 @@ import tarfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -69,7 +70,8 @@ def _read_tokenizer(name: str) -> tuple[Callable[[str], list[str]], list[str]]:
     # Whisper opens a line with a space, as it does every word.
     space = " " * (len(own.tokenize(" a")) == len(own.tokenize("a")))
     pieces = own.get_vocab().keys() - own.added_tokens_encoder.keys()
-    return lambda text: own.tokenize(space + text, split_special_tokens=True), [*pieces]
+    encode = partial(own.encode, add_special_tokens=False, split_special_tokens=True)
+    return lambda text: own.convert_ids_to_tokens(encode(space + text)), [*pieces]
 
 
 def sampled_lines(loaded: Loaded, train: Tokens, segments: Iterable[Segment]) -> Iterator[str]:
