@@ -12,6 +12,7 @@ import torch
 
 import cas
 from cas.exporting.folder import load_export
+from cas.model.blend.cache import CACHE_TOKENS
 from cas.model.windows import token_nats
 from tests import tiny
 from tests.model.blends import repetitive
@@ -31,7 +32,7 @@ CASES += [pytest.param(*case, marks=pytest.mark.slow) for case in MORE]
 def assert_steps_agree(step, ids, log_probs, tolerance):
     """Whether the text comes a token at a time, in pieces of any length, or all at once."""
     random, (batch, length) = Random(0), ids.shape
-    for longest in (1, 11, 1000):
+    for longest in (1, 11, 1000) if length < 100 else (length,):
         sizes = {each.name: each.shape[2:] for each in step.get_inputs()[2:]}
         state = {name: np.zeros((batch, 0, *size), np.float32) for name, size in sizes.items()}
         state = {"ids": ids[:, :0]} | state
@@ -45,8 +46,10 @@ def assert_steps_agree(step, ids, log_probs, tolerance):
 
 @pytest.mark.parametrize(("family", "choices", "precision"), CASES)
 def test_onnx_runtime_alone_scores_as_cas_does(
-    saved, run_cards, tmp_path, capfd, family, choices, precision
+    saved, run_cards, tmp_path, capfd, monkeypatch, family, choices, precision
 ):
+    if family == "xlnet":  # As if its weights were over 2 GB.
+        monkeypatch.setattr("cas.exporting.onnx.graph._MOST_INLINE_BYTES", 0)
     folder, out = saved(family, **choices), tmp_path / "onnx"
     cas.export(folder, tmp_path / "own", precision=precision)
     exported = cas.export(tmp_path / "own", out, format="onnx")
@@ -54,7 +57,8 @@ def test_onnx_runtime_alone_scores_as_cas_does(
     tolerance, model = 1e-3 if precision == "float32" else 0.1, load_export(tmp_path / "own").model
     session, step = (onnxruntime.InferenceSession(out / f"{n}.onnx") for n in ("model", "step"))
     assert "onnxruntime" not in capfd.readouterr().err
-    for batch, length in ((1, 1), (3, 2), (2, 8), (1, 9), (2, 37)):
+    beyond_the_cache = [(1, CACHE_TOKENS + 30)] * ("blend" in choices and precision == "float32")
+    for batch, length in ((1, 1), (3, 2), (2, 8), (1, 9), (2, 37), *beyond_the_cache):
         ids = repetitive(model, batch, length + 1)
         (log_probs,) = session.run(["log_probs"], {"input_ids": ids[:, :-1].astype(np.int64)})
         assert log_probs.shape == (batch, length, model.spec.vocabulary_size)
