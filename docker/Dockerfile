@@ -25,5 +25,11 @@ EXPOSE 8000
 CMD ["cas", "--help"]
 
 # PyTorch's wheels bring the CUDA libraries, and NVIDIA's container toolkit mounts the driver.
+# Triton compiles a launcher for each kernel of the compiled blocks.
 FROM cpu AS cuda
+USER root
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc g++ libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+USER 1000:1000
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -10,6 +10,10 @@ services:
   worker:
     <<: *cuda
     command: [python, /opt/cas/ray_node.py, "--join=head:6379"]
+    # NCCL passes gradients through shared and pinned memory.
+    shm_size: 1g
+    ulimits:
+      memlock: -1
     deploy:
       resources:
         reservations:

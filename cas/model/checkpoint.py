@@ -1,11 +1,15 @@
 """A trial's file: what differs from the base, and optionally what training needs to go on."""
 
-from dataclasses import dataclass, field
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from cas import clock
+from cas.model.devices import waiter
 from cas.model.model import ModelSpec
 from cas.model.tensor_files import read_tensors, write_tensors
 from cas.values import check_format, from_json, to_json
@@ -48,3 +52,43 @@ def read_checkpoint(path: Path) -> Checkpoint:
         groups[group][name] = tensor
     facts: dict[str, Any] = {name: note[name] for name in _NOTED} | groups
     return Checkpoint(spec=from_json(ModelSpec, note["spec"], str(path)), **facts)
+
+
+class CheckpointWriter:
+    """Writes one file at a time. A GPU only queues a copy to pinned memory, and trains on."""
+
+    seconds = 0.0
+    """What the last finished file took."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pending = device, list[Future[None]]()
+        self._thread = ThreadPoolExecutor(1) if device.type == "cuda" else None
+
+    def write(self, path: Path, checkpoint: Checkpoint) -> None:
+        self.wait()
+        copies: dict[str, Any] = {
+            group: {n: t.to("cpu", non_blocking=True, copy=True) for n, t in tensors.items()}
+            for group, tensors in ((g, getattr(checkpoint, g)) for g in _GROUPS if self._thread)
+        }
+        copied, checkpoint = waiter(self._device), replace(checkpoint, **copies)
+
+        def finish() -> None:
+            copied()
+            began = clock.now()
+            write_checkpoint(path, checkpoint)
+            self.seconds = clock.now() - began
+
+        if self._thread:
+            self._pending.append(self._thread.submit(finish))
+        else:
+            finish()
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the last file is not there: not yet, or not at all."""
+        return any(not each.done() or each.exception() for each in self._pending)
+
+    def wait(self) -> None:
+        """Raises what the writing did."""
+        while self._pending:
+            self._pending.pop().result()

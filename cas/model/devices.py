@@ -5,6 +5,7 @@ import math
 import os
 import re
 import warnings
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -50,7 +51,7 @@ def _why_no_gpu() -> str:
         try:
             torch.cuda.init()
         except RuntimeError as error:  # It says so if the driver is too old.
-            cause = _first_line(error)
+            cause = first_line(error)
     return f"PyTorch finds no GPU on this machine: {cause}."
 
 
@@ -62,12 +63,12 @@ def _try_gpu() -> None:
         if "kernel image" in str(error):
             remedy = f"Install a PyTorch that is built for the {torch.cuda.get_device_name()}"
         raise InputError(
-            f"The GPU cannot be used: {_first_line(error)}. {remedy}, or use --device cpu."
+            f"The GPU cannot be used: {first_line(error)}. {remedy}, or use --device cpu."
         ) from None
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def training_precision(device: torch.device) -> torch.dtype:
@@ -87,6 +88,12 @@ def memory_bytes(device: str) -> int:
 def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
     low = precision != torch.float32
     return torch.autocast(device.type, precision if low else None, enabled=low)
+
+
+def waiter(device: torch.device) -> Callable[[], None]:
+    """Waits for the work that the device has been sent until now, and for none sent later."""
+    is_queued = device.type == "cuda"
+    return torch.cuda.current_stream().record_event().synchronize if is_queued else lambda: None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -75,10 +75,15 @@ class Recurrence(nn.Module):
         dtype = torch.bfloat16 if is_cast else torch.float32
         rows, start = rows.to(dtype), [each.to(dtype) for each in start]
         weights = [each.to(dtype) for each in cell.parameters()]
-        settings = True, cell.num_layers, 0.0, cell.training, False, True  # As `cell` passes them.
-        plainly = autocast(rows.device, torch.float32) if is_cast or is_full else nullcontext()
-        # cuDNN warns that it has to pack the weights, which a cast has to do anyway.
-        with plainly, warnings.catch_warnings(action="ignore") if is_cast else nullcontext():
+        # cuDNN has a backward pass only for what it is told is training, and pruning needs one.
+        settings = True, cell.num_layers, 0.0, torch.is_grad_enabled(), False, True
+        with ExitStack() as stack:
+            if is_cast or is_full:
+                stack.enter_context(autocast(rows.device, torch.float32))
+            if is_cast:  # cuDNN warns that it has to pack the weights, which a cast does anyway.
+                stack.enter_context(warnings.catch_warnings(action="ignore"))
+            if rows.is_cuda and not self.training:  # By default, its float32 has 10 bits.
+                stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
             if cell.mode == "LSTM":
                 return torch.lstm(rows, start, weights, *settings)
             return torch.gru(rows, start[0], weights, *settings)

@@ -1,6 +1,7 @@
 """Jobs that behave as they are told to, and need no torch."""
 
 import os
+import sys
 import time
 from dataclasses import dataclass
 
@@ -25,6 +26,11 @@ def run(job, listen, stop):
         listen(Report(beats=(beats := beats + 1), progress=Progress(steps=os.getpid())))
     if job.then == "die":
         os._exit(1)
+    if job.then == "abort":
+        print("terminate called\n  what():  CUDA error: misaligned address", file=sys.stderr)
+        os._exit(1)
+    if job.then == "raise":
+        raise RuntimeError("NCCL error in: utils.cpp\nLast error:\nno shared memory")
     if job.then == "hang":
         time.sleep(1000)
     state = "waiting" if stop.is_set() else "complete"

@@ -81,6 +81,18 @@ def test_a_lost_worker_is_reported_and_replaced(executor, fate, cause):
     assert executor.run(Scripted()).state == "complete"
 
 
+@pytest.mark.parametrize(
+    ("fate", "words"), [("raise", "no shared memory"), ("abort", "CUDA error: misaligned address")]
+)
+@pytest.mark.quick_for("local")
+def test_a_broken_worker_is_replaced_and_its_own_words_are_kept(executor, fate, words):
+    worker = executor.run(Scripted()).progress.steps
+    executor.submit(7, Scripted(then=fate, seconds=1.5))
+    report = last_report(executor)
+    assert (report.state, words in report.lost) == ("waiting", True)
+    assert executor.run(Scripted()).progress.steps not in (0, worker)
+
+
 @pytest.mark.quick_for("local")
 def test_a_frozen_executor_is_replaced(executor):
     begin(executor, Scripted(seconds=1000, patience_seconds=2))

@@ -12,6 +12,9 @@ import cas
 from cas.controller.budget import Meter
 from cas.controller.planning.plan import pays_in_parallel
 from cas.records.plans import Budget
+from cas.records.studies import Hardware
+from cas_workers.executors.interface import Executor
+from cas_workers.jobs import Job
 from tests.controller.world import World, workload
 from tests.faults.scene import is_alive
 
@@ -51,6 +54,16 @@ def test_a_group_trains_as_one_worker_through_a_loss_and_a_change_of_size(
     alone = cas.train(tiny_base(), "20min", tmp_path / "one", **same)
     assert shared["tokens_trained"] == alone["tokens_trained"]
     assert shared["test"]["nats"] == pytest.approx(alone["test"]["nats"], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_error_of_a_worker_that_follows_is_told():
+    runner = "tests.training.runners:with_a_failing_follower"
+    with Executor("train", Hardware(device="cpu", workers=2), runner) as executor:
+        executor.submit(7, Job(device="cpu"))
+        while executor.running:
+            reports = executor.poll()
+    assert reports[-1][1].lost == "failed with AttributeError: 'str' object has no attribute 'job'"
 
 
 def test_it_pays_only_where_time_is_scarce_and_a_step_outlasts_the_exchange():

@@ -1,49 +1,31 @@
 """A step has static shapes and never waits for the device, as far as a CPU can show."""
 
-from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cas.data.tokens import open_tokens
 from cas.model.backbones import FAMILIES, interface, layers
 from cas.model.devices import is_out_of_memory
 from cas.records.plans import Recipe
 from cas_spaces.architecture import Architecture
+from cas_spaces.coordinates.widths import Width
 from cas_workers.training.batches import Batch
-from cas_workers.training.graphs import GraphError
+from cas_workers.training.fast_paths import COMPILED, wanted_paths
 from cas_workers.training.step import Step, add_gradients, make_step
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 from cas_workers.training.worker import set_up
 from tests.controller.world import World, workload
 from tests.model.models import pin, shaken, tunable
+from tests.training import mock_gpu
 
 WEIGHT = torch.tensor(0.1)
 RECIPE = Recipe(window=16, stride=8, batch_tokens=64, sampled_classes=12, l2sp_rate=0.3)
 CASES = [(name, {"readout": family.readouts[-1]}) for name, family in FAMILIES.items()]
 CASES += [("bert", {"rnns": ("gru:8@1", "lstm:8@3"), "head": "mixture", "adapter": 2})]
-WAITS = ("nonzero", "unique", "masked_select", "masked_scatter", "_local_scalar_dense", "equal")
-
-
-class Waits(TorchDispatchMode):
-    """Counts what would wait for a GPU: reading a value, or sending it a new tensor."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = Counter()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        name = op.overloadpacket.__name__
-        indices = args[1] if name in ("index", "index_put", "index_put_") else ()
-        by_mask = any(each is not None and each.dtype == torch.bool for each in indices)
-        if by_mask or any(each in name for each in (*WAITS, "lift_fresh")):
-            self.found[name] += 1
-        return op(*args, **kwargs or {})
 
 
 def batch_of(model, seed, rows=9, inputs=7):
@@ -69,9 +51,8 @@ def test_one_graph_without_waits_serves_other_batches(tiny_base, family, choices
     def work(tensors):
         return outcome(model, Step(static[0].layout, tensors))
 
-    with Waits() as waits:
+    with mock_gpu.Graph():
         work(static[0].tensors)
-    assert not waits.found
     replayed = make_fx(work)(static[0].tensors)(static[1].tensors)
     plain = outcome(model, make_step(model, other, {}, WEIGHT))
     torch.testing.assert_close(replayed, plain, atol=1e-4, rtol=1e-4)
@@ -103,54 +84,26 @@ def test_sampling_dropout_and_the_update_do_not_wait(trainer, monkeypatch):
     batch = batch_of(made.model, 0, rows=1)
     step = make_step(made.model, batch, {}, WEIGHT, static=True)
     assert step.layout.loss_shape.is_sampled
-    with Waits() as waits:
+    with mock_gpu.Graph():
         add_gradients(made.model, torch.float32, step)
         made._optimiser.step(1)
         made._l2sp.decay(1)
         made.average.update(1, 4)
-    assert not waits.found
-
-
-def test_warming_up_learns_nothing(trainer):
-    warmed = trainer(dropout=0.1)
-    warmed.graphs = warmed._add_gradients
-    warmed.warm_up()
-    assert losses(warmed) == pytest.approx(losses(trainer(dropout=0.1)), rel=1e-5)
 
 
 def test_blocks_compile_whole_and_once_for_all_trials(trainer, monkeypatch, caplog):
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    interface._compiled_call.cache_clear()
-    try:
-        for _ in range(2):
-            assert losses(trainer(compiled=True)) == pytest.approx(losses(trainer()), rel=1e-5)
-    finally:
-        interface._compiled_call.cache_clear()
+    mock_gpu.trace_only(monkeypatch, graphs := [])
+    for _ in range(2):
+        assert losses(trainer(compiled=True)) == pytest.approx(losses(trainer()), rel=1e-5)
     assert (len(graphs), "without" in caplog.text) == (2, False)  # The last block has fewer rows.
 
 
-def failing(error):
-    def fail(*_):
-        raise error
-
-    return fail
-
-
-def test_fast_paths_that_fail_are_given_up_with_a_notice(trainer, monkeypatch, caplog):
-    monkeypatch.setattr(interface, "_compiled_call", failing(RuntimeError("no C compiler\nat all")))
-    made = trainer(compiled=True)
-    made.graphs = failing(GraphError("it waits"))
-    assert losses(made) == losses(trainer())
-    assert [each.partition("without ")[2] for each in caplog.messages] == [
-        "CUDA graphs: it waits",
-        "compiled blocks: no C compiler",
-    ]
+def test_blocks_of_many_shapes_are_not_compiled(trainer):
+    model = trainer().model
+    assert wanted_paths(model, torch.float32, compiled=True) == [COMPILED]
+    for units, block in zip((8, 16), model.backbone.blocks, strict=False):
+        block.narrow(Width(4, units))
+    assert wanted_paths(model, torch.float32, compiled=True) == []
 
 
 @pytest.mark.parametrize(("lead", "query", "skip"), [(2, False, 0), (2, True, 0), (0, True, 2)])

@@ -16,7 +16,6 @@ from cas.records.trials import Schedule
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.rnn import parse_rnn
 from cas_workers.jobs import AverageJob, TrainJob
-from cas_workers.training import trial as loop
 from cas_workers.training.optimiser import Optimiser
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 from cas_workers.training.worker import loaded_base, run_job, set_up
@@ -52,10 +51,10 @@ def job(inputs, tmp_path):
 
 @pytest.fixture
 def trainer(inputs):
-    def make(precision=torch.float32, device="cpu"):
+    def make(precision=torch.float32):
         made = inputs()
         spec = model_spec(made, architecture(dropout=0), RECIPE)
-        train, base = open_tokens(made.tokens_folder, "train"), set_up(made, device)
+        train, base = open_tokens(made.tokens_folder, "train"), set_up(made, "cpu")
         return Trainer(spec, base, first_checkpoint(spec, train), train, RECIPE, 0, precision)
 
     return make
@@ -174,7 +173,7 @@ def test_a_full_disk_leaves_the_trial_waiting(job, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(loop, "write_checkpoint", full)
+    monkeypatch.setattr("cas.model.checkpoint.write_checkpoint", full)
     report = run(job())
     assert (report.state, "No space left" in report.error) == ("waiting", True)
 
@@ -205,21 +204,6 @@ def test_if_one_window_does_not_fit_only_that_trial_fails(job, monkeypatch):
         report = run(job())
     assert (report.state, "Out of memory" in report.error) == ("failed", True)
     assert run(job()).state == "complete"
-
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
-def test_16_bit_training_follows_float32(trainer, precision, device):
-    # The 16-bit RNNs of oneDNN need certain processors.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        losses = [
-            [float(made.train_step(1)) for _ in range(15)][-1]
-            for made in (trainer(device=device), trainer(precision, device))
-        ]
-    assert losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
 def test_the_head_is_calibrated_alike_in_16_and_32_bits(trainer):

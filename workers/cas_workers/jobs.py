@@ -1,6 +1,7 @@
 """What a worker is asked to do, and what it answers. Plain values that cross processes."""
 
 import math
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,8 @@ from cas.records.trials import Ending, Progress, Schedule, TrialState
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.rnn import Rnn
 from cas_spaces.space import Space
+
+DEVICE_ERROR = re.compile(r"(?:CUDA|cuDNN|NCCL) error.*")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +54,8 @@ class Job:
     """How many workers are using this machine's cores."""
     patience_seconds: float = 300
     """A worker that shows no progress for this long has hung."""
+    fatal_paths: frozenset[str] = frozenset()
+    """Fast paths that have cost a worker, and are not to be tried again."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -177,7 +182,8 @@ class Report:
     bad_input: bool = False
     """Whether the error is one that the user can fix."""
     lost: str | None = None
-    """What happened to the job's worker."""
+    """What happened to the job's worker. One that says so itself, as `waiting`, is replaced."""
+    fatal_paths: frozenset[str] = frozenset()
     notes: tuple[tuple[int, str], ...] = ()
     """What the job has logged, with levels. Only its last report has them."""
     machine: Machine | None = None
@@ -193,3 +199,9 @@ class Report:
     """The finished model's, or if no shape meets the limits, the least that one could."""
     beats: int = 0
     """Rises with every step or window, so that a hung worker can be told from a slow one."""
+
+    @staticmethod
+    def of_broken_worker(error: Exception) -> "Report":
+        """In the error's own words. NCCL gives the cause in its last lines."""
+        words = " ".join(f"{type(error).__name__}: {error}".split())
+        return Report(state="waiting", lost=f"failed with {words:.600}".rstrip("."))

@@ -106,8 +106,12 @@ def _call(block: nn.Module, rows: Tensor, frame: Frame, past: Tensor | None, wan
 
 @cache
 def _compiled_call() -> Callable[..., Any]:
-    """The weights are its inputs, so all blocks share the code, and so do later trials."""
-    compiled = torch.compile(_call, dynamic=False, fullgraph=True)
+    """The weights are its inputs, so all blocks share the code, and so do later trials.
+
+    Dropout draws what a plain step would, so that the two can be compared.
+    """
+    options: Any = {"fallback_random": True}
+    compiled = torch.compile(_call, dynamic=False, fullgraph=True, options=options)
     return torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED)(compiled)
 
 

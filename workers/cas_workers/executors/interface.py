@@ -13,9 +13,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Literal, Self
@@ -29,14 +30,13 @@ from cas.files import cache_folder
 from cas.machine import FEW_KERNELS
 from cas.records.studies import Hardware
 from cas_workers.executors.link import Pool, Setup, kill, receive, send
-from cas_workers.jobs import Job, Report
+from cas_workers.jobs import DEVICE_ERROR, Job, Report
 
 Kind = Literal["local", "tune", "train"]
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _LAST_WORDS_SECONDS = 0.2, 20
 _START_SECONDS = 300.0
 """How long a job may wait for a worker."""
-_DIED = "died, perhaps for lack of memory"
 
 
 @dataclass(slots=True)
@@ -74,6 +74,7 @@ class Executor:
         self._failed_starts = 0
         self._noted: set[tuple[int, str]] = set()
         self._family: set[psutil.Process] = set()
+        self._fatal_paths: frozenset[str] = frozenset()
 
     def __enter__(self) -> Self:
         self._scratch = scratch_folder(shared=self._hardware.ray_address is not None)
@@ -104,7 +105,7 @@ class Executor:
     def submit(self, ticket: int, job: Job) -> None:
         """While fewer are running than the pool has workers."""
         self.running[ticket] = _Running(job.patience_seconds, clock.now() + _START_SECONDS)
-        send(self._orders, (ticket, job))
+        send(self._orders, (ticket, replace(job, fatal_paths=self._fatal_paths)))
 
     def run(self, job: Job, while_waiting: Callable[[], None] = lambda: None) -> Report:
         """One job, while no other runs, to its last report. If it is lost, it is tried again."""
@@ -154,7 +155,7 @@ class Executor:
                 reports += self._hear(message)
                 message = self._inbox.get_nowait()
             self._note_failed_start(not any(job.has_begun for job in self.running.values()))
-            return reports + self._restart(dict.fromkeys(self.running, _DIED))
+            return reports + self._restart(dict.fromkeys(self.running, self._death()))
         return reports + self._watch_clocks()
 
     def _hear(self, message: object) -> list[tuple[int, Report]]:
@@ -164,11 +165,16 @@ class Executor:
                 raise message
             case Pool():
                 self._pool = message
+            case (ticket, Report(state="waiting", lost=str(cause)) as report):
+                self._note({*report.notes, (logging.WARNING, f"A worker {cause}. It is replaced.")})
+                self._fatal_paths |= report.fatal_paths
+                # A follower's report has no ticket, since the group has only one job.
+                return self._restart({n: cause for n in self.running if ticket in (n, None)})
             case (int(ticket), Report() as report) if ticket in self.running:
                 job = self.running[ticket]
                 if report.lost:
                     self._note_failed_start(not job.has_begun)
-                    return [self._finish(ticket, Report(state="waiting", lost=_DIED))]
+                    return [self._finish(ticket, Report(state="waiting", lost=self._death()))]
                 if not job.has_begun:
                     self._failed_starts = 0
                     self._family |= self._descendants()
@@ -181,10 +187,20 @@ class Executor:
 
     def _finish(self, ticket: int, report: Report) -> tuple[int, Report]:
         del self.running[ticket]
-        for level, note in set(report.notes) - self._noted:
-            logging.getLogger("cas").log(level, "%s", note)
-        self._noted.update(report.notes)
+        self._note(set(report.notes))
         return ticket, report
+
+    def _note(self, notes: set[tuple[int, str]]) -> None:
+        for level, note in notes - self._noted:
+            logging.getLogger("cas").log(level, "%s", note)
+        self._noted |= notes
+
+    def _death(self) -> str:
+        """An error in a destructor aborts the process, and is left only in its log."""
+        logs = [self._scratch / "errors", *self._scratch.glob("session_latest/logs/worker-*.err")]
+        recent = (log for log in logs if log.stat().st_mtime > time.time() - _LAST_WORDS_SECONDS)
+        said = DEVICE_ERROR.findall("\n".join(log.read_text(errors="replace") for log in recent))
+        return f"died of {said[-1]}" if said else "died, perhaps for lack of memory"
 
     def _note_failed_start(self, has_failed: bool) -> None:
         self._failed_starts += has_failed

@@ -120,12 +120,14 @@ class JobThread:
 
     def __init__(self, runner: Runner, job: Job, stop_file: Path) -> None:
         self._report, self._stop, self._stop_file = Report(), threading.Event(), stop_file
-        work = partial(runner, job, self._hear, self._stop)
-        self._thread = threading.Thread(target=lambda: self._hear(work()), daemon=True)
+        self._thread = threading.Thread(target=self._work, args=(runner, job), daemon=True)
         self._thread.start()
 
-    def _hear(self, report: Report) -> None:
-        self._report = report
+    def _work(self, runner: Runner, job: Job) -> None:
+        try:
+            self._report = runner(job, partial(setattr, self, "_report"), self._stop)
+        except Exception as error:
+            self._report = Report.of_broken_worker(error)
 
     def next_report(self) -> Report:
         """The last one as soon as there is one, or else the latest when one is due."""

@@ -44,7 +44,9 @@ def _work(config: dict[str, Any]) -> None:
             config["rendezvous"], rank, size
         )
     if rank:
-        resolve_name("cas_workers.training.worker:follow")()
+        report = resolve_name("cas_workers.training.worker:follow")()
+        ray.get(config["post"].swap.remote(True, [(None, report)]))
+        threading.Event().wait()
     news: list[Any] = []
     ticket, thread = 0, None
     while True:

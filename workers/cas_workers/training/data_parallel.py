@@ -43,6 +43,7 @@ class Assignment(NamedTuple):
 def join_group(rendezvous: Path, rank: int, size: int) -> None:
     """Through a file, since torch's own server for this would listen on every address."""
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")  # Or an error aborts the process.
     dist.init_process_group(backend, rendezvous.as_uri(), _PATIENCE, size, rank)
     _orders()
 
@@ -57,24 +58,8 @@ def _orders() -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
-@contextmanager
-def _together() -> Iterator[None]:
-    """A group that has lost one worker is lost whole: the driver then starts another."""
-    try:
-        yield
-    except RuntimeError:
-        os._exit(1)
-
-
-def _tell(order: object) -> None:
-    with _together():
-        dist.broadcast_object_list([order], 0, _orders())
-
-
 def hear() -> Any:
-    box = [None]
-    with _together():
-        dist.broadcast_object_list(box, 0, _orders())
+    dist.broadcast_object_list(box := [None], 0, _orders())
     return box[0]
 
 
@@ -91,10 +76,9 @@ class Replica(Trainer):
         super().__init__(spec, base, start, train, job.recipe, job.seed, None, job.shuffle)
         self._seed += self._rank << 48  # Dropout differs, though the order of the text does not.
         self._trained = [each for each in self.model.parameters() if each.requires_grad]
-        with _together():  # Two devices may round the head's first biases differently.
-            for parameter in self._trained:
-                dist.broadcast(first := parameter.detach().contiguous(), 0)
-                parameter.data.copy_(first)
+        for parameter in self._trained:  # Two devices may round the head's biases differently.
+            dist.broadcast(first := parameter.detach().contiguous(), 0)
+            parameter.data.copy_(first)
 
     def follow(self) -> None:
         self.warm_up()
@@ -113,8 +97,7 @@ class Replica(Trainer):
                 parameter.grad = torch.zeros_like(parameter)
         parts = [nats, *(each.grad for each in self._trained if each.grad is not None)]
         flat = torch.cat([each.flatten() for each in parts])
-        with _together():
-            dist.all_reduce(flat)
+        dist.all_reduce(flat)
         sums = flat.split([each.numel() for each in parts])
         torch._foreach_copy_(parts, [s.view(p.shape) for s, p in zip(sums, parts, strict=True)])
         return nats
@@ -122,8 +105,7 @@ class Replica(Trainer):
     def _gathered_states(self) -> dict[int, State]:
         own = {n: {k: v.cpu() for k, v in state.items()} for n, state in self._states.items()}
         every: list[Any] = [{}] * self._size
-        with _together():
-            dist.all_gather_object(every, own, _orders())
+        dist.all_gather_object(every, own, _orders())
         return {n: join_states([each[n] for each in every if each.get(n)]) for n in own}
 
 
@@ -132,8 +114,6 @@ class Leader(Replica):
     """Whether an error here has left the others waiting in the middle of something."""
 
     def __init__(self, assignment: Assignment, base: Tensors, start: Checkpoint) -> None:
-        if Leader.is_stranded:
-            os._exit(1)
         with self._leading(assignment):
             super().__init__(assignment, base, start)
 
@@ -147,11 +127,12 @@ class Leader(Replica):
 
     def close(self) -> None:
         if not Leader.is_stranded:
-            _tell(_END)
+            with self._leading(_END):
+                pass
 
     @contextmanager
     def _leading(self, order: object) -> Iterator[None]:
-        _tell(order)
         Leader.is_stranded = True
+        dist.broadcast_object_list([order], 0, _orders())
         yield
         Leader.is_stranded = False

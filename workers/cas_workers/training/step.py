@@ -3,6 +3,7 @@
 Nothing here waits for the device, or sends it data, so a step can be recorded and replayed.
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +11,15 @@ import torch
 from torch import Tensor
 
 from cas.model.backbones.interface import State
-from cas.model.devices import autocast
+from cas.model.devices import autocast, waiter
 from cas.model.heads import LossShape
 from cas.model.model import LanguageModel
 from cas_workers.training.batches import Batch
 
 _LEAST_TAIL_ROWS = 64
 _STATE = "state/"
+Outcome = tuple[Tensor, State]
+"""The total nats, and the state that the next window starts from."""
 
 
 class Layout(NamedTuple):
@@ -24,7 +27,6 @@ class Layout(NamedTuple):
 
     loss_shape: LossShape
     skip: int = 0
-    compiled: bool = False
 
 
 class Step(NamedTuple):
@@ -32,6 +34,10 @@ class Step(NamedTuple):
     tensors: dict[str, Tensor]
     """`ids`, `targets`, the loss's `weight`, and any carried state. With padding, either the
     `places` of the real targets or whether each is `real`. Out of order, the `order`."""
+
+    @property
+    def shape(self) -> Hashable:
+        return self.layout, *((name, t.shape, t.dtype) for name, t in self.tensors.items())
 
 
 def make_step(
@@ -41,9 +47,7 @@ def make_step(
     weight: Tensor,
     order: Tensor | None = None,
     skip: int = 0,
-    *,
     static: bool = False,
-    compiled: bool = False,
 ) -> Step:
     """A `static` step has some work to spare, so that many batches share its shapes."""
     ids = torch.from_numpy(batch.ids)
@@ -61,7 +65,7 @@ def make_step(
         loss_shape = loss_shape._replace(tails=tuple(rows))
     tensors = {name: _sent(tensor, weight.device) for name, tensor in host.items()}
     carried = {_STATE + key: value for key, value in state.items()}
-    return Step(Layout(loss_shape, skip, compiled), tensors | carried | {"weight": weight})
+    return Step(Layout(loss_shape, skip), tensors | carried | {"weight": weight})
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -69,11 +73,12 @@ def _sent(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def add_gradients(model: LanguageModel, precision: torch.dtype, step: Step) -> tuple[Tensor, State]:
-    """Returns the total nats, and the state that the next window starts from."""
+def add_gradients(
+    model: LanguageModel, precision: torch.dtype, step: Step, compiled: bool = False
+) -> Outcome:
     layout, tensors = step
     state = {k.removeprefix(_STATE): v for k, v in tensors.items() if k.startswith(_STATE)}
-    options = model.options(order=tensors.get("order"), skip=layout.skip, compiled=layout.compiled)
+    options = model.options(order=tensors.get("order"), skip=layout.skip, compiled=compiled)
     with autocast(model.device, precision):
         features, state = model(tensors["ids"][:, :-1], state, options)
         features = features.flatten(0, 1)
@@ -95,11 +100,8 @@ class Loss:
     """A step's nats per token. Reading it waits for that step, but not for any sent after it."""
 
     def __init__(self, nats: Tensor) -> None:
-        self._nats, self._arrived = nats.to("cpu", non_blocking=True), None
-        if nats.is_cuda:
-            self._arrived = torch.cuda.current_stream().record_event()
+        self._nats, self._wait = nats.to("cpu", non_blocking=True), waiter(nats.device)
 
     def __float__(self) -> float:
-        if self._arrived:
-            self._arrived.synchronize()
+        self._wait()
         return float(self._nats)

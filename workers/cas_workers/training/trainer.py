@@ -1,8 +1,6 @@
 """One optimiser step after another: the part of training that knows nothing of time or files."""
 
-import logging
 from collections import defaultdict
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,21 +11,17 @@ from cas.model.backbones.interface import State
 from cas.model.checkpoint import Checkpoint
 from cas.model.devices import autocast, is_out_of_memory, training_precision
 from cas.model.model import EARLIER, LanguageModel, ModelSpec, Tensors
-from cas.model.rnn import Recurrence
 from cas.records.plans import Recipe
 from cas_spaces.architecture import Architecture
 from cas_workers.jobs import JobInputs, TrainJob
 from cas_workers.training.batches import Batch, training_batches
-from cas_workers.training.graphs import REHEARSALS, GraphError, Graphs
+from cas_workers.training.fast_paths import GRAPHS, FastPaths
 from cas_workers.training.l2sp import L2SP, STEPS_PER_DECAY
 from cas_workers.training.moving_average import MovingAverage
 from cas_workers.training.optimiser import Optimiser
-from cas_workers.training.step import Loss, add_gradients, make_step
+from cas_workers.training.step import Loss, Outcome, make_step
 
-_log = logging.getLogger("cas")
 _CALIBRATION_TOKENS = 1024
-_BFLOAT16_CUDNN = 91300
-"""The first version whose RNNs take that type."""
 _PREDICTED_SHARE = 1 / 3
 """Of a permuted window: the earlier part of the order has too little context to learn from."""
 
@@ -107,15 +101,7 @@ class Trainer:
         self._l2sp = L2SP(self.model, base, counts, rate) if rate else None
         if not start.step and spec.architecture.target != "transformers":
             self._calibrate(counts)
-        self.is_compiled = recipe.compiled and not batch.is_ragged
-        self._add_gradients = partial(add_gradients, self.model, self.precision)
-        self.graphs: Graphs | None = None
-        if self.model.device.type == "cuda":
-            self.graphs = Graphs(self._add_gradients, list(self.model.parameters()))
-            is_new = (torch.backends.cudnn.version() or 0) >= _BFLOAT16_CUDNN
-            for rnn in self.model.modules():
-                if isinstance(rnn, Recurrence):
-                    rnn.casts_itself = is_new and self.precision == torch.bfloat16
+        self.fast = FastPaths(self.model, self.precision, recipe.compiled and not batch.is_ragged)
 
     def _reseed(self) -> None:
         torch.manual_seed((self._seed * 1_000_003 + self.step) % 2**63)
@@ -137,9 +123,9 @@ class Trainer:
         )
 
     def warm_up(self) -> None:
-        """Compile and record now, so that the steps can be timed. Nothing is learnt."""
-        for _ in range(REHEARSALS + 1 if self.graphs else self.is_compiled):
-            self._gradients(self._batches[self.step])
+        """Check the fast paths now, so that the steps can be timed. Nothing is learnt."""
+        for ahead in range(2 * len(self.fast.paths)):
+            self._gradients(self._batches[self.step + ahead])
             self._optimiser.clear()
 
     def train_step(self, share_of_peak_rate: float) -> Loss:
@@ -168,67 +154,41 @@ class Trainer:
     def close(self) -> None:
         pass
 
-    def _gradients(self, batch: Batch) -> tuple[Tensor, State]:
-        """A fast path that fails is given up, and running out of memory splits the batch."""
+    def _gradients(self, batch: Batch) -> Outcome:
+        """Running out of memory drops the graphs, which hold some, and then splits the batch."""
         self.model.train()
         own = batch.part(self._own_rows(len(batch.ids)))
-        inputs = batch.ids.shape[1] - 1
+        if self.fast.paths and own.is_ragged:
+            own = own.padded(self.model.spec.window)
+        inputs = own.ids.shape[1] - 1
         while True:
-            size = min(len(own.ids), max(1, self.micro_batch_tokens // inputs))
+            size = max(1, min(len(own.ids), self.micro_batch_tokens // inputs))
             try:
                 return self._try_gradients(batch, own, size)
             except Exception as error:
-                if not self._give_up_a_fast_path(error):
-                    if size <= 1 or not is_out_of_memory(error):
-                        raise
+                if is_out_of_memory(error) and GRAPHS in self.fast.paths and self.fast.checked:
+                    self.fast.drop(GRAPHS, error)
+                elif is_out_of_memory(error) and size > 1:
                     self.micro_batch_tokens = -(-size // 2) * inputs
+                else:
+                    raise
             self._optimiser.clear()
             torch.cuda.empty_cache()
 
-    def _give_up_a_fast_path(self, error: Exception) -> bool:
-        """The one that is likeliest at fault, if any is left. Only graphs cost memory."""
-        rnns = [m for m in self.model.modules() if isinstance(m, Recurrence) and m.casts_itself]
-        may_be_any = not (isinstance(error, GraphError) or is_out_of_memory(error))
-        if may_be_any and self.is_compiled:
-            path, self.is_compiled = "compiled blocks", False
-        elif may_be_any and rnns:
-            path = "RNNs in bfloat16"
-            for rnn in rnns:
-                rnn.casts_itself = False
-        elif self.graphs:
-            path, self.graphs = "CUDA graphs", None
-        else:
-            return False
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        _log.warning("Training goes on more slowly, without %s: %.200s", path, cause)
-        return True
-
-    def _try_gradients(self, batch: Batch, own: Batch, size: int) -> tuple[Tensor, State]:
+    def _try_gradients(self, batch: Batch, own: Batch, size: int) -> Outcome:
         """For its `own` rows, `size` at a time. The nats are per token of the whole batch."""
         self._reseed()
-        graphs = self.graphs if 0 < size == len(own.ids) else None
-        if graphs and own.is_ragged:
-            own = own.padded(self.model.spec.window)
-            size = len(own.ids)
         order, skip = self._order(batch, own.ids.shape[1])
         targets = int((batch.lengths - skip).sum())
         weight = self._optimiser.loss_scale / targets
         before = {} if batch.fresh else self._states[batch.stream]
         total, states = torch.zeros((), device=self.model.device), []
-        for first in range(0, len(own.ids), max(1, size)):
+        for first in range(0, len(own.ids), size):
             rows = slice(first, first + size)
             state = {key: value[rows] for key, value in before.items()}
-            step = make_step(
-                self.model,
-                own.part(rows),
-                state,
-                weight,
-                order,
-                skip,
-                static=graphs is not None,
-                compiled=self.is_compiled,
-            )
-            nats, state = (graphs or self._add_gradients)(step)
+            static = bool(self.fast.paths)
+            step = make_step(self.model, own.part(rows), state, weight, order, skip, static)
+            nats, state = self.fast(step, is_first=not first)
             total += nats
             states.append(state)
         return total / targets, join_states(states)

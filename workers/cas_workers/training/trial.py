@@ -17,7 +17,7 @@ from cas import clock
 from cas.controller.policy import POLICY
 from cas.data.tokens import open_tokens
 from cas.errors import CasError, DamagedFileError
-from cas.model.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from cas.model.checkpoint import Checkpoint, CheckpointWriter, read_checkpoint
 from cas.model.devices import autocast
 from cas.model.evaluation import evaluate, probe_for_leaks
 from cas.model.model import Tensors
@@ -84,6 +84,7 @@ class TrialRun:
             if is_in_group()
             else Trainer(spec, base, start, train, job.recipe, job.seed, None, job.shuffle)
         )
+        self._writer, self._written = CheckpointWriter(self._trainer.model.device), self._before
         trainable = sum(p.numel() for p in self._trainer.model.parameters() if p.requires_grad)
         self.progress = replace(self.progress, trainable_parameters=trainable)
         queued = min(max(0, time.time() - job.made_at), _LONGEST_QUEUE_SECONDS)
@@ -94,7 +95,9 @@ class TrialRun:
         self._ceiling, self._is_from_base = 2 * math.log(spec.vocabulary_size), not start.step
 
     def close(self) -> None:
+        """Only then are its files written."""
         self._trainer.close()
+        self._writer.wait()
 
     def run(self) -> Ending | None:
         """None if it was stopped."""
@@ -188,7 +191,12 @@ class TrialRun:
             device_seconds=self._before.device_seconds + clock.now() - self._began,
             peak_memory_bytes=max(progress.peak_memory_bytes, held),
         )
-        self._on_progress(self.progress)
+        self._report()
+
+    def _report(self) -> None:
+        """Metrics are told once the weights that have them are on disk."""
+        written = self._written if self._writer.is_behind else self.progress
+        self._on_progress(replace(self.progress, metrics=written.metrics))
 
     def _check(self) -> None:
         """Score the validation sample, and save the weights if they are the best so far."""
@@ -202,9 +210,9 @@ class TrialRun:
         )
         if progress.metrics is None or metrics.nats <= progress.metrics.nats:
             progress = replace(progress, metrics=metrics)
-            saved = self._trainer.checkpoint(to_json(progress), resumable=False)
-            write_checkpoint(self._job.checkpoint, saved)
-            self._check_seconds = clock.now() - started
+            scoring_seconds = clock.now() - started
+            self._save(self._job.checkpoint, progress, resumable=False)
+            self._check_seconds = scoring_seconds + self._writer.seconds
         self._publish(progress)
 
     def _score(self) -> tuple[Point, Metrics]:
@@ -220,16 +228,19 @@ class TrialRun:
         return result.point(trainer.tokens, self.progress.train_seconds), metrics
 
     def _beat(self) -> None:
-        self._on_progress(self.progress)
+        self._report()
         if self._stop.is_set() and not self._job.checks_on_stop:
             raise _StoppedError
 
     def _snapshot(self) -> None:
         self._read_loss()
-        started, job = clock.now(), self._job
-        saved = self._trainer.checkpoint(to_json(self.progress), resumable=True, exact=job.exact)
-        write_checkpoint(job.snapshot, saved)
-        self._snapshot_due = clock.now() + self._snapshot_interval(clock.now() - started)
+        self._save(self._job.snapshot, self.progress, resumable=True)
+        self._snapshot_due = clock.now() + self._snapshot_interval(self._writer.seconds)
+
+    def _save(self, path: Path, progress: Progress, resumable: bool) -> None:
+        saved = self._trainer.checkpoint(to_json(progress), resumable, self._job.exact)
+        self._writer.write(path, saved)
+        self._written = self.progress
 
     def _snapshot_interval(self, cost_seconds: float) -> float:
         cheap = max(_MIN_SNAPSHOT_SECONDS, _SNAPSHOT_COST_MULTIPLE * cost_seconds)

@@ -24,8 +24,9 @@ from cas.model.model import Tensors
 from cas.pretrained.weights import base_traits, load_weights
 from cas.records.trials import TrialState
 from cas_workers import jobs
-from cas_workers.jobs import Job, JobInputs, Report
+from cas_workers.jobs import DEVICE_ERROR, Job, JobInputs, Report
 from cas_workers.training import data_parallel
+from cas_workers.training.fast_paths import FATAL
 from cas_workers.training.measure import measure, time_machine, untuned
 from cas_workers.training.shaping import Shaper
 from cas_workers.training.soup import average_runs
@@ -38,7 +39,7 @@ from cas_workers.training.winner import score_winner
 def run_job(
     job: Job, listen: Callable[[Report], None], stop: threading.Event | None = None
 ) -> Report:
-    """The job's last report. A failure is reported and not raised, so the worker lives on."""
+    """The job's last report. A failure is reported, so a worker that is sound lives on."""
     began, latest, stop = clock.now(), Report(), stop or threading.Event()
     log, notes = logging.getLogger("cas"), BufferingHandler(sys.maxsize)
     is_exact = isinstance(job, jobs.TrainJob) and job.exact
@@ -51,6 +52,7 @@ def run_job(
         listen(latest)
 
     log.addHandler(notes)
+    FATAL.update(job.fatal_paths)
     try:
         last = _work(job, began, tell, stop)
     except Exception as error:
@@ -64,8 +66,11 @@ def run_job(
             bad_input=isinstance(error, InputError),
             notes=((logging.DEBUG, traceback.format_exc()),),
         )
-    finally:
-        log.removeHandler(notes)
+        is_cuda = DEVICE_ERROR.search(_explain(error)) and not isinstance(error, CasError)
+        if is_cuda or FATAL - job.fatal_paths or data_parallel.Leader.is_stranded:
+            last = replace(_lost(error), notes=last.notes)
+    log.removeHandler(notes)
+    if not last.lost:
         return_freed_memory()
     logged = ((record.levelno, record.getMessage()) for record in notes.buffer)
     return replace(last, notes=(*logged, *last.notes))
@@ -98,14 +103,21 @@ def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Eve
     return Report(state="complete", workload=measure(job.inputs, base, job.blend))
 
 
-def follow() -> None:
-    """The life of every worker of a data-parallel group but the first."""
-    while True:
-        assignment = data_parallel.hear()
-        job = assignment.job
-        torch.set_num_threads(max(1, ALL_THREADS // job.sharing))
-        data_parallel.Replica(assignment, set_up(job.inputs, job.device)).follow()
-        return_freed_memory()
+def follow() -> Report:
+    """The life of every worker of a data-parallel group but the first, which only an error ends."""
+    try:
+        while True:
+            job = (assignment := data_parallel.hear()).job
+            FATAL.update(job.fatal_paths)
+            torch.set_num_threads(max(1, ALL_THREADS // job.sharing))
+            data_parallel.Replica(assignment, set_up(job.inputs, job.device)).follow()
+            return_freed_memory()
+    except Exception as error:
+        return _lost(error)
+
+
+def _lost(error: Exception) -> Report:
+    return replace(Report.of_broken_worker(error), fatal_paths=frozenset(FATAL))
 
 
 def set_up(inputs: JobInputs, device: str) -> Tensors:
