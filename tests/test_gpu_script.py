@@ -1,4 +1,4 @@
-"""The GPU benchmark, tried on the CPU."""
+"""The GPU's benchmarks, tried on the CPU."""
 
 import json
 import subprocess
@@ -7,21 +7,33 @@ from pathlib import Path
 
 import pytest
 
-# Every dependency of CAS that installing torch and transformers does not bring.
-ABSENT = (
-    "alembic chardet fastapi jiwer optuna platformdirs plotly psutil pyarrow "
-    "pydantic ray requests sentencepiece sqlalchemy uvicorn"
+from benchmarks import gpu
+
+pytestmark = pytest.mark.slow
+
+
+def benchmark(*arguments):
+    command = [sys.executable, "-m", "benchmarks", *map(str, arguments), "--device=cpu"]
+    return subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+
+
+def test_the_loops_are_timed_against_the_first():
+    flags = ["--loops", "stock", "graphs", "--batch-tokens=128", "--warming-steps=1"]
+    output = benchmark("gpu_speed", "tiny", *flags, "--seconds=0.01")
+    stock, ours = map(json.loads, output.splitlines())
+    assert stock["ratios"] == [1, 1, 1] and ours["tokens_per_second"] > 0 < ours["share_of_peak"]
+
+
+@pytest.mark.parametrize(
+    ("program", "outcome"),
+    [
+        ("print('{\"fine\": 1}')", "passed"),
+        ("print('Training goes on more slowly, without CUDA graphs')", "FAILED"),
+        ("raise ValueError", "FAILED"),
+        ("import time; time.sleep(100)", "OUT OF TIME"),
+    ],
 )
-
-
-@pytest.mark.slow
-def test_it_needs_only_torch_and_transformers():
-    program = (
-        f"import sys; sys.modules.update(dict.fromkeys({ABSENT.split()}));"
-        "from benchmarks.gpu import main; main()"
-    )
-    flags = ["--device", "cpu", "--shapes", "--seconds", "0.01"]
-    output = subprocess.check_output(
-        [sys.executable, "-c", program, *flags], cwd=Path(__file__).parents[1], text=True
-    )
-    assert [json.loads(line)["outcome"] for line in output.splitlines()] == ["passed", "passed"]
+def test_a_part_passes_only_in_time_and_with_all_its_fast_paths(tmp_path, capsys, program, outcome):
+    passed = gpu.run(tmp_path, gpu.time.monotonic() + 5, "part", ["-c", program])
+    assert passed == (outcome == "passed")
+    assert capsys.readouterr().out.startswith(f"part: {outcome}")
