@@ -42,10 +42,10 @@ def _build(model: LanguageModel) -> list[onnx.ModelProto]:
         (loop,) = (node for node in built.graph.node if node.op_type == "Loop")
         weights: dict[str, Any] = {}
         for graph in (loop.attribute[0].g, built.graph):
-            nodes = []
+            nodes: list[onnx.NodeProto] = []
             for node in graph.node:
                 if node.op_type in parts:
-                    traced[node.op_type] = _traced(*parts.pop(node.op_type), call=node)
+                    traced[node.op_type] = _traced(node, *parts.pop(node.op_type))
                 own_nodes, own_weights = traced.get(node.op_type, ([node], {}))
                 nodes, weights = nodes + own_nodes, weights | own_weights
             del graph.node[:]
@@ -57,7 +57,7 @@ def _build(model: LanguageModel) -> list[onnx.ModelProto]:
 
 
 def _traced(
-    part: nn.Module, example: Any, shapes: Any, call: onnx.NodeProto
+    call: onnx.NodeProto, part: nn.Module, example: Any, shapes: Any
 ) -> tuple[list[onnx.NodeProto], dict[str, Any]]:
     """The nodes that take the place of `call`, and their weights.
 
@@ -92,9 +92,8 @@ def _traced(
             node.ClearField(field)
     pairs = zip(graph.outputs, call.output, strict=True)
     nodes += [onnx.helper.make_node("Identity", [value.name], [name]) for value, name in pairs]
-    return nodes, {
-        name: each.const_value for name, each in graph.initializers.items() if each.uses()
-    }
+    used = {name: each.const_value for name, each in graph.initializers.items() if each.uses()}
+    return nodes, used
 
 
 def _translations() -> dict[Any, Any]:
