@@ -23,8 +23,8 @@ from cas.pretrained.hub import MODEL_TYPE, read_json
 from cas.pretrained.weights import blank_tensors
 from cas.values import check_format, from_json, to_json
 
-FORMAT = 4
-"""Format 4 adds the record of the training text. Earlier ones open with `Loaded.seen` as None."""
+FORMAT = 5
+"""Format 4 added the record of the training text, and 5 uneven blocks and new int8 matrices."""
 BLEND_FILE = "blend.safetensors"
 _CARD_BYTES, _ENTRY_BYTES, _GRAPH_BYTES = 4000, 62, 100_000
 

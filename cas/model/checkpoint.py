@@ -14,7 +14,7 @@ from cas.model.model import ModelSpec
 from cas.model.tensor_files import read_tensors, write_tensors
 from cas.values import check_format, from_json, to_json
 
-FORMAT = 3
+FORMAT = 4
 _GROUPS = ("weights", "optimiser", "state")
 _NOTED = ("step", "tokens", "progress")
 

@@ -13,7 +13,8 @@ from cas.pretrained.hub import read_json
 from cas.values import check_format, from_json, to_json
 from cas_spaces.architecture import Architecture
 
-FORMAT = 3
+FORMAT = 4
+"""From format 4, the blocks of a pruned base may differ in width."""
 MANIFEST = "base.json"
 
 

@@ -90,6 +90,8 @@ class Shape:
     architecture: Architecture
     serving: ServingCost = ServingCost()
     """Of the network alone, where there is a limit."""
+    whole_parameters: int | None = None
+    """The parameters in the base's blocks, before any pruning."""
     role: Literal["contender", "smaller"] | None = None
     """Under a limit, it races for the final run or is for the front. Older studies' did both."""
     spare_rnns: tuple[Rnn, ...] = ()

@@ -133,9 +133,7 @@ def _tokenised(
                 conventions=own,
                 tokens_folder=tokenise(corpus, lexicon),
                 old_tokens_folder=tokenise(old, lexicon) if old else None,
-                shape=settings.shapes[index].architecture if settings.shapes else None,
-                is_limited=bool(settings.shapes and settings.limits),
-                spare_rnns=settings.shapes[index].spare_rnns if settings.shapes else (),
+                shape=settings.shapes[index] if settings.shapes else None,
                 window=settings.window,
             )
         )

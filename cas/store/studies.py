@@ -26,7 +26,7 @@ from cas.values import check_format, from_json, to_json
 from cas_spaces.architecture import parameters
 
 _MAX_COMPARED = 100
-FORMAT = 5
+FORMAT = 6
 """Of the JSON in a study's rows. `cas.upgrades` reads the earlier ones."""
 
 

@@ -70,6 +70,8 @@ class Traits:
     is_decoder: bool = False
     shape: Architecture | None = None
     """What has been settled before training, if anything. The sizes above are after any pruning."""
+    kept_share: float = 1.0
+    """Of the blocks' parameters, that pruning has left."""
     is_limited: bool = False
     """Whether `shape` was chosen to meet a limit on latency or size."""
     spare_rnns: tuple[Rnn, ...] = ()

@@ -142,7 +142,9 @@ def test_a_network_that_knows_an_earlier_text_writes_nothing(root, tmp_path):
     lines = ("".join(rng.choices("猫犬川家町夜金山", k=12)) for _ in range(400))
     (text := tmp_path / "text.txt").write_text("\n".join(lines), "utf-8")
     with in_this_process():
-        cas.train(root / "private", "10min", tmp_path / "child", data=text, steps=2, public_text=True)
+        cas.train(
+            root / "private", "10min", tmp_path / "child", data=text, steps=2, public_text=True
+        )
     result = cas.export(tmp_path / "child", tmp_path / "out", format="arpa")
     model = Arpa(tmp_path / "out")
     assert (result["written"], result["text_weight"], result["unit"]) == (0, 1, "character")

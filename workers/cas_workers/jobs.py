@@ -17,7 +17,6 @@ from cas.records.plans import Machine, Recipe, Workload
 from cas.records.studies import Blended, Shape
 from cas.records.trials import Ending, Progress, Schedule, TrialState
 from cas_spaces.architecture import Architecture
-from cas_spaces.coordinates.rnn import Rnn
 from cas_spaces.space import Space
 
 DEVICE_ERROR = re.compile(r"(?:CUDA|cuDNN|NCCL) error.*")
@@ -34,11 +33,13 @@ class JobInputs:
     """The text that the base was trained on, if CAS made it."""
     written_tokens_folder: Path | None = None
     """A teacher's text, for a job that is to learn from it too."""
-    shape: Architecture | None = None
-    is_limited: bool = False
-    spare_rnns: tuple[Rnn, ...] = ()
+    shape: Shape | None = None
     window: int | None = None
-    """All four as in `Traits`."""
+    """As `--window` gave it."""
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.shape and self.shape.serving)
 
     def written_tokens(self) -> Tokens | None:
         folder = self.written_tokens_folder

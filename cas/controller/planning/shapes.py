@@ -119,12 +119,12 @@ class ShapeFinder:
         elif smaller:
             kind = self.cheapest(replace(self._bare, readout=largest.readout), limits)
             cost, least = (self._excess(limits, each) for each in (largest, self.least(limits)))
-            shape = largest
+            point: Architecture | None = largest
             for share in SMALLER_SHARES if cost > _LEAST_RANGE * least else ():
-                shape = shape and self._pruned(kind, limits, least + share * (cost - least), shape)
-                if shape and shape.source not in seen:
-                    seen.add(shape.source)
-                    yield Shape(architecture=shape, serving=serving(shape), role="smaller")
+                point = point and self._pruned(kind, limits, least + share * (cost - least), point)
+                if point and point.source not in seen:
+                    seen.add(point.source)
+                    yield Shape(architecture=point, serving=serving(point), role="smaller")
 
     def _contenders(
         self, top: Architecture, limits: ServingCost, searches: bool

@@ -56,7 +56,7 @@ class Widths(Settled):
 
     def describe(self, old: Architecture, new: Architecture) -> list[str]:
         heads, units = (sum(each[part] for each in new.widths) for part in (0, 1))
-        return [f"{heads} heads and {units:,} units"] * (old.widths != new.widths)
+        return [f"heads {heads}, units {units:,}"] * (old.widths != new.widths)
 
     def parameters(self, architecture: Architecture) -> Parameters:
         found: Parameters = {}

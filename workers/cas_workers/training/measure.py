@@ -27,8 +27,12 @@ _GPU_STEPS = 5
 
 def measure(inputs: JobInputs, base: Tensors, blend: bool) -> Workload:
     """From a few steps of the plain architecture, with an adapter if it would not fit without."""
-    asked = {key: getattr(inputs, key) for key in ("shape", "is_limited", "spare_rnns", "window")}
-    traits = replace(base_traits(inputs.base), **asked)
+    traits = replace(base_traits(inputs.base), window=inputs.window, is_limited=inputs.is_limited)
+    if shape := inputs.shape:
+        share = traits.parameters / (shape.whole_parameters or traits.parameters)
+        traits = replace(
+            traits, shape=shape.architecture, spare_rnns=shape.spare_rnns, kept_share=share
+        )
     train, valid, test = (open_tokens(inputs.tokens_folder, s) for s in ("train", "valid", "test"))
     gpu = next(iter(base.values())).is_cuda
     recipe = make_recipe(traits, len(train), 1e8 if gpu else 4e8 / traits.width, gpu)

@@ -80,7 +80,7 @@ class Shaper:
             for shape, folder in zip(found, job.folders, strict=False):
                 with atomic_folder(folder) as scratch:
                     self._write(shape.architecture, scratch)
-                shapes.append(shape)
+                shapes.append(replace(shape, whole_parameters=self._traits.parameters))
         if job.searches and not self._backbone.allows_widths and shapes[0].architecture.keep_blocks:
             logging.getLogger("cas").warning(
                 "The blocks of %s cannot be sized one by one, so whole blocks are dropped.",
