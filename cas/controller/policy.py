@@ -130,13 +130,15 @@ class Policy:
     """Written tokens for each real one. Tried: 4 gained 0.13 and 8 gained 0.36, where more runs
     gain 0.03. The two larger ratios, past which a larger teacher or more runs are the better use of
     time, are estimates."""
-    least_taught_epochs: float = 6
-    most_taught_epochs: float = 12
-    """The student's tokens for each written one: planned, and if time is left. Tried: 8."""
+    least_taught_epochs: float = 12
+    most_taught_epochs: float = 24
+    """The student's tokens for each written one: planned, and if time is left. Tried: 16 beat 8 by
+    0.05."""
     most_real_share: float = 0.4
     most_real_runs: float = 3
     """The real text is this share of the student's tokens, up to so many times the useful tokens.
-    Tried: a share of 0.46, which was twice those tokens, beat 0.27 by 0.03 and 0.11 by 0.14."""
+    Tried: a share of 0.46, which was twice those tokens, beat 0.27 by 0.03 and 0.11 by 0.14.
+    Three times those tokens were not yet too many."""
     control_share: float = 0.3
     """Of the budget, at most, for the run without a teacher, where the user has named one."""
 

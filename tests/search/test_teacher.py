@@ -31,7 +31,7 @@ def lines_of(name="s"):
     return [*folder_of(stored(name)[0]).teacher_lines()]
 
 
-def latest_trial(trials, saved):
+def latest_trial(trials, saved, **_):
     return next((trial for trial in [*trials][::-1] if trial.number in saved), None)
 
 
@@ -86,6 +86,8 @@ def test_its_gain_is_measured_against_a_control_and_credited_to_it(
     written = {line.lower().rstrip("!") for line in lines_of()}
     assert "so lost" in written and not written & set(new[:24])
     assert [each.name for each in folder_of(stored()[0]).path.iterdir()] == ["teacher"]
+    cas.export(tmp_path / "model", tmp_path / "arpa", format="arpa")
+    assert "lost" in (tmp_path / "arpa" / "unigrams.txt").read_text().split()
     with open_studies() as studies:
         manage.delete(studies, "s")
     assert not [*fresh_home.glob("studies/*"), *fresh_home.glob("cache/tokens*/*/train.ids")]
@@ -170,6 +172,7 @@ def test_a_data_parallel_group_fine_tunes_it_and_each_worker_writes(
     assert len([*folder_of(study).path.glob("teacher/*")]) >= 4
 
 
+@pytest.mark.slow
 def test_a_teacher_that_fails_costs_the_study_nothing_but_time(search, monkeypatch):
     monkeypatch.setattr(teacher, "_sampled_lines", lambda *_: 1 / 0)
     study = search(steps=1)
