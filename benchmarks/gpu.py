@@ -1,7 +1,7 @@
 """All the checks and timings for a GPU, in under ten minutes and with no network.
 
     python -m benchmarks gpu                    # where CAS is installed, with `dev` and `ptb`
-    python -m benchmarks gpu --pack build/gpu   # with a network: wheels and bert-tiny, 45 MB
+    python -m benchmarks gpu --pack build/gpu   # with a network: wheels and bert-tiny, 50 MB
     python -m benchmarks gpu --kit build/gpu    # where there are torch, pytest and their like
 
 First the GPU's tests run, beside two real searches of bert-tiny on Penn Treebank, one under a
@@ -27,8 +27,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 WHEELS = """alembic annotated-doc annotated-types anyio chardet click colorlog filelock h11
-httpcore2 httpx2 huggingface_hub idna Mako optuna platformdirs pydantic pydantic_core SQLAlchemy
-transformers treebank truststore typer typing-inspection typing_extensions""".split()  # noqa: SIM905
+httpcore2 httpx2 huggingface_hub idna jiwer Mako optuna platformdirs pydantic pydantic_core
+RapidFuzz SQLAlchemy transformers treebank truststore typer typing-inspection
+typing_extensions""".split()  # noqa: SIM905
 """What an image for PyTorch lacks, or has too old. Ray alone would be larger than all of them."""
 SEARCHES = {"search": {}, "search-limited": {"max_size": "3MB"}}
 ALL_SECONDS = 570
@@ -68,11 +69,13 @@ def search(name, base, device, budget):
         study.Executor = Alone
     asked = {"data": "ptb", "device": device, "teacher": "none", "progress": False}
     found = cas.search(base, budget, study=name, **asked, **SEARCHES[name])
+    if found["state"] != "finished":
+        sys.exit(found["error"])
     errors = [trial["error"] for trial in found["trials"] if trial["state"] == "failed"]
     facts = {"trials": len(found["trials"]), "errors": errors, "size": found["best"]["size_bytes"]}
     facts |= {"test_perplexity": round(found["best"]["test"]["word_perplexity"], 1)}
     print(json.dumps({"part": name, "seconds": round(found["budget"]["spent_seconds"]), **facts}))
-    sys.exit(found["state"] != "finished" or bool(errors))
+    sys.exit(bool(errors))
 
 
 def run(logs, deadline, name, arguments):
