@@ -31,6 +31,11 @@ httpcore2 httpx2 huggingface_hub idna jiwer Mako optuna platformdirs pydantic py
 RapidFuzz SQLAlchemy transformers treebank truststore typer typing-inspection
 typing_extensions""".split()  # noqa: SIM905
 """What an image for PyTorch lacks, or has too old. Ray alone would be larger than all of them."""
+OLDER_TORCH = """import torch
+if torch.__version__ < "2.13":
+    torch._int_mm = lambda rows, columns: rows.int() @ columns.int()
+"""
+"""An image's torch may be older than CAS allows, and lack a product that only the CPU uses."""
 SEARCHES = {"search": {}, "search-limited": {"max_size": "3MB"}}
 ALL_SECONDS = 570
 TIMING_SECONDS = {"base": 35, "large": 40, "decoder": 20}
@@ -74,6 +79,7 @@ def search(name, base, device, budget):
     errors = [trial["error"] for trial in found["trials"] if trial["state"] == "failed"]
     facts = {"trials": len(found["trials"]), "errors": errors, "size": found["best"]["size_bytes"]}
     facts |= {"test_perplexity": round(found["best"]["test"]["word_perplexity"], 1)}
+    facts |= {"widths": found["best"]["architecture"]["widths"]}
     print(json.dumps({"part": name, "seconds": round(found["budget"]["spent_seconds"]), **facts}))
     sys.exit(bool(errors))
 
@@ -142,6 +148,7 @@ def main():
         if options.kit:
             flags = ["--no-index", "--no-deps", "--no-compile", "--target", site]
             pip("install", *flags, *options.kit.glob("*.whl"))
+            (site / "sitecustomize.py").write_text(OLDER_TORCH)
         roots = [site, *(ROOT / each for each in ("", "search_spaces", "workers", "api"))]
         os.environ.update(PYTHONPATH=os.pathsep.join(map(str, roots)), CAS_HOME=f"{scratch}/home")
         os.environ.setdefault("OMP_NUM_THREADS", "2")

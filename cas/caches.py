@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from cas.errors import InputError
 from cas.files import PARTIAL, atomic_folder, cache_folder
@@ -35,9 +36,6 @@ class Entry(NamedTuple):
 
 
 def limit_bytes() -> int:
-    # The training loop imports this module, and must not need it.
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
     text = os.environ.get("CAS_CACHE_LIMIT") or _USUAL_LIMIT
     try:
         return int(TypeAdapter(ByteSize).validate_python(text))

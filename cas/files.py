@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import platformdirs
 from safetensors import SafetensorError, safe_open
 
 from cas.errors import DamagedFileError
@@ -72,8 +73,6 @@ def home() -> Path:
     """`CAS_HOME`, or the platform's user data folder."""
     if chosen := os.environ.get("CAS_HOME"):
         return Path(chosen).expanduser().resolve()
-    import platformdirs  # The training loop imports this module, and must not need it.
-
     return platformdirs.user_data_path("cas")
 
 

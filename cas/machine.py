@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _GPU_DRIVERS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/nvgpu", "/dev/kfd", "/dev/dxg")
 
@@ -64,8 +66,6 @@ def usable_cores() -> int:
 
 
 def usable_memory_bytes() -> int:
-    import psutil  # The training loop imports this module, and must not need it.
-
     each, whole = (_limit(os.environ.get(f"SLURM_MEM_PER_{n}", "")) for n in ("CPU", "NODE"))
     limits = [psutil.virtual_memory().total, min(whole, each * _slurm_cores()) * 2**20]
     for group in _groups("memory"):

@@ -1,17 +1,13 @@
-"""Frozen dataclasses to JSON and back, with types checked and unknown keys rejected.
-
-pydantic is imported on first use: a model trains where only torch and transformers are installed.
-"""
+"""Frozen dataclasses to JSON and back, with types checked and unknown keys rejected."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
+from typing import Any, TypeVar, get_type_hints
+
+from pydantic import ConfigDict, PlainSerializer, TypeAdapter, ValidationError
 
 from cas.errors import InputError
-
-if TYPE_CHECKING:
-    from pydantic import TypeAdapter
 
 T = TypeVar("T")
 
@@ -21,15 +17,11 @@ class InOrder:
 
     @staticmethod
     def __get_pydantic_core_schema__(source: Any, handler: Any) -> Any:
-        from pydantic import PlainSerializer
-
         return PlainSerializer(sorted, list[int]).__get_pydantic_core_schema__(source, handler)
 
 
 @cache
-def _adapter(kind: type) -> "TypeAdapter[Any]":
-    from pydantic import ConfigDict, TypeAdapter
-
+def _adapter(kind: type) -> TypeAdapter[Any]:
     # pydantic takes no settings for a bare dataclass, but passes them down from a container.
     return TypeAdapter(tuple[kind], config=ConfigDict(extra="forbid"))  # type: ignore[valid-type]
 
@@ -42,8 +34,6 @@ def to_json(value: object) -> Any:
 
 def from_json(kind: type[T], data: object, source: str) -> T:
     """`data` as a `kind`, or an error that names `source` and the first key at fault."""
-    from pydantic import ValidationError
-
     try:
         return _adapter(kind).validate_python((data,))[0]  # type: ignore[arg-type]
     except ValidationError as error:

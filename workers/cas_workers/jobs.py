@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -202,7 +203,7 @@ class Report:
     """Rises with every step or window, so that a hung worker can be told from a slow one."""
 
     @staticmethod
-    def of_broken_worker(error: Exception) -> "Report":
+    def of_broken_worker(error: Exception, fatal_paths: Iterable[str] = ()) -> "Report":
         """In the error's own words. NCCL gives the cause in its last lines."""
-        words = " ".join(f"{type(error).__name__}: {error}".split())
-        return Report(state="waiting", lost=f"failed with {words:.600}".rstrip("."))
+        cause = " ".join(f"failed with {type(error).__name__}: {error!s:.600}".split())
+        return Report(state="waiting", lost=cause.rstrip("."), fatal_paths=frozenset(fatal_paths))

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from cas_workers.training.step import Outcome, Step
 
+_side_stream = cache(torch.cuda.Stream)
+"""The default stream cannot be recorded."""
+
 
 class Graphs:
     """One for each shape of step. They share memory, and set the gradients of `parameters`."""
@@ -23,9 +26,9 @@ class Graphs:
         """`work` sets the gradients from none. They are left as none."""
         pool = next((graph.pool() for graph, *_ in self._recorded.values()), None)
         step = Step(step.layout, {name: each.clone() for name, each in step.tensors.items()})
-        graph, stream, device = torch.cuda.CUDAGraph(), _side_stream(), step.tensors["ids"].device
+        graph, stream = torch.cuda.CUDAGraph(), _side_stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.random.fork_rng([device] * (device.type == "cuda")), torch.cuda.stream(stream):
+        with torch.cuda.stream(stream):
             work(step)  # Libraries set themselves up for each stream.
             self._taken_gradients()
             capture = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
@@ -49,12 +52,6 @@ class Graphs:
         for parameter in parameters:
             parameter.grad = self._gradients[parameter]
         return nats.clone(), {name: each.clone() for name, each in state.items()}
-
-
-@cache
-def _side_stream() -> torch.cuda.Stream:
-    """The default stream cannot be recorded."""
-    return torch.cuda.Stream()
 
 
 @contextmanager

@@ -54,10 +54,6 @@ class Optimiser:
         """What the loss must be multiplied by, so that float16 gradients do not vanish."""
         return self._scaler.scale(self._one)
 
-    def clear(self) -> None:
-        for parameter in self._parameters.values():
-            parameter.grad = None
-
     def step(self, share_of_peak_rate: float) -> None:
         self._scaler.unscale_(self._adam)
         torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM, foreach=True)
@@ -67,7 +63,7 @@ class Optimiser:
         self._scaler.step(self._adam)
         self._scaler.update()
         self.age += 1
-        self.clear()
+        self._adam.zero_grad()
 
     def tensors(self, exact: bool) -> dict[str, Tensor]:
         """The state, with moments rounded to half the size unless it must be `exact`."""

@@ -126,7 +126,7 @@ class Trainer:
         """Check the fast paths now, so that the steps can be timed. Nothing is learnt."""
         for ahead in range(2 * len(self.fast.paths)):
             self._gradients(self._batches[self.step + ahead])
-            self._optimiser.clear()
+            self.model.zero_grad()
 
     def train_step(self, share_of_peak_rate: float) -> Loss:
         """Send one step to the device, without waiting for it."""
@@ -172,7 +172,7 @@ class Trainer:
                     self.micro_batch_tokens = -(-size // 2) * inputs
                 else:
                     raise
-            self._optimiser.clear()
+            self.model.zero_grad()
             torch.cuda.empty_cache()
 
     def _try_gradients(self, batch: Batch, own: Batch, size: int) -> Outcome:
@@ -219,6 +219,5 @@ class Trainer:
 
 
 def join_states(states: list[State]) -> State:
-    if len(states) <= 1:
-        return states[0] if states else {}
-    return {key: torch.cat([state[key] for state in states]) for key in states[0]}
+    keys = states[0] if states else ()
+    return {key: torch.cat([state[key] for state in states]) for key in keys}

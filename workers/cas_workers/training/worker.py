@@ -68,7 +68,7 @@ def run_job(
         )
         is_cuda = DEVICE_ERROR.search(_explain(error)) and not isinstance(error, CasError)
         if is_cuda or FATAL - job.fatal_paths or data_parallel.Leader.is_stranded:
-            last = replace(_lost(error), notes=last.notes)
+            last = replace(Report.of_broken_worker(error, FATAL), notes=last.notes)
     log.removeHandler(notes)
     if not last.lost:
         return_freed_memory()
@@ -113,11 +113,7 @@ def follow() -> Report:
             data_parallel.Replica(assignment, set_up(job.inputs, job.device)).follow()
             return_freed_memory()
     except Exception as error:
-        return _lost(error)
-
-
-def _lost(error: Exception) -> Report:
-    return replace(Report.of_broken_worker(error), fatal_paths=frozenset(FATAL))
+        return Report.of_broken_worker(error, FATAL)
 
 
 def set_up(inputs: JobInputs, device: str) -> Tensors:
