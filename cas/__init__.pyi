@@ -28,8 +28,8 @@ def evaluate(
 
 def export(
     study: str | Name, out: str | Name, *, storage: str | None = None,
-    format: Literal['cas', 'transformers', 'onnx'] | None = None,
-    precision: Literal['float32', 'bfloat16', 'int8'] | None = None,
+    format: Literal['cas', 'transformers', 'onnx', 'arpa'] | None = None,
+    tokenizer: str | None = None, precision: Literal['float32', 'bfloat16', 'int8'] | None = None,
     blend: Literal['auto', 'none'] = 'auto', trial: int | None = None,
     data: Name | Iterable[Any] | None = (),
 ) -> dict[str, Any]:

@@ -22,7 +22,7 @@ SPACE = 'heads = ["pretrained"]\ndropouts = [0.1]\nprecisions = ["float32"]\n[rn
 
 
 def run_studies(folder):
-    """One finished, one stopped with a round waiting, one pruned to a size, and a `cas train`."""
+    """One finished, one stopped in a round, two pruned to a size, and a `cas train`."""
     tiny.MAKERS["bert"](folder / "base")
     (folder / "space.toml").write_text(SPACE)
     shared = {"data": tiny.write_corpus(folder / "text", 1500), "steps": 2}
@@ -43,7 +43,13 @@ def run_studies(folder):
             **shared,
         )
         cas.train(folder / "base", "10min", folder / "model", study="trained", **shared)
-    searches = {"finished": finished, "stopped": stopped, "limited": limited}
+        tiny.MAKERS["gpt2"](folder / "wide", n_inner=512)
+        asked = {"max_size": "450kB", "teacher": str(folder / "wide"), "window": 32}
+        narrow = {"learning_rates": [1e-3], "l2sp_scales": [1], "precisions": ["float32"]}
+        shaped = cas.search(
+            folder / "wide", "10min", study="shaped", space=narrow, **asked, **shared
+        )
+    searches = {"finished": finished, "stopped": stopped, "limited": limited, "shaped": shaped}
     return searches | {"trained": cas.status("trained")}
 
 
@@ -54,6 +60,7 @@ def main():
         os.environ["CAS_HOME"] = str(folder / "home")
         views = run_studies(folder)
         cas.export("finished", out / "export")
+        cas.export("shaped", out / "shaped", precision="int8")
         shutil.copy(folder / "space.toml", out)
         with open_studies() as studies:
             for study in studies.all():

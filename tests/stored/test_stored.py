@@ -136,10 +136,14 @@ def test_a_checkpoint_of_any_format_that_is_overwritten_is_refused(stored):
         cas.export("finished", stored / "again")
 
 
-def test_a_rounded_export_scores_nearly_as_its_study_did():
-    folder = Path(__file__).parent / "format-4"
-    expected = json.loads((folder / "expected.json").read_text())["scores"]["limited"]
-    found = [each["logprob"] for each in cas.load(folder / "rounded").score(TEXTS)]
+@pytest.mark.parametrize(
+    ("fixture", "export", "study"),
+    [("format-4", "rounded", "limited"), ("format-6", "shaped", "shaped")],
+)
+def test_a_quantised_export_scores_nearly_as_its_study_did(fixture, export, study):
+    folder = Path(__file__).parent / fixture
+    expected = json.loads((folder / "expected.json").read_text())["scores"][study]
+    found = [each["logprob"] for each in cas.load(folder / export).score(TEXTS)]
     assert found == pytest.approx([each["logprob"] for each in expected], rel=0.01)
 
 

@@ -99,7 +99,8 @@ def plain_architecture(traits: Traits, recipe: Recipe, dropout: float = 0.0) -> 
 
     The learning rate is bert-tiny's best at a batch of 1,024. It falls with the width, to
     bert-base's 2e-4, and grows as the square root of the batch. A pruned model has more to learn:
-    with a fifth of distilgpt2 left, 3 and 8 times the rate were 6% and 5% better than the usual.
+    with 40% of SmolLM2-135M left, 2.5 times the rate was 4% better than the usual, and 6 times 2%
+    worse. With 20% of distilgpt2, 3 and 8 times were 6% and 5% better.
     """
     by_width = min(2, (128 / traits.width) ** 1.3) if traits.pretrained else 1
     rate = 2e-3 * by_width * (min(LARGE_BATCH_TOKENS, recipe.batch_tokens) / 1024) ** 0.5

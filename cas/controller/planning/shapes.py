@@ -118,10 +118,10 @@ class ShapeFinder:
             )
         elif smaller:
             kind = self.cheapest(replace(self._bare, readout=largest.readout), limits)
-            cost, least = (self._excess(limits, each) for each in (largest, self.least(limits)))
+            cost, floor = (self._excess(limits, each) for each in (largest, self.least(limits)))
             point: Architecture | None = largest
-            for share in SMALLER_SHARES if cost > _LEAST_RANGE * least else ():
-                point = point and self._pruned(kind, limits, least + share * (cost - least), point)
+            for share in SMALLER_SHARES if cost > _LEAST_RANGE * floor else ():
+                point = point and self._pruned(kind, limits, floor + share * (cost - floor), point)
                 if point and point.source not in seen:
                     seen.add(point.source)
                     yield Shape(architecture=point, serving=serving(point), role="smaller")
