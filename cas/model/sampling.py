@@ -48,7 +48,11 @@ class Draft:
 
 
 def sample_texts(
-    loaded: Loaded, count: int, max_tokens: int, seed: int, beat: Callable[[], None] = lambda: None
+    loaded: Loaded,
+    count: int,
+    max_tokens: int,
+    seed: int,
+    beat: Callable[[], object] = lambda: None,
 ) -> Iterator[tuple[str, bool]]:
     """`count` texts from the model's own distribution, each with whether it reached an end mark.
 

@@ -58,7 +58,7 @@ def _read_tokenizer(name: str) -> tuple[Callable[[str], list[str]], list[str]]:
             with tarfile.open(Path(name).expanduser()) as archive:
                 (member,) = (each for each in archive if each.name.endswith("tokenizer.model"))
                 file = archive.extractfile(member)
-                model = SentencePieceProcessor(model_proto=file and file.read())
+                model = SentencePieceProcessor(model_proto=file.read() if file else None)
             marks = [chr(index + _NEMO_OFFSET) for index in range(len(model))]
             return lambda text: [marks[index] for index in model.encode(text)], marks
         own = import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
