@@ -57,7 +57,7 @@ class Policy:
 
     # Limits.
     pruning_share: float = 0.08
-    """Of the budget, at most, for choosing and refitting the shapes."""
+    """Of the budget, for choosing and refitting the shapes."""
     least_kept_share: float = 0.6
     """Of its cost, for a pruned base to race a smaller one that fits whole. SmolLM2-135M at 70% of
     its work matched distilgpt2, which has 40% of that work."""

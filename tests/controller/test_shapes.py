@@ -36,6 +36,9 @@ class Bench:
     def best_blocks(self, count):
         return list(range(count))
 
+    def loss(self, at):
+        return -sum(worth.sum() for worth in self.value(at).values())
+
     def value(self, at):
         blocks = zip(at.keep_blocks or range(at.depth), at.widths, strict=True)
         return {
@@ -83,6 +86,14 @@ def test_chosen_widths_race_whole_blocks_an_rnn_and_the_other_readout():
     assert len(rnn.architecture.rnns) == 1 and shift.architecture.readout == "shift"
     assert (half.role, quarter.role) == ("smaller", "smaller")
     assert quarter.serving.latency_seconds <= 10.4 < half.serving.latency_seconds <= 17
+
+
+@pytest.mark.parametrize(("sign", "depth"), [(1, 8), (-1, 12)])
+def test_the_loss_decides_whether_whole_blocks_go_first(monkeypatch, sign, depth):
+    valued = []
+    monkeypatch.setattr(Bench, "loss", lambda _, at: valued.append(at) or -sign * len(valued))
+    chosen = shapes(ServingCost(latency_seconds=20))[0].architecture
+    assert chosen == valued[sign > 0] and chosen.depth <= depth
 
 
 def test_the_control_has_whole_blocks_and_no_rnn():

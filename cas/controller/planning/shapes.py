@@ -25,6 +25,8 @@ ROUND_SHARE = 0.75
 """Of the blocks' cost, that a round of pruning leaves. What is left is then valued again."""
 _RNN_WIDTH = 256
 """At most. Such an LSTM has the weights of a few hundred units of a feed-forward layer."""
+_RNN_SHARE = 0.2
+"""Of a limit, at most, for a new RNN. What it replaces has been pretrained, and it has not."""
 
 
 class Workbench(Protocol):
@@ -35,6 +37,8 @@ class Workbench(Protocol):
     def best_blocks(self, count: int, /) -> list[int]: ...
 
     def value(self, shape: Architecture, /) -> Worths: ...
+
+    def loss(self, shape: Architecture, /) -> float: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,8 +141,8 @@ class ShapeFinder:
             yield self._whole_blocks(top, limits, 1)
         elif searches and self._shares[1:]:
             yield self._whole_blocks(replace(top, feed_forward=self._shares[1]), limits, 1)
-        if searches and first and (rnn := self._narrow_rnns(top.depth)[:1]):
-            yield self._pruned(replace(top, rnns=tuple(rnn)), limits, origin=first)
+        if searches and first and (rnn := self._affordable_rnn(first, limits)):
+            yield self._pruned(replace(top, rnns=(rnn,)), limits, origin=first)
         if top.readout != self._bare.readout:  # The query stream doubles the work of a block.
             yield self._pruned(replace(top, readout=self._bare.readout), limits)
 
@@ -154,10 +158,26 @@ class ShapeFinder:
             return kind
         if not (grain := self._grain):
             return self._whole_blocks(kind, limits, share)
-        widths, prices = grain.whole, self._prices(replace(kind, rnns=()), limits)
         if origin and origin.widths:
             kept = dict(zip(origin.keep_blocks or range(origin.depth), origin.widths, strict=True))
-            widths = tuple(kept.get(number, Width(0, 0)) for number in range(len(widths)))
+            return self._narrowed(kind, limits, share, kept)
+        # Gradients misjudge what a whole block is worth, so some may go by their loss first. At
+        # 36% of the latency, that was 16% better for bert-base, and 4% worse for SmolLM2-135M.
+        prices, depth = self._prices(replace(kind, rnns=()), limits), len(grain.whole)
+        left = max(0, share - prices.fixed) / (prices.of(grain.whole) - prices.fixed)
+        depths = dict.fromkeys((depth, max(1, min(depth, round(depth * left**0.5)))))
+        starts = ({n: grain.whole[n] for n in self._bench.best_blocks(each)} for each in depths)
+        shapes = filter(None, (self._narrowed(kind, limits, share, kept) for kept in starts))
+        return min(shapes, key=self._bench.loss, default=None)
+
+    def _narrowed(
+        self, kind: Architecture, limits: ServingCost, share: float, kept: dict[int, Width]
+    ) -> Architecture | None:
+        """From the `kept` blocks, in rounds."""
+        grain = self._grain
+        assert grain
+        widths = tuple(kept.get(number, Width(0, 0)) for number in range(len(grain.whole)))
+        prices = self._prices(replace(kind, rnns=()), limits)
         shape = self._placed(kind, widths)
         while (over := self._excess(limits, shape) - share) > 0:
             cost = prices.of(widths)
@@ -213,6 +233,15 @@ class ShapeFinder:
         return (
             listed if space.widths else list(dict.fromkeys(replace(r, width=width) for r in listed))
         )
+
+    def _affordable_rnn(self, shape: Architecture, limits: ServingCost) -> Rnn | None:
+        """The space's first, halved in width until it takes no more than its share."""
+        rnns, before = self._narrow_rnns(shape.depth)[:1], self._excess(limits, shape)
+        divisors = (1,) if self._space.rnn.widths else (1, 2, 4)
+        for rnn in (replace(r, width=max(1, r.width // n)) for r in rnns for n in divisors):
+            if self._excess(limits, replace(shape, rnns=(rnn,))) - before <= _RNN_SHARE:
+                return replace(rnn, position=self._space.rnn.positions(self._traits.depth)[0])
+        return None
 
     def _rnns_that_fit(self, shape: Architecture, limits: ServingCost) -> tuple[Rnn, ...]:
         """Each in place of any that `shape` has: those to which a move may go."""

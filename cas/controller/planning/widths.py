@@ -60,7 +60,7 @@ def allocate(widths: Widths, worths: Worths, step: Width, prices: Prices, most: 
     def best_cut(block: int, part: int) -> tuple[float, int, float]:
         """Its loss for each unit of cost, the count that it leaves, and what it saves."""
         count, span = now[block][part], 1 if part else step.heads
-        floor = 0 if block or part else step.heads
+        floor = step.heads if (block, part) == min(worths) else 0
         cuts = [(np.inf, count, 0.0)]
         for left in {floor, (count - 1) // step[part] * step[part]}:
             if floor <= left < count:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,7 @@ from cas.model.backbones import empty_backbone
 from cas.model.backbones.layers import Block
 from cas.model.devices import autocast, training_precision
 from cas.model.model import EARLIER, LanguageModel, ModelSpec, Tensors
-from cas.pretrained.pruning import PrunedVocabulary, first_ranks, prune
+from cas.pretrained.pruning import PrunedVocabulary, Ranks, first_ranks, prune
 from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.readout import Readout
 from cas_workers.training.refit import refit, residual_streams
@@ -50,6 +51,7 @@ class Pruner:
         self._whole, self._weights, self._train = whole, weights, train
         self._readout, self._seconds, self._beat = readout, seconds, beat
         self._ranks, self._valuations = first_ranks(whole.config), 0
+        self._fitted: dict[object, tuple[dict[int, Ranks], dict[str, Tensor]]] = {}
         self._order = list(range(whole.architecture.depth))
         self._ranked_down_to = whole.architecture.depth
 
@@ -160,17 +162,30 @@ class Pruner:
         base = self._untuned(self._whole.architecture, self._sample)
         return residual_streams(base, self._sample[:, :-1])
 
+    def _fit(self, shape: Architecture) -> dict[str, Tensor]:
+        """Its blocks' tensors, refitted. The ranks go back to those with which that was done."""
+        if (key := (shape.keep_blocks, shape.widths, shape.feed_forward)) not in self._fitted:
+            model, numbers = self._untuned(shape, self._sample), shape.keep_blocks
+            refit(model, self._sample[:, :-1], self._streams, numbers or range(shape.depth))
+            self._fitted[key] = deepcopy(self._ranks), model.backbone.blocks.state_dict()
+        self._ranks = deepcopy(self._fitted[key][0])
+        return self._fitted[key][1]
+
+    @torch.no_grad()
+    def loss(self, shape: Architecture) -> float:
+        """Once it is refitted, on other training text."""
+        model = self._untuned(shape, texts := self._texts(_GRADIENT_TOKENS + _TEXT_TOKENS))
+        model.backbone.blocks.load_state_dict(self._fit(shape), assign=True)
+        return float(self._nats(model, texts))
+
     def pruned(
         self, shape: Architecture, vocabulary: PrunedVocabulary | None
     ) -> tuple[ModelSpec, dict[str, Tensor]]:
         """By the latest ranks. It is refitted, unless it runs on transformers' own code."""
         spec, tensors = prune(self._whole, self._weights, shape, self._ranks, vocabulary)
         if shape.has_pruned_blocks and isinstance(empty_backbone(spec.config).blocks[0], Block):
-            model = self._untuned(shape, self._sample)
-            refit(
-                model, self._sample[:, :-1], self._streams, shape.keep_blocks or range(shape.depth)
-            )
-            tensors |= model.backbone.blocks.state_dict(prefix="backbone.blocks.")
+            tensors |= {f"backbone.blocks.{name}": each for name, each in self._fit(shape).items()}
+        self._fitted.clear()
         self._beat()
         return spec, tensors
 

@@ -61,7 +61,7 @@ class Shaper:
         readout = self._traits.readouts[-1]
         self._pruner = Pruner(self._whole, weights, self._train, readout, job.seconds, beat)
         self.serving, self.best_blocks = cache(self._measure), self._pruner.best_blocks
-        self.value = self._pruner.value
+        self.value, self.loss = self._pruner.value, self._pruner.loss
 
     def run(self) -> Report:
         job, start, shapes = self._job, self._start(), list[Shape]()
