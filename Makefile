@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadscope --no-loadsco
 .PHONY: demo test test-slow test-all lint install constraints
 
 demo: $(INSTALLED)
-	$(BIN)/cas search --base bert-tiny --data ptb --budget 5min
+	$(BIN)/cas search --base bert-tiny --data ptb --space examples/demo.toml --steps 1000 --budget 9min
 
 test: $(INSTALLED)
 	$(PYTEST) -m 'not slow'

@@ -99,9 +99,16 @@ class Scene(ExitStack):
             self.family |= set(psutil.Process(self.driver.pid).children(recursive=True))
 
     def worker(self):
-        children = psutil.Process(self.driver.pid).children(recursive=True)
+        """Between two trials there may be none."""
+        driver = psutil.Process(self.driver.pid)
         titles = ("ray::ResourceTrainable", "ray::RayTrainWorker")
-        return self.rng.choice([c for c in children if " ".join(c.cmdline()).startswith(titles)])
+
+        def workers():
+            with suppress(psutil.NoSuchProcess):
+                children = driver.children(recursive=True)
+                return [each for each in children if " ".join(each.cmdline()).startswith(titles)]
+
+        return self.rng.choice(self.wait_for(workers))
 
     def signal(self, number, group=False):
         self.note_family()

@@ -67,6 +67,8 @@ class Strategy:
         schedule = Schedule(steps=base.short_steps)
         # Candidates may be slower than planned, and the final run is not to pay for that.
         is_late = state.left.alone_seconds < cost(base).training_seconds(base.tokens)
+        if state.plan.steps:  # Its length is fixed, so the speed that was met counts.
+            is_late = state.left.alone_seconds < state.run_seconds(at, base.schedule)
         is_late |= state.left.together_seconds < 2 * state.run_seconds(at, schedule)
         if is_late or not all(trial.proposal.is_short for trial in done):
             return []
