@@ -37,7 +37,7 @@ class Bench:
         return list(range(count))
 
     def loss(self, at):
-        return -sum(worth.sum() for worth in self.value(at).values())
+        return -sum(worth.sum() for worth in self.value(at).values()) if at.widths else 0
 
     def value(self, at):
         blocks = zip(at.keep_blocks or range(at.depth), at.widths, strict=True)
@@ -94,6 +94,12 @@ def test_the_loss_decides_whether_whole_blocks_go_first(monkeypatch, sign, depth
     monkeypatch.setattr(Bench, "loss", lambda _, at: valued.append(at) or -sign * len(valued))
     chosen = shapes(ServingCost(latency_seconds=20))[0].architecture
     assert chosen == valued[sign > 0] and chosen.depth <= depth
+
+
+def test_a_smaller_model_has_whole_blocks_where_they_lose_less(monkeypatch):
+    monkeypatch.setattr(Bench, "loss", lambda _, at: bool(at.widths))
+    smaller = [each for each in shapes(ServingCost(latency_seconds=30)) if each.role == "smaller"]
+    assert len(smaller) == 2 and not any(each.architecture.widths for each in smaller)
 
 
 def test_the_control_has_whole_blocks_and_no_rnn():

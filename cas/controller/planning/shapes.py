@@ -23,6 +23,9 @@ _LEAST_RANGE = 1.4
 """From the one to the other. With less, no smaller model would save enough to be wanted."""
 ROUND_SHARE = 0.75
 """Of the blocks' cost, that a round of pruning leaves. What is left is then valued again."""
+_LEAST_SHARE_OF_ALL = 0.2
+"""Of the blocks' cost. With less, starting from all the blocks left SmolLM2-135M 15 layers of about
+100 units, and a perplexity five times the winner's."""
 _RNN_WIDTH = 256
 """At most. Such an LSTM has the weights of a few hundred units of a feed-forward layer."""
 _RNN_SHARE = 0.2
@@ -123,9 +126,8 @@ class ShapeFinder:
         elif smaller:
             kind = self.cheapest(replace(self._bare, readout=largest.readout), limits)
             cost, floor = (self._excess(limits, each) for each in (largest, self.least(limits)))
-            point: Architecture | None = largest
             for share in SMALLER_SHARES if cost > _LEAST_RANGE * floor else ():
-                point = point and self._pruned(kind, limits, floor + share * (cost - floor), point)
+                point = self._smaller(kind, limits, floor + share * (cost - floor))
                 if point and point.source not in seen:
                     seen.add(point.source)
                     yield Shape(architecture=point, serving=serving(point), role="smaller")
@@ -145,6 +147,15 @@ class ShapeFinder:
             yield self._pruned(replace(top, rnns=(rnn,)), limits, origin=first)
         if top.readout != self._bare.readout:  # The query stream doubles the work of a block.
             yield self._pruned(replace(top, readout=self._bare.readout), limits)
+
+    def _smaller(
+        self, kind: Architecture, limits: ServingCost, share: float
+    ) -> Architecture | None:
+        """It runs no race, so its loss is checked against that of whole blocks."""
+        if (shape := self._pruned(kind, limits, share)) and shape.widths:
+            whole = self._whole_blocks(kind, limits, share)
+            return min(filter(None, (shape, whole)), key=self._bench.loss)
+        return shape
 
     def _pruned(
         self,
@@ -166,6 +177,8 @@ class ShapeFinder:
         prices, depth = self._prices(replace(kind, rnns=()), limits), len(grain.whole)
         left = max(0, share - prices.fixed) / (prices.of(grain.whole) - prices.fixed)
         depths = dict.fromkeys((depth, max(1, min(depth, round(depth * left**0.5)))))
+        if left < _LEAST_SHARE_OF_ALL:
+            depths = dict.fromkeys([min(depths)])
         starts = ({n: grain.whole[n] for n in self._bench.best_blocks(each)} for each in depths)
         shapes = filter(None, (self._narrowed(kind, limits, share, kept) for kept in starts))
         return min(shapes, key=self._bench.loss, default=None)

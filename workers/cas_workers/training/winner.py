@@ -1,5 +1,6 @@
 """The job that finishes a study: its winner's precision, blend, metrics, latency and size."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -122,6 +123,7 @@ def _serving(loaded: Loaded, job: ScoreJob) -> ServingCost:
         return blended
     blend, loaded.model.blend = loaded.model.blend, None
     if (alone := measured()).meets(job.limits):
+        logging.getLogger("cas").warning("The blend would pass the limit, so it is left out.")
         return alone
     loaded.model.blend = blend
     return blended
