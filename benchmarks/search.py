@@ -5,7 +5,8 @@
     python -m benchmarks search wikitext-2:40000 --methods coordinate build/peer --side-by-side
 
 A method is a strategy, or the folder of a checkout, which runs its default strategy. All get the
-same splits and keep every n-gram. Where a budget pays for only a part of the test split, all of it
+same splits and no teacher, and keep every n-gram.
+Where a budget pays for only a part of the test split, all of it
 is scored afterwards. `--side-by-side` runs the methods at once, each pinned to a core of its own,
 so that they share any change in the machine's speed.
 """
@@ -42,7 +43,9 @@ def search(options, data, seed, method, core):
     flags += ["--strategy", method] if method in STRATEGIES else []
     with tempfile.TemporaryDirectory() as home:
         run = partial(cas, ROOT if method in STRATEGIES else method, home, core)
-        flags += ["--public-text"] if b"--public-text" in run("search", "--help") else []
+        known = run("search", "--help")
+        flags += ["--public-text"] if b"--public-text" in known else []
+        flags += ["--teacher", "none"] if b"--teacher" in known else []
         study = json.loads(run("search", *flags, "--study", "s", "--json"))
         best = study["best"]
         test, network = best["test"], best["network"]["test"]
