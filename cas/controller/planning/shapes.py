@@ -67,6 +67,11 @@ def with_widths(whole: Architecture, widths: Widths) -> Architecture:
     return replace(keeping(whole, kept), widths=tuple(kept.values()))
 
 
+def widths_by_block(shape: Architecture) -> dict[int, Width]:
+    """By the numbers that its blocks have in the base."""
+    return dict(zip(shape.keep_blocks or range(shape.depth), shape.widths, strict=True))
+
+
 class ShapeFinder:
     """`space` lists only what can be done to this base. With a `grain`, blocks are sized apart."""
 
@@ -170,15 +175,13 @@ class ShapeFinder:
         if not (grain := self._grain):
             return self._whole_blocks(kind, limits, share)
         if origin and origin.widths:
-            kept = dict(zip(origin.keep_blocks or range(origin.depth), origin.widths, strict=True))
-            return self._narrowed(kind, limits, share, kept)
+            return self._narrowed(kind, limits, share, widths_by_block(origin))
         # Gradients misjudge what a whole block is worth, so some may go by their loss first. At
         # 36% of the latency, that was 16% better for bert-base, and 4% worse for SmolLM2-135M.
         prices, depth = self._prices(replace(kind, rnns=()), limits), len(grain.whole)
         left = max(0, share - prices.fixed) / (prices.of(grain.whole) - prices.fixed)
-        depths = dict.fromkeys((depth, max(1, min(depth, round(depth * left**0.5)))))
-        if left < _LEAST_SHARE_OF_ALL:
-            depths = dict.fromkeys([min(depths)])
+        halfway = max(1, min(depth, round(depth * left**0.5)))
+        depths = dict.fromkeys([halfway] if left < _LEAST_SHARE_OF_ALL else [depth, halfway])
         starts = ({n: grain.whole[n] for n in self._bench.best_blocks(each)} for each in depths)
         shapes = filter(None, (self._narrowed(kind, limits, share, kept) for kept in starts))
         return min(shapes, key=self._bench.loss, default=None)

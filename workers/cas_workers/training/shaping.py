@@ -14,7 +14,14 @@ import torch
 
 from cas.controller.planning.limits import network_limits
 from cas.controller.planning.recipe import make_recipe, plain_architecture
-from cas.controller.planning.shapes import ROUND_SHARE, Grain, ShapeFinder, keeping, with_widths
+from cas.controller.planning.shapes import (
+    ROUND_SHARE,
+    Grain,
+    ShapeFinder,
+    keeping,
+    widths_by_block,
+    with_widths,
+)
 from cas.controller.planning.widths import part_way
 from cas.data.lexicon import Lexicon, read_tokenizer
 from cas.data.tokens import open_tokens
@@ -108,7 +115,7 @@ class Shaper:
         prune(self._whole, self._weights, replace(shape, vocabulary="whole"))  # It may be refused.
         if shape.widths:
             whole, step = self._grain.whole, self._grain.step
-            kept = dict(zip(shape.keep_blocks or range(shape.depth), shape.widths, strict=True))
+            kept = widths_by_block(shape)
             widths = [kept.get(number, Width(0, 0)) for number in range(len(whole))]
             share = np.sum(widths) / np.sum(whole)
             for done in range(rounds := math.ceil(math.log(share, ROUND_SHARE)) or 1):
