@@ -113,6 +113,7 @@ def test_every_gain_follows_from_the_two_figures_beside_it(
             check_gain(above[0], *own)
             assert f"gain {own[1]:+.1f}%" in terminal
     move.click()
+    expect(page.locator(".answer")).to_have_count(0)  # The study's page has tiles too.
     tiles = page.locator(".tile")
     assert numbers(tiles.nth(1).inner_text())[::4] == [gain, before]
     assert numbers(tiles.first.inner_text()) == [after]
