@@ -22,6 +22,7 @@ def parser(description):
     own.add_argument("--base", default="distilgpt2")
     own.add_argument("--budget", default="10min")
     own.add_argument("--steps", type=int)
+    own.add_argument("--teacher", default="none")
     own.add_argument("--public-text", action="store_true")
     return own
 
@@ -57,7 +58,7 @@ def trained(asked):
         train = [row for number, row in enumerate(rows) if number % 20 and number % 40 != 10]
         for split, own in {"train": train, "valid": rows[::20], "test": rows[10::40]}.items():
             (text / f"{split}.jsonl").write_text("".join(own))
-        options = {"steps": asked.steps, "public_text": asked.public_text}
+        options = {"steps": asked.steps, "teacher": asked.teacher, "public_text": asked.public_text}
         cas.train(asked.base, asked.budget, model, data=text, **options)
     return model
 
