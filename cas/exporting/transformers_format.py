@@ -18,8 +18,8 @@ from cas.model.heads import Shortlist
 from cas.model.model import LanguageModel, Loaded
 from cas.model.softmax import row_slices
 from cas_spaces.coordinates.precision import Precision
+from cas_spaces.coordinates.pruning import Width
 from cas_spaces.coordinates.target import beyond_transformers, check_decoder
-from cas_spaces.coordinates.widths import Width
 
 _FITTING_WORDS_PER_WIDTH = 6
 _RIDGE = 1e-9

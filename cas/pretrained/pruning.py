@@ -19,7 +19,7 @@ from cas.model.tensor_files import write_tensors
 from cas.pretrained.base import write_manifest
 from cas.pretrained.weights import TABLES, blank_tensors
 from cas_spaces.architecture import Architecture
-from cas_spaces.coordinates.widths import Width
+from cas_spaces.coordinates.pruning import Width
 
 _BLOCKS = "backbone.blocks."
 

@@ -16,8 +16,7 @@ from cas.records.trials import Stage, Trial, TrialState
 from cas.schemas.base import Body, Line
 from cas.store import schema
 from cas.store.studies import Studies, read_trial
-from cas_spaces.coordinates.head import HeadKind
-from cas_spaces.coordinates.readout import Readout
+from cas_spaces.coordinates.prediction import HeadKind, Readout
 from cas_spaces.coordinates.rnn import RnnKind
 
 MAX_NUMBER = 2**31 - 1

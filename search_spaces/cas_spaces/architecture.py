@@ -8,8 +8,7 @@ from typing import Any, Literal
 from cas.values import from_json
 from cas_spaces.coordinates import COORDINATES, Values
 from cas_spaces.coordinates.interface import Footprint, Parameters, SpaceError
-from cas_spaces.coordinates.objective import Objective
-from cas_spaces.coordinates.readout import Readout
+from cas_spaces.coordinates.prediction import Objective, Readout
 from cas_spaces.coordinates.rnn import Rnn
 
 Cell = Literal["frozen embeddings", "embeddings", "frozen", "trained", "lstm", "gru"]

@@ -12,7 +12,7 @@ from cas.controller.planning.widths import Prices, allocate, part_way
 from cas.errors import InputError
 from cas.records.metrics import ServingCost
 from cas_spaces.architecture import Architecture, Traits
-from cas_spaces.coordinates.widths import Width
+from cas_spaces.coordinates.pruning import Width
 from cas_spaces.space import Space
 
 TRAITS = Traits(name="b", depth=12, width=512, block_parameters=3, vocabulary_size=9, max_window=64)

@@ -17,7 +17,7 @@ from cas.pretrained.pruning import (
     prune,
     prune_vocabulary,
 )
-from cas_spaces.coordinates.widths import Width
+from cas_spaces.coordinates.pruning import Width
 from cas_workers.training.refit import refit, residual_streams
 from tests import tiny
 from tests.model.models import assert_close, pin, predictions, spec_for, weights

@@ -17,8 +17,8 @@ from cas.records.studies import Blended, Training
 from cas.records.trials import Progress
 from cas.store.studies import open_studies
 from cas_api.dashboard import write_report
+from cas_spaces.coordinates.pruning import Width
 from cas_spaces.coordinates.rnn import Rnn
-from cas_spaces.coordinates.widths import Width
 from tests import tiny
 from tests.service.records import START, add_study, make_trial, random_trials
 from tests.service.servers import behind_nginx, in_thread, until, visit

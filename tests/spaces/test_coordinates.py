@@ -4,7 +4,6 @@ import shlex
 from dataclasses import fields, replace
 from functools import reduce
 from random import Random
-from sys import modules
 
 import pytest
 import torch
@@ -28,7 +27,7 @@ from cas_spaces.architecture import (
 )
 from cas_spaces.coordinates import COORDINATES
 from cas_spaces.coordinates.interface import Range
-from cas_spaces.coordinates.widths import Width
+from cas_spaces.coordinates.pruning import Width
 from cas_spaces.space import PRESETS, Space, load_space
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 from cas_workers.training.worker import set_up
@@ -68,7 +67,7 @@ def architectures(draw, space=None):
 
 
 def own_fields(coordinate):
-    return {field.name for field in fields(modules[coordinate.__module__].Value)}
+    return set(coordinate.parse(coordinate.format(START)))
 
 
 def changed(old, new):
@@ -82,6 +81,8 @@ def test_it_shares_no_name_with_another(coordinate):
         assert coordinate.parameters(START).keys().isdisjoint(other.parameters(START))
         assert coordinate.title != other.title and coordinate.order != other.order
     assert coordinate.title in in_words(START)
+    claimed = own_fields(coordinate).union(*map(own_fields, others))
+    assert vars(START).keys() - claimed == {"base", "depth"}
 
 
 @settings(max_examples=settings().max_examples // 2)

@@ -12,7 +12,7 @@ from cas.model.backbones import FAMILIES, interface, layers
 from cas.model.devices import is_out_of_memory
 from cas.records.plans import Recipe
 from cas_spaces.architecture import Architecture
-from cas_spaces.coordinates.widths import Width
+from cas_spaces.coordinates.pruning import Width
 from cas_workers.training.batches import Batch
 from cas_workers.training.fast_paths import COMPILED, wanted_paths
 from cas_workers.training.step import Step, add_gradients, make_step

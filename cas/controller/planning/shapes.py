@@ -12,8 +12,8 @@ from cas.records.metrics import ServingCost
 from cas.records.studies import Shape
 from cas_spaces.architecture import Architecture, Traits
 from cas_spaces.coordinates.precision import Precision
+from cas_spaces.coordinates.pruning import Width
 from cas_spaces.coordinates.rnn import Rnn
-from cas_spaces.coordinates.widths import Width
 from cas_spaces.space import Space
 
 MOST_CONTENDERS = 4

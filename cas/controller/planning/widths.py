@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cas_spaces.coordinates.widths import Width
+from cas_spaces.coordinates.pruning import Width
 
 Widths = tuple[Width, ...]
 """One for each block of the base. A block of 0/0 is dropped."""

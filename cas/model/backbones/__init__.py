@@ -14,7 +14,7 @@ from cas.model.backbones.modernbert import ModernBert
 from cas.model.backbones.published import UNQUANTISED
 from cas.model.backbones.transfo_xl import TransfoXl
 from cas.model.backbones.xlnet import Xlnet
-from cas_spaces.coordinates.widths import Width
+from cas_spaces.coordinates.pruning import Width
 
 FAMILIES: dict[str, type[Backbone[Any]]] = {
     "bert": Bert,

@@ -12,8 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from cas.model.backbones.published import Config, Published
 from cas.model.heads import BaseVocabulary, FlatVocabulary
-from cas_spaces.coordinates.objective import Objective
-from cas_spaces.coordinates.readout import Readout
+from cas_spaces.coordinates.prediction import Objective, Readout
 
 C = TypeVar("C", bound=Config)
 WIDTHS_KEY = "cas_widths"

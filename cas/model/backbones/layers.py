@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from cas.model.backbones.interface import ForwardOptions, Frame
 from cas.model.invariance import activate, scores_on_cpu
-from cas_spaces.coordinates.widths import Width
+from cas_spaces.coordinates.pruning import Width
 
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu"]
 Step = tuple[Tensor, Tensor | None]

@@ -1,7 +1,7 @@
 """The registry of coordinates.
 
 Each module has a `Value`, which holds its fields of `Architecture`; `Choices`, which holds its keys
-in a space file; and a `COORDINATE`, which does the rest.
+in a space file; and `COORDINATES`, which do the rest.
 """
 
 import sys
@@ -9,21 +9,13 @@ from dataclasses import dataclass
 
 from cas_spaces.coordinates import (
     adapter,
-    dropout,
-    feed_forward,
     freeze,
-    head,
-    keep_blocks,
-    l2sp,
-    memory,
-    objective,
     precision,
-    rate,
-    readout,
+    prediction,
+    pruning,
+    recipe,
     rnn,
     target,
-    vocabulary,
-    widths,
 )
 from cas_spaces.coordinates.interface import Coordinate
 
@@ -33,17 +25,9 @@ class Values(
     freeze.Value,
     adapter.Value,
     rnn.Value,
-    readout.Value,
-    head.Value,
-    memory.Value,
-    objective.Value,
-    rate.Value,
-    dropout.Value,
-    l2sp.Value,
-    keep_blocks.Value,
-    feed_forward.Value,
-    widths.Value,
-    vocabulary.Value,
+    prediction.Value,
+    recipe.Value,
+    pruning.Value,
     precision.Value,
     target.Value,
 ):
@@ -51,5 +35,5 @@ class Values(
 
 
 _MODULES = [sys.modules[value.__module__] for value in Values.__bases__]
-COORDINATES: dict[str, Coordinate] = {each.COORDINATE.name: each.COORDINATE for each in _MODULES}
+COORDINATES: dict[str, Coordinate] = {c.name: c for each in _MODULES for c in each.COORDINATES}
 CHOICES: list[type] = [each.Choices for each in _MODULES]

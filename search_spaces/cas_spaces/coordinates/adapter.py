@@ -64,4 +64,4 @@ class Adapter(Scalar):
         )
 
 
-COORDINATE = Adapter()
+COORDINATES = (Adapter(),)

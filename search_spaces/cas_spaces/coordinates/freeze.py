@@ -115,4 +115,4 @@ def _ranges(blocks: Iterable[int], embeddings: bool) -> str:
     return ",".join(["embeddings"] * embeddings + block_ranges(blocks))
 
 
-COORDINATE = Freeze()
+COORDINATES = (Freeze(),)

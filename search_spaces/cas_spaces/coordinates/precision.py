@@ -24,4 +24,4 @@ class Bits(Settled):
     domain, unsaid = get_args(Precision), "float32"
 
 
-COORDINATE = Bits()
+COORDINATES = (Bits(),)

@@ -183,4 +183,4 @@ class Rnns(Coordinate):
         return replace(so_far, lowest_trained=lowest, added_parameters=added)
 
 
-COORDINATE = Rnns()
+COORDINATES = (Rnns(),)

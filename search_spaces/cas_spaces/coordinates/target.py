@@ -62,4 +62,4 @@ class Target(Settled):
         return replace(architecture, rnns=(), head=head)
 
 
-COORDINATE = Target()
+COORDINATES = (Target(),)

@@ -21,7 +21,7 @@ from cas.model.devices import autocast, training_precision
 from cas.model.model import EARLIER, LanguageModel, ModelSpec, Tensors
 from cas.pretrained.pruning import PrunedVocabulary, Ranks, first_ranks, prune
 from cas_spaces.architecture import Architecture
-from cas_spaces.coordinates.readout import Readout
+from cas_spaces.coordinates.prediction import Readout
 from cas_workers.training.refit import refit, residual_streams
 
 _TEXT_TOKENS = 128

@@ -45,7 +45,7 @@ from cas.pretrained.weights import base_traits
 from cas.records.metrics import ServingCost
 from cas.records.studies import Shape
 from cas_spaces.architecture import Architecture
-from cas_spaces.coordinates.widths import Width
+from cas_spaces.coordinates.pruning import Width
 from cas_spaces.space import Space
 from cas_workers.jobs import Report, ShapeJob
 from cas_workers.training.pruner import Pruner
