@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cas
+from cas.data.seen import read_seen, write_seen
 from cas.data.text import Segment
 from cas.exporting import writing
 from cas.exporting.arpa import text as arpa_text
@@ -149,6 +150,20 @@ def test_a_network_that_knows_an_earlier_text_writes_nothing(root, tmp_path):
     model = Arpa(tmp_path / "out")
     assert (result["written"], result["text_weight"], result["unit"]) == (0, 1, "character")
     assert model.words == set("猫犬川家町夜金山") and model.worst_total() < 1e-4
+
+
+def test_nor_does_one_whose_parent_kept_no_record_of_its_text(root, tmp_path):
+    child = shutil.copytree(root / "public", tmp_path / "child")
+    write_seen(child, replace(read_seen(child), is_complete=False))
+    assert cas.export(child, tmp_path / "out", format="arpa", data=root / "text")["written"] == 0
+
+
+def test_the_text_of_a_model_from_before_the_privacy_rule_is_private(root, tmp_path):
+    old = shutil.copytree(root / "public", tmp_path / "old")
+    tiny.edit_config(old, drop=["seen"])
+    result = cas.export(old, tmp_path / "out", format="arpa", data=root / "text")
+    assert result["private"] and result["written"] == 0
+    assert "58203917" not in Arpa(tmp_path / "out").text
 
 
 @pytest.mark.parametrize("limit", [5000, 30_000])

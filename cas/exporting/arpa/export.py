@@ -39,11 +39,12 @@ def save_arpa(folder: Path, source: Source, request: ExportRequest) -> ArpaExpor
     loaded, study, symbols = source.loaded, source.study, Symbols(request.tokenizer)
     corpus, lexicon = _training_text(source, request.data), loaded.lexicon
     tokens = {split: open_tokens(tokenise(corpus, lexicon), split) for split in SPLITS}
-    train, blend = tokens["train"], loaded.model.blend
-    is_public = study.settings.public_text if study else blend is not None and not blend.private
+    train, blend, seen = tokens["train"], loaded.model.blend, loaded.seen
+    # A blend from before the record of the text holds every phrase, though nobody asked for that.
+    is_public = study.settings.public_text if study else bool(seen and blend and not blend.private)
     lines = folder_of(study).teacher_lines() if study else iter(())
     # What the network learnt from an earlier model's text cannot be checked against this one.
-    if not (loaded.seen and loaded.seen.ancestors.generations):
+    if seen and seen.is_complete and not seen.ancestors.generations:
         lines = chain(lines, sampled_lines(loaded, train, corpus.splits["train"]()))
     ids = {split: symbols.encode(corpus.splits[split]()) for split in SPLITS}
     real, written = ids["train"], symbols.encode(map(Segment, lines))
