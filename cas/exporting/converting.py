@@ -19,6 +19,7 @@ from cas.model.sampling import sample_texts
 from cas.records.metrics import Change, Metrics, ServingCost, SplitMetrics
 from cas.records.studies import Best, Study
 from cas.schemas.requests import ExportRequest
+from cas.store.folder import folder_of
 from cas_spaces.coordinates.precision import Precision
 from cas_spaces.coordinates.target import Format
 
@@ -134,7 +135,8 @@ def _text_for(source: Source, paths: tuple[str, ...]) -> tuple[str, Corpus]:
         )
     try:
         if study := source.study:
-            corpus = open_corpus(study.settings.data, seen=loaded.seen and loaded.seen.ancestors)
+            data = folder_of(study).located(study.settings.data)
+            corpus = open_corpus(data, seen=loaded.seen and loaded.seen.ancestors)
             if corpus.fingerprint == study.settings.fingerprint:
                 return _OWN_TEXT, corpus
     except (CasError, OSError) as error:

@@ -166,6 +166,16 @@ def test_the_text_of_a_model_from_before_the_privacy_rule_is_private(root, tmp_p
     assert "58203917" not in Arpa(tmp_path / "out").text
 
 
+def test_an_export_reads_the_studys_copy_of_text_from_memory(tiny_base, fresh_home, tmp_path):
+    data = cas.texts(tiny.sentences(300))
+    with in_this_process():
+        cas.search(tiny_base(), "10min", data=data, study="s", steps=2, strategy="none")
+    shutil.rmtree(fresh_home / "cache")
+    assert cas.export("s", tmp_path / "arpa", format="arpa")["test"]["words"] > 0
+    quantised = cas.export("s", tmp_path / "int8", precision="int8")
+    assert quantised["change"]["text"] == "the validation text"
+
+
 @pytest.mark.parametrize("limit", [5000, 30_000])
 def test_it_keeps_to_the_studys_size_limit(root, tmp_path, limit):
     with open_studies() as studies:

@@ -86,7 +86,7 @@ def save_arpa(folder: Path, source: Source, request: ExportRequest) -> ArpaExpor
 def _training_text(source: Source, paths: tuple[str, ...]) -> Corpus:
     """No other will do: only this one says which of the network's phrases are private."""
     study, seen, cause = source.study, source.loaded.seen, ""
-    spec = study.settings.data if study else DataSpec()
+    spec = folder_of(study).located(study.settings.data) if study else DataSpec()
     try:
         if study or paths:
             corpus = open_as_trained(replace(spec, paths=paths or spec.paths), seen)
