@@ -71,7 +71,7 @@ def _read_tokenizer(name: str) -> tuple[Callable[[str], list[str]], list[str]]:
     space = " " * (len(own.tokenize(" a")) == len(own.tokenize("a")))
     pieces = own.get_vocab().keys() - own.added_tokens_encoder.keys()
     encode = partial(own.encode, add_special_tokens=False, split_special_tokens=True)
-    return lambda text: own.convert_ids_to_tokens(encode(space + text)), [*pieces]
+    return lambda text: own.convert_ids_to_tokens(encode(space + text)), sorted(pieces)
 
 
 def sampled_lines(loaded: Loaded, train: Tokens, segments: Iterable[Segment]) -> Iterator[str]:
