@@ -17,24 +17,19 @@ class _Source:
         self._keys, self.shares = ngrams.keys.cpu().numpy(), ngrams.shares.cpu().numpy()
         self.totals = np.expm1(ngrams.log_counts.cpu().numpy()[:-1], dtype=np.float64)
         self._size = size = ngrams.vocabulary_size
-        self._level = slice(0, size)
+        self.level = slice(0, size)
+        """The nodes of the order that was read last."""
         self.places = np.concatenate([np.arange(size), np.full(ngrams.count, -1)])
         """Each node's in the merged model, or -1 if it has none."""
         self.bigrams = int(self._keys.searchsorted(size * size)) - size
 
     def next_order(self) -> tuple[Array, Array]:
         """Its n-grams' keys in the merged model, negative where the context is gone, and counts."""
-        start = self._level.stop
-        self._level = slice(start, int(self._keys.searchsorted(start * self._size)))
-        contexts, tokens = np.divmod(self._keys[self._level], self._size)
-        counts = self.shares[self._level] * (self._weight or self.totals[contexts])
+        start = self.level.stop
+        self.level = slice(start, int(self._keys.searchsorted(start * self._size)))
+        contexts, tokens = np.divmod(self._keys[self.level], self._size)
+        counts = self.shares[self.level] * (self._weight or self.totals[contexts])
         return self.places[contexts] * self._size + tokens, counts
-
-    def settle(self, own: Array, merged: Array, offset: int) -> None:
-        """Given the keys that `next_order` gave, and all that have been kept of that order."""
-        found = merged.searchsorted(own)
-        is_kept = np.append(merged, np.iinfo(np.int64).max)[found] == own
-        self.places[self._level] = np.where(is_kept, offset + found, -1)
 
 
 def merge_ngrams(
@@ -64,8 +59,10 @@ def merge_ngrams(
         kept = np.flatnonzero(merged >= 0)
         if len(kept) > (room := most + size - nodes):
             kept = np.sort(kept[np.argsort(-summed[kept])[:room]])
-        for source, own in zip(sources, own_keys, strict=True):
-            source.settle(own, merged[kept], nodes)
+        places = np.full(len(merged), -1)
+        places[kept] = nodes + np.arange(len(kept))
+        for source, own in zip(sources, np.split(owners, [len(own_keys[0])]), strict=True):
+            source.places[source.level] = places[own]
         keys.append(merged[kept])
         counts.append(summed[kept])
         nodes += len(kept)
