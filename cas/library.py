@@ -15,7 +15,6 @@ from cas.records.studies import Study
 from cas.records.trials import Trial
 from cas.run import manage
 from cas.schemas.base import flattened
-from cas.schemas.plans import Plan
 from cas.schemas.requests import (
     EvaluationRequest,
     ExportOptions,
@@ -77,7 +76,7 @@ def search(
 
     if dry_run:
         with closing(Bar(progress)) as bar:
-            return Plan.of(run.dry_run(request, storage, bar)).plain()
+            return run.dry_run(request, storage, bar).plain()
     with open_studies(storage) as studies, closing(_Watcher(studies, progress, callbacks)) as own:
         names = list(run.start_seeds(request, studies, own))
         return (studies.compare(names) if request.seeds else studies.view(names[0])).plain()

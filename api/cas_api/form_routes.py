@@ -129,6 +129,6 @@ def plan_study(body: NewStudy, service: TheService) -> Planned:
     storage = service.studies.database.url_with_password
     with service.alone():
         service.launcher.check_room()
-        plan = Plan.of(dry_run(request, storage, seen, cwd_counts=False))
+        plan = dry_run(request, storage, seen, cwd_counts=False)
     notes = list(map(service.root.shown, dict.fromkeys(seen.notes)))
     return Planned(**dict(plan), words=seen.words, notes=notes)

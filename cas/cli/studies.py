@@ -16,7 +16,6 @@ from cas.cli.progress import Display
 from cas.errors import CasError, InputError
 from cas.files import cache_folder
 from cas.run import manage
-from cas.schemas.plans import Plan
 from cas.schemas.requests import ResumeRequest, ServeRequest, StudyRequest, TrainRequest
 from cas.schemas.studies import StudySummary
 from cas.store.studies import Studies, open_studies
@@ -34,7 +33,7 @@ def search(
 
     if dry_run:
         with Display(prints_plan=False) as display:
-            plan = Plan.of(run.dry_run(request, storage, display, options.seconds_since_start()))
+            plan = run.dry_run(request, storage, display, options.seconds_since_start())
         show(plan, as_json, drawing.plan_table(plan, explained=True))
         return
     names: list[str] = []

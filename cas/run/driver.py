@@ -112,7 +112,7 @@ class Driver:
             plan = extended_plan(plan, best, len(log.trials), *terms)
             self._jobs = replace(self._jobs, plan=plan)
             log.update(plan=plan)
-            self._observer.planned(Plan.of(plan))
+            self._observer.planned(Plan.of(plan, settings.keep_trials))
         state = SearchState(
             trials=tuple(log.trials),
             checkpoints=log.folder.checkpoints(),

@@ -68,7 +68,7 @@ class Planner:
                 choose.refused(refusal)
             else:
                 plan = self._with_teacher(settings, plan, corpus)
-                observer.planned(PlanView.of(plan))
+                observer.planned(PlanView.of(plan, settings.keep_trials))
                 return settings, inputs, plan, corpus
             if folder:
                 folder.drop_bases()
@@ -90,7 +90,7 @@ class Planner:
             plan = extended_plan(plan, best, len(trials), strategy, settings.space, budget, left)
             _check_affordable(plan, budget.seconds - study.spent_seconds)
             plan = self._with_teacher(settings, plan, corpus)
-            self.observer.planned(PlanView.of(plan))
+            self.observer.planned(PlanView.of(plan, settings.keep_trials))
         elif plan.steps or settings.training:  # The driver extends any other, between two rounds.
             plan = replace(plan, budget=budget)
         return settings, inputs, plan, corpus
@@ -105,7 +105,7 @@ class Planner:
         plan = self._divided(settings, workloads, smaller, left)
         while settings.limits and plan.bases[1:] and lacking_seconds(plan) > 0:
             plan = self._divided(settings, workloads[: len(plan.bases) - 1], [], left)
-        _check_fits(plan)
+        _check_fits(plan, settings.keep_trials)
         _check_affordable(plan, plan.budget.seconds)
         return plan
 
@@ -230,8 +230,8 @@ def _check_affordable(plan: Plan, budget_seconds: float) -> None:
         check_affordable(plan, budget_seconds)
 
 
-def _check_fits(plan: Plan) -> None:
-    view = PlanView.of(plan)
+def _check_fits(plan: Plan, keep_trials: bool) -> None:
+    view = PlanView.of(plan, keep_trials)
     memory = min(base.workload.device_memory_bytes for base in plan.bases)
     needs = (
         f"Training needs about {view.memory_bytes / 1e9:.0f} GB of memory, "
@@ -242,7 +242,8 @@ def _check_fits(plan: Plan) -> None:
     if view.memory_bytes > 1.25 * memory:
         _log.warning("%s Expect trials to fail; a smaller base would fit.", needs)
     if view.disk_bytes > (free := shutil.disk_usage(home()).free):
+        fewer = " leave out --keep-trials," if keep_trials else ""
         raise InputError(
             f"Checkpoints need about {view.disk_bytes / 1e9:.1f} GB, and {home()} has "
-            f"{free / 1e9:.1f} GB free. Make room, or set CAS_HOME to a larger disk."
+            f"{free / 1e9:.1f} GB free. Make room,{fewer} or set CAS_HOME to a larger disk."
         )

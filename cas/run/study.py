@@ -17,7 +17,7 @@ from cas.errors import CasError, DamagedFileError
 from cas.exporting.writing import export_trained
 from cas.files import cache_folder
 from cas.progress import Observer
-from cas.records.plans import Budget, Plan
+from cas.records.plans import Budget
 from cas.records.studies import Study, StudyState
 from cas.run import manage, selecting
 from cas.run.driver import Driver
@@ -25,6 +25,7 @@ from cas.run.jobs import JobMaker
 from cas.run.planning import Planner, needs_shaping
 from cas.run.supervision import StoppedError, Supervisor
 from cas.run.trial_log import TrialLog, check_optuna
+from cas.schemas.plans import Plan
 from cas.schemas.requests import ResumeRequest, StudyRequest
 from cas.schemas.studies import StudySummary, Trained
 from cas.store.folder import StudyFolder, exported_files, folder_of, is_exported
@@ -114,7 +115,8 @@ def dry_run(
     ):
         database = partial(open_studies, storage)
         folder = StudyFolder(Path(scratch)) if needs_shaping(settings) else None
-        return Planner(executor, meter, observer).first(settings, folder, database)[2]
+        plan = Planner(executor, meter, observer).first(settings, folder, database)[2]
+    return Plan.of(plan, settings.keep_trials)
 
 
 class _Run:

@@ -4,6 +4,7 @@ from typing import Self
 
 from cas.controller.costs import cost
 from cas.controller.planning.plan import final_evaluation
+from cas.controller.policy import POLICY
 from cas.controller.reporting.outline import outline
 from cas.records.plans import BasePlan as BasePlanRecord
 from cas.records.plans import Plan as PlanRecord
@@ -33,10 +34,11 @@ class BasePlan(View):
     disk_bytes: int
 
     @classmethod
-    def of(cls, base: BasePlanRecord, plan: PlanRecord) -> Self:
+    def of(cls, base: BasePlanRecord, plan: PlanRecord, keep_trials: bool) -> Self:
         price = cost(base)
         # The best weights, the file being written, and each worker's checkpoint and snapshot.
         files = 1 + 2 * (plan.workers if plan.searches else 1)
+        kept_bytes = 4 * price.trainable_parameters * _trials(base, plan) if keep_trials else 0
         return cls(
             **shared_fields(cls, base) | shared_fields(cls, base.recipe),
             architecture=base.start,
@@ -45,8 +47,19 @@ class BasePlan(View):
             epochs=base.tokens / base.workload.train_tokens,
             evaluation_words=final_evaluation(base, plan.seconds, plan.sample_words).words,
             memory_bytes=price.memory_bytes,
-            disk_bytes=files * price.snapshot_bytes,
+            disk_bytes=files * price.snapshot_bytes + kept_bytes,
         )
+
+
+def _trials(base: BasePlanRecord, plan: PlanRecord) -> int:
+    """About how many a study will run, if this base wins."""
+    planned = len(plan.in_play) + base.short_runs + len(plan.smaller) + bool(plan.teaching)
+    if plan.steps or base.short_runs or not plan.searches:
+        return planned
+    seconds = cost(base).run_seconds(base.schedule.steps, base.schedule.checks, plan.sample_words)
+    reruns = plan.workers * max(0, int(plan.seconds / seconds) - 1)
+    # Each rerun may add an average. Repeats have a limit, and about as many moves are tried.
+    return planned + min(2 * reruns, 3 * POLICY.most_repeats)
 
 
 class Plan(View):
@@ -64,8 +77,8 @@ class Plan(View):
     """The other models of the front."""
 
     @classmethod
-    def of(cls, plan: PlanRecord) -> Self:
-        bases = [BasePlan.of(base, plan) for base in plan.in_play]
+    def of(cls, plan: PlanRecord, keep_trials: bool = False) -> Self:
+        bases = [BasePlan.of(base, plan, keep_trials) for base in plan.in_play]
         return cls(
             workers=plan.workers,
             steps=plan.steps,
@@ -75,5 +88,7 @@ class Plan(View):
             memory_bytes=max(base.memory_bytes for base in bases),
             disk_bytes=max(base.disk_bytes for base in bases),
             bases=bases,
-            smaller=[BasePlan.of(base, plan) for base in plan.smaller if not plan.first_trial],
+            smaller=[
+                BasePlan.of(base, plan, False) for base in plan.smaller if not plan.first_trial
+            ],
         )

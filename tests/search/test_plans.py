@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -93,6 +94,15 @@ def test_much_more_budget_gets_a_plan_of_its_own_that_keeps_the_work(search, mon
     assert new.parent == old.checkpoint
     assert new.recipe.batch_tokens >= old.recipe.batch_tokens
     assert new.seconds > 7000
+
+
+@pytest.mark.parametrize("steps", [2, None])
+def test_kept_trials_count_towards_the_disk(search, monkeypatch, steps):
+    usual = search("1h", steps=steps, dry_run=True)["disk_bytes"]
+    assert search("1h", steps=steps, dry_run=True, keep_trials=True)["disk_bytes"] > 1.5 * usual
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1.5 * usual))
+    with pytest.raises(cas.InputError, match="leave out --keep-trials"):
+        search("1h", steps=steps, keep_trials=True)
 
 
 def test_a_few_lines_get_a_warning_and_no_moves(search, short_runs, tmp_path):
