@@ -360,6 +360,7 @@ def test_a_missing_or_foreign_tokenizer(copy_of, tiny_base):
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("bert", {"num_attention_heads": 0}, "num_attention_heads"),
         ("bert", {"hidden_size": 64}, "do not match"),
+        ("distilbert", {"n_layers": 1000}, "n_layers cannot be 1000"),
         ("llama", {"rope_parameters": {"rope_type": "odd"}}, "rope_type"),
         ("transfo-xl", {"pre_lnorm": True}, "pre_lnorm"),
         ("xlnet", {"attn_type": "uni"}, "attn_type"),

@@ -1,16 +1,16 @@
 """BERT and its close kin under a causal mask, with attention sinks and an optional query stream."""
 
 import logging
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from cas.model.backbones import layers
 from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
-from cas.model.backbones.published import Config, LayerNames, Published, in_blocks
+from cas.model.backbones.published import Depth, LayerNames, Published, Size, UsualConfig, in_blocks
 
 _BLOCK_NAMES = {
     "attention.query": ["attention.self.query"],
@@ -24,14 +24,10 @@ _BLOCK_NAMES = {
 SINKS = 2
 
 
-class BertConfig(Config):
-    hidden_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    intermediate_size: int
+class BertConfig(UsualConfig):
     max_position_embeddings: int = 512
     hidden_act: layers.Activation = "gelu"
-    layer_norm_eps: float | int = 1e-12
+    layer_norm_eps: float = 1e-12
     position_embedding_type: Literal["absolute"] = "absolute"
     tie_word_embeddings: bool = True
 
@@ -154,16 +150,11 @@ class Roberta(Bert):
 
 
 class DistilBertConfig(BertConfig):
-    @classmethod
-    def read(cls, data: Mapping[str, Any]) -> Self:
-        names = {
-            "dim": "hidden_size",
-            "n_layers": "num_hidden_layers",
-            "n_heads": "num_attention_heads",
-            "hidden_dim": "intermediate_size",
-            "activation": "hidden_act",
-        }
-        return super().read({names.get(key, key): value for key, value in data.items()})
+    hidden_size: Size = Field(validation_alias="dim")
+    num_hidden_layers: Depth = Field(validation_alias="n_layers")
+    num_attention_heads: Size = Field(validation_alias="n_heads")
+    intermediate_size: Size = Field(validation_alias="hidden_dim")
+    hidden_act: layers.Activation = Field(default="gelu", validation_alias="activation")
 
 
 class DistilBert(Bert):

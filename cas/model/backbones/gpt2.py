@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.layers import Activation, Attention, Block, FeedForward, causal_frame
-from cas.model.backbones.published import Config, Published, in_blocks, publish_layers
+from cas.model.backbones.published import Config, Depth, Published, Size, in_blocks, publish_layers
 
 _BLOCK_NAMES = {
     "attention.qkv": ["attn.c_attn"],
@@ -22,13 +22,13 @@ _BLOCK_NAMES = {
 
 
 class Gpt2Config(Config):
-    n_embd: int
-    n_layer: int
-    n_head: int
+    n_embd: Size
+    n_layer: Depth
+    n_head: Size
     n_inner: int | None = None
     n_positions: int = 1024
     activation_function: Activation = "gelu_new"
-    layer_norm_epsilon: float | int = 1e-5
+    layer_norm_epsilon: float = 1e-5
     scale_attn_weights: Literal[True] = True
     scale_attn_by_inverse_layer_idx: Literal[False] = False
     tie_word_embeddings: bool = True

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.layers import ACTIVATIONS, Activation, Attention, Block, causal_frame
-from cas.model.backbones.published import Config, Published, Section, in_blocks, publish_layers
+from cas.model.backbones.published import Published, Section, UsualConfig, in_blocks, publish_layers
 
 _BLOCK_NAMES = {
     "attention.query": ["self_attn.q_proj"],
@@ -25,24 +25,20 @@ _BLOCK_NAMES = {
 
 class Rope(Section):
     rope_type: Literal["default", "linear", "llama3"] = "default"
-    rope_theta: float | int | None = None
-    factor: float | int = 1
-    low_freq_factor: float | int = 1
-    high_freq_factor: float | int = 4
+    rope_theta: float | None = None
+    factor: float = 1
+    low_freq_factor: float = 1
+    high_freq_factor: float = 4
     original_max_position_embeddings: int = 8192
 
 
-class LlamaConfig(Config):
-    hidden_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    intermediate_size: int
+class LlamaConfig(UsualConfig):
     num_key_value_heads: int | None = None
     head_dim: int | None = None
     max_position_embeddings: int = 2048
     sliding_window: int | None = None
-    rms_norm_eps: float | int = 1e-6
-    rope_theta: float | int = 10000
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None
     hidden_act: Literal["silu"] = "silu"

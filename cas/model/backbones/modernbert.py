@@ -12,7 +12,7 @@ from cas.model.backbones import layers
 from cas.model.backbones.bert import SINKS, Bert, Embeddings, Transform, fresh_head, special_rows
 from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.llama import GatedFeedForward, RotaryAttention, rotation
-from cas.model.backbones.published import Config, Published, in_blocks
+from cas.model.backbones.published import Published, UsualConfig, in_blocks
 
 _BLOCK_NAMES = {
     "attention.qkv": ["attn.Wqkv"],
@@ -24,20 +24,16 @@ _BLOCK_NAMES = {
 }
 
 
-class ModernBertConfig(Config):
-    hidden_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    intermediate_size: int
+class ModernBertConfig(UsualConfig):
     max_position_embeddings: int = 8192
     hidden_activation: layers.Activation = "gelu"
     classifier_activation: layers.Activation = "gelu"
-    norm_eps: float | int = 1e-5
+    norm_eps: float = 1e-5
     local_attention: int = 128
     global_attn_every_n_layers: int = 3
     layer_types: list[str] | None = None
-    global_rope_theta: float | int = 160_000
-    local_rope_theta: float | int = 10_000
+    global_rope_theta: float = 160_000
+    local_rope_theta: float = 10_000
     rope_parameters: dict[str, dict[str, Any]] | None = None
     rope_scaling: None = None
     attention_bias: Literal[False] = False

@@ -2,19 +2,17 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, fields
 from itertools import product
-from typing import Any, Self, dataclass_transform
+from typing import Annotated, Any, Self
 
 import torch
-from huggingface_hub.dataclasses import strict
-from huggingface_hub.errors import StrictDataclassError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
 from cas.errors import InputError
 
-MAX_BLOCKS = 512
-MAX_SIZE = 10_000_000
+Depth = Annotated[int, Field(gt=0, le=512)]
+Size = Annotated[int, Field(gt=0, le=10_000_000)]
 UNQUANTISED = "CAS trains on weights of 16 or 32 bits: choose the model that it was made from."
 
 LayerNames = dict[str, list[str]]
@@ -24,47 +22,38 @@ A published layer that projects queries, keys and values at once stands under `q
 """
 
 
-@dataclass_transform(kw_only_default=True)
-class Section:
-    """Each subclass is a dataclass. A field that is a bare `int` with no default is a size.
-
-    The checks are huggingface_hub's, which comes with transformers, so that a model can be built
-    and trained where nothing else is installed. They tell 1 from 1.0: a real is `float | int`.
-    """
-
-    def __init_subclass__(cls) -> None:
-        strict(dataclass(kw_only=True)(cls))
+class Section(BaseModel):
+    model_config = ConfigDict(strict=True, validate_by_name=True)
 
     @classmethod
     def read(cls, data: Mapping[str, Any]) -> Self:
         """Other keys are passed over. A ValueError names the first key at fault."""
-        given = {}
-        for field in fields(cls):  # type: ignore[arg-type]
-            key, is_required = field.name, field.default is MISSING
-            if key in data:
-                given[key] = value = data[key]
-                most = MAX_BLOCKS if "layer" in key else MAX_SIZE
-                is_size = isinstance(value, int) and 0 < value <= most
-                if is_required and field.type is int and not is_size:
-                    raise ValueError(
-                        f"{key} must be a whole number from 1 to {most:,}, not {value!r:.40}"
-                    )
-            elif is_required:
-                raise ValueError(f"{key} is missing")
         try:
-            return cls(**given)
-        except StrictDataclassError as error:
-            raise ValueError(str(error.__cause__).rstrip(".")) from None
+            return cls(**data)
+        except ValidationError as error:
+            first = error.errors()[0]
+        if first["type"] == "missing":
+            raise ValueError(f"{first['loc'][0]} is missing")
+        raise ValueError(f"{first['loc'][0]} cannot be {first['input']!r:.40} ({first['msg']})")
 
 
 class Config(Section):
     model_type: str
-    vocab_size: int
+    vocab_size: Size
 
     @classmethod
     def corrected(cls, data: dict[str, Any]) -> dict[str, Any]:
         """A published configuration, put so that `read` takes it as transformers does."""
         return data
+
+
+class UsualConfig(Config):
+    """With the sizes under the names that most families give them."""
+
+    hidden_size: Size
+    num_hidden_layers: Depth
+    num_attention_heads: Size
+    intermediate_size: Size
 
 
 def in_blocks(prefix: str, depth: int, names: LayerNames) -> LayerNames:

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from cas.model.backbones import layers
 from cas.model.backbones.interface import Backbone, ForwardOptions, Frame
 from cas.model.backbones.layers import Activation, Step, additive, attend, join_heads, split_heads
-from cas.model.backbones.published import Config, Published
+from cas.model.backbones.published import Config, Depth, Published, Size
 
 C = TypeVar("C", bound="RelativeConfig")
 
 
 class RelativeConfig(Config):
-    d_model: int
-    d_inner: int
-    d_head: int
-    n_head: int
-    n_layer: int
+    d_model: Size
+    d_inner: Size
+    d_head: Size
+    n_head: Size
+    n_layer: Depth
     clamp_len: int = -1
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cas.model.backbones.interface import Between, ForwardOptions, Frame, State
-from cas.model.backbones.published import Published, in_blocks
+from cas.model.backbones.published import Published, Size, in_blocks
 from cas.model.backbones.relative import Relative, RelativeConfig
 from cas.model.heads import BaseVocabulary, Side, Tail, Vocabulary
 from cas.model.softmax import cross_entropy, linear_nats, row_slices
@@ -115,13 +115,13 @@ class AdaptiveVocabulary(BaseVocabulary):
 
 
 class TransfoXlConfig(RelativeConfig):
-    d_embed: int
+    d_embed: Size
     mem_len: int = 0
     cutoffs: Sequence[int] = ()
     div_val: int = 1
     tie_projs: Sequence[bool] = ()
     same_length: bool = False
-    layer_norm_epsilon: float | int = 1e-5
+    layer_norm_epsilon: float = 1e-5
     pre_lnorm: Literal[False] = False
     attn_type: Literal[0] = 0
     untie_r: Literal[True] = True

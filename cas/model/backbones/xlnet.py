@@ -23,7 +23,7 @@ _USUAL_MEMORY = 128
 class XlnetConfig(RelativeConfig):
     mem_len: int | None = None
     ff_activation: Activation = "gelu"
-    layer_norm_eps: float | int = 1e-12
+    layer_norm_eps: float = 1e-12
     attn_type: Literal["bi"] = "bi"
     tie_word_embeddings: Literal[True] = True
 
