@@ -52,3 +52,12 @@ def test_selected_rows_go_on_as_their_texts_would(pinned):
     expected, _ = Cursor.fresh(model, 4).predict(ids[rows])
     assert_close(cursor.select(rows).predict(ids[rows, 11:])[0], expected)
     assert_close(cursor.predict(ids[:, 11:])[0][rows], expected)
+
+
+def test_a_text_that_was_begun_in_inference_mode_goes_on_outside_it(pinned):
+    model = shaken(tunable(pinned("gpt2"))).eval()
+    ids = random_ids(model, 1, 6)
+    with torch.inference_mode():
+        _, cursor = Cursor.fresh(model).read(ids[:, :2])
+        _, cursor = cursor.read(ids[:, 2:4])
+    assert_close(cursor.predict(ids[:, 4:])[0], Cursor.fresh(model).predict(ids)[0])

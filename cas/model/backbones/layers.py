@@ -139,6 +139,8 @@ def _appended(past: Tensor, new: Tensor, keep: int) -> tuple[Tensor, Tensor]:
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return (both := torch.cat([past, new], 1)), both[:, : start + keep]
     room = vars(past).pop("room", None)
+    if room is not None and room.is_inference() and not torch.is_inference_mode_enabled():
+        room = None  # It may be written only in the mode that it was made in.
     if room is None or room.shape[1] < stop:
         room = new.new_empty(len(new), stop + stop // 4 + _SPARE_ROWS, new.shape[2])
         room[:, :start] = past
