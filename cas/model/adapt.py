@@ -28,26 +28,20 @@ def evaluate_adapting(
     tokens: Tokens,
     protocol: Protocol | None = None,
     on_window: OnWindow | None = None,
-    rate: float | None = None,
 ) -> Metrics:
     """As `evaluate`, but a copy of the network trains on each window after scoring it.
 
     The text is read in order, and what is learnt carries over from one document to the next. Any
-    blend is mixed in as it stands. By default the step size, `rate`, follows from the width.
+    blend is mixed in as it stands.
     """
-    rate = _RATE_TIMES_WIDTH / model.backbone.width if rate is None else rate
     sample = Sample(tokens)
-    runs = _adapting_runs(model, sample, protocol or model.spec.protocol, rate, on_window)
+    runs = _adapting_runs(model, sample, protocol or model.spec.protocol, on_window)
     return sample.evaluation(collect_nats(runs, model.blend, sample.targets)).metrics
 
 
 @torch.enable_grad()
 def _adapting_runs(
-    model: LanguageModel,
-    sample: Sample,
-    protocol: Protocol,
-    rate: float,
-    on_window: OnWindow | None,
+    model: LanguageModel, sample: Sample, protocol: Protocol, on_window: OnWindow | None
 ) -> Iterator[Scored]:
     """Windows fall where static scoring puts them, so a rate of 0 gives its perplexity."""
     # The base's own tables are large, and where there is a head they serve only rare tokens.
@@ -55,10 +49,10 @@ def _adapting_runs(
     learner = deepcopy(model, shared).eval()
     for module in learner.modules():
         if isinstance(module, nn.RNNBase):
-            module.train().flatten_parameters()  # cuDNN has no gradient in evaluation mode.
+            module.flatten_parameters()  # cuDNN wants them in one piece, and a copy's are not.
     pairs = zip(learner.named_parameters(), model.parameters(), strict=True)
     origins = {own: origin for (name, own), origin in pairs if not name.startswith("vocabulary.")}
-    optimiser = _DampedRms(origins, rate)
+    optimiser = _DampedRms(origins, _RATE_TIMES_WIDTH / model.backbone.width)
     sequences = chain.from_iterable(sample.sequences())
     for chunk in chain.from_iterable(split_into_chunks(sequences, protocol)):
         ids = torch.tensor(chunk.ids, dtype=torch.long, device=model.device)[None]

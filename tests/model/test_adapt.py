@@ -27,8 +27,9 @@ def test_it_starts_from_the_static_perplexity_and_leaves_the_model_alone(
     tokens = tokens_of(base, tiny.sentences(2) * 5)
     assert evaluate_adapting(model, tokens).nats < evaluate(model, tokens).metrics.nats
     static = evaluate(with_random_blend(model), tokens).metrics
-    assert evaluate_adapting(model, tokens, rate=0).nats == pytest.approx(static.nats, rel=1e-5)
     assert evaluate_adapting(model, tokens).nats != pytest.approx(static.nats, rel=1e-5)
+    monkeypatch.setattr(adapt, "_RATE_TIMES_WIDTH", 0)
+    assert evaluate_adapting(model, tokens).nats == pytest.approx(static.nats, rel=1e-5)
     assert evaluate(model, tokens).metrics == static
     assert all(parameter.grad is None for parameter in model.parameters())
 
@@ -44,13 +45,14 @@ def test_an_untuned_base_learns_a_text_that_repeats(pinned, layout):
     assert (adapted.words, adapted.tokens) == (static.words, static.tokens)
 
 
-def test_no_score_depends_on_a_later_token(pinned):
+def test_no_score_depends_on_a_later_token(pinned, monkeypatch):
+    monkeypatch.setattr(adapt, "_RATE_TIMES_WIDTH", 0.01 * tiny.WIDTH)
     base, rng = pinned("bert"), random.Random(0)
     model = shaken(tunable(base, window=16))
 
     def nats(words):
         sample = Sample(tokens_of(base, [" ".join(words)]))
-        runs = adapt._adapting_runs(model, sample, model.spec.protocol, 0.01, None)
+        runs = adapt._adapting_runs(model, sample, model.spec.protocol, None)
         return collect_nats(runs, None, sample.targets)
 
     words = rng.choices(tiny.WORDS[:8], k=100)
