@@ -72,7 +72,6 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.spec, tuned = spec, dict(tuned or {})
         self.backbone = empty_backbone(spec.config, spec.window)
-        del self.backbone.blocks[spec.architecture.depth :]  # Only timing uses fewer than all.
         with torch.device("meta"):
             self.vocabulary = self.backbone.vocabulary(spec.vocabulary_size)
         self.earlier = _under(EARLIER, base)
