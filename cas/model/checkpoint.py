@@ -66,11 +66,13 @@ class CheckpointWriter:
 
     def write(self, path: Path, checkpoint: Checkpoint) -> None:
         self.wait()
-        copies: dict[str, Any] = {
-            group: {n: t.to("cpu", non_blocking=True, copy=True) for n, t in tensors.items()}
-            for group, tensors in ((g, getattr(checkpoint, g)) for g in _GROUPS if self._thread)
-        }
-        copied, checkpoint = waiter(self._device), replace(checkpoint, **copies)
+        if self._thread:
+            copies: dict[str, Any] = {}
+            for group in _GROUPS:
+                own = getattr(checkpoint, group).items()
+                copies[group] = {n: t.to("cpu", non_blocking=True, copy=True) for n, t in own}
+            checkpoint = replace(checkpoint, **copies)
+        copied = waiter(self._device)
 
         def finish() -> None:
             copied()

@@ -231,9 +231,9 @@ class LanguageModel(nn.Module):
     def log_probs(self, features: Tensor, text: Text | None) -> Tensor:
         """[batch, count, vocabulary], from the `features` of the last positions of `text`."""
         network = self.softmax.log_probs(features.flatten(0, 1)).unflatten(0, features.shape[:2])
-        return (
-            network if self.blend is None or text is None else self.blend.log_probs(text, network)
-        )
+        if self.blend is None or text is None:
+            return network
+        return self.blend.log_probs(text, network)
 
 
 def _under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:

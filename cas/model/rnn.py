@@ -37,12 +37,11 @@ class Recurrence(nn.Module):
     def between_blocks(self, rows: Tensor, frame: Frame, before: State, after: State) -> Tensor:
         content, key = rows[:, frame.sinks : frame.content_stop], f"{self.name}.content"
         # The next window reads the overlap again, so it needs the state from before the overlap.
-        stride, parts = frame.options.stride, [rows[:, : frame.sinks]]
+        stride = frame.options.stride
         new, after[key] = self._run(content[:, :stride], before.get(key))
+        parts = [rows[:, : frame.sinks], new]
         if stride and frame.inputs > stride:
-            parts += [new, self._run(content[:, stride:], after[key])[0]]
-        else:
-            parts.append(new)
+            parts.append(self._run(content[:, stride:], after[key])[0])
         if frame.options.query:
             parts.append(self.over_outputs(rows[:, frame.content_stop :], before, after))
         return torch.cat(parts, 1)
@@ -92,9 +91,9 @@ class Recurrence(nn.Module):
         """With ONNX's own LSTM and GRU, which take any length."""
         kind, width, (batch, length, _) = self.cell.mode, self.cell.hidden_size, rows.shape
         order, outputs, ends = _ONNX_GATES[kind], rows.transpose(0, 1), []
-        options: Any = {"hidden_size": width} | (
-            {"linear_before_reset": 1} if kind == "GRU" else {}
-        )
+        options: Any = {"hidden_size": width}
+        if kind == "GRU":
+            options["linear_before_reset"] = 1
         for layer, weights in enumerate(self.cell.all_weights):
             inner, recurrent, *biases = (
                 torch.cat([each.chunk(len(order))[gate] for gate in order])[None]

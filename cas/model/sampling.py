@@ -79,7 +79,8 @@ def sample(reader: Reader, drafts: Sequence[D], allowed: Tensor) -> Iterator[tup
     """
     model, end = reader.model, reader.model.spec.conventions.end_id
     barred = torch.where(allowed, 0, -math.inf).index_fill_(0, torch.tensor(end), 0)
-    ordered = sorted((each for each in drafts if not each.is_done), key=_by_length)
+    ordered = [each for each in drafts if not each.is_done]
+    ordered.sort(key=lambda each: (len(each.so_far), each.so_far))
     longest = max((len(each.prompt) + each.max_tokens for each in ordered), default=1)
     size = min(max(reader.fitting(memory_bytes(model.device.type) // 4, longest), 1), _MOST_ROWS)
     for start in range(0, len(ordered), size):
@@ -113,10 +114,6 @@ def _log_probs(cursor: Cursor, features: Tensor) -> Iterator[Tensor]:
     for rows in torch.arange(len(features), device=features.device).split(step):
         text = None if cursor.text is None else cursor.text.select(rows)
         yield from cursor.model.log_probs(features[rows], text)[:, 0].cpu()
-
-
-def _by_length(draft: Draft) -> tuple[int, tuple[int, ...]]:
-    return len(draft.so_far), draft.so_far
 
 
 def _extend(draft: Draft, log_probs: Tensor, end: int) -> Tensor:
