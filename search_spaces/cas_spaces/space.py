@@ -1,5 +1,6 @@
 """Which values a search may give each coordinate, read from a preset or the user's TOML file."""
 
+import json
 import tomllib
 from dataclasses import dataclass, replace
 from importlib import resources
@@ -8,7 +9,7 @@ from random import Random
 from typing import Any
 
 from cas.data.reading.decoding import detect
-from cas.values import check_format, from_json
+from cas.values import check_format, from_json, to_json
 from cas_spaces.architecture import Architecture, Traits
 from cas_spaces.coordinates import CHOICES, COORDINATES
 from cas_spaces.coordinates.interface import SpaceError, check_lists
@@ -53,6 +54,15 @@ def load_space(given: str | dict[str, Any]) -> Space:
     data, source = (dict(given), "space") if isinstance(given, dict) else (_toml(given), given)
     check_format(data.pop("format", FORMAT), FORMAT, source)
     return from_json(Space, data, source)
+
+
+def as_toml(space: Space) -> str:
+    """A file that `load_space` reads as `space`. TOML writes these values as JSON does."""
+    keys: dict[str, Any] = {"format": FORMAT}
+    for key, value in to_json(space).items():
+        is_table = isinstance(value, dict)
+        keys |= {f"{key}.{name}": own for name, own in value.items()} if is_table else {key: value}
+    return "".join(f"{key} = {json.dumps(own)}\n" for key, own in keys.items() if own is not None)
 
 
 def _toml(preset_or_path: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from cas_spaces.architecture import Architecture, Traits, describe_move
 from cas_spaces.coordinates import COORDINATES
 from cas_spaces.coordinates.freeze import FreezeSpace
 from cas_spaces.coordinates.rnn import RnnSpace
-from cas_spaces.space import PRESETS, Space, load_space
+from cas_spaces.space import PRESETS, Space, as_toml, load_space
 
 TRAITS = Traits(
     name="b",
@@ -30,6 +30,12 @@ START = Architecture(base="b", depth=6, memory=16)
 
 def test_the_default_preset_spells_out_the_defaults():
     assert load_space("default") == Space()
+
+
+@pytest.mark.parametrize("given", [*PRESETS, {"learning_rates": [1e-5], "rnn": {"widths": [8]}}])
+def test_a_space_is_read_back_from_its_toml(tmp_path, given):
+    (path := tmp_path / "space.toml").write_text(as_toml(space := load_space(given)))
+    assert load_space(str(path)) == space
 
 
 def test_the_paper_preset_has_only_the_papers_moves():
