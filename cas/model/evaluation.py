@@ -82,7 +82,7 @@ class Sample:
         """The network's own scores, with places that count through the whole sample."""
         offset = 0
         for group in self.sequences():
-            for run in network_runs(model, group, protocol, None, on_window, features=features):
+            for run in network_runs(model, group, protocol, on_window, features=features):
                 yield run._replace(places=run.places + offset)
             offset += sum(len(ids) - 1 for ids in group)
 

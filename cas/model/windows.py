@@ -43,18 +43,15 @@ class Chunk(NamedTuple):
 
 
 def token_nats(
-    model: LanguageModel,
-    sequences: Sequence[Ids],
-    protocol: Protocol | None = None,
-    batch_tokens: int | None = None,
+    model: LanguageModel, sequences: Sequence[Ids], protocol: Protocol | None = None
 ) -> list[Nats]:
     """For each sequence, the nats of every token but the first, which is only context.
 
     A prefix that several sequences have in common is computed once. The result does not depend
-    on `batch_tokens`, or on which sequences are scored together.
+    on `BATCH_TOKENS`, or on which sequences are scored together.
     """
     bounds = np.cumsum([0, *(len(ids) - 1 for ids in sequences)])
-    runs = network_runs(model, sequences, protocol, batch_tokens, features=model.blend is not None)
+    runs = network_runs(model, sequences, protocol, features=model.blend is not None)
     return np.split(collect_nats(runs, model.blend, bounds[-1]), bounds[1:])[:-1]
 
 
@@ -70,7 +67,6 @@ def network_runs(
     model: LanguageModel,
     sequences: Sequence[Ids],
     protocol: Protocol | None = None,
-    batch_tokens: int | None = None,
     on_window: OnWindow | None = None,
     *,
     features: bool,
@@ -84,7 +80,7 @@ def network_runs(
     ordered = (sorted(each, key=lambda own: own[0].ids.tobytes()) for each in families.values())
     chunks = [chunk for family in ordered for own in family for chunk in own]
     spans = np.array([min(len(chunk.ids) - 1, protocol.window) for chunk in chunks])
-    batch_tokens = batch_tokens or BATCH_TOKENS[model.device.type]
+    batch_tokens = BATCH_TOKENS[model.device.type]
     if model.training:  # To tell every module anew takes as long as a short text does.
         model.eval()
     start = 0

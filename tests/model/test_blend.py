@@ -99,9 +99,11 @@ def test_scores_depend_on_neither_later_tokens_nor_other_texts(
     monkeypatch.setattr(windows, "_CHUNK_MEMORIES", 1)
     model = with_random_blend(untuned(pinned(family)))
     texts = [repetitive(model, length, seed=length) for length in (2, 70, 9, 1, 41, 30, 3)]
-    alone = [token_nats(model, [text], batch_tokens=1)[0] for text in texts]
+    monkeypatch.setitem(windows.BATCH_TOKENS, "cpu", 1)
+    alone = [token_nats(model, [text])[0] for text in texts]
     for batch_tokens in (24, 4096):
-        together = token_nats(model, texts, batch_tokens=batch_tokens)
+        monkeypatch.setitem(windows.BATCH_TOKENS, "cpu", batch_tokens)
+        together = token_nats(model, texts)
         np.testing.assert_allclose(np.concatenate(together), np.concatenate(alone), atol=1e-4)
     for cut in (2, 17, 50):
         changed = np.concatenate([texts[1][:cut], texts[4]])

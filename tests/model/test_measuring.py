@@ -94,13 +94,15 @@ def test_a_chunk_starts_with_its_memory_full(pinned, monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "readout"), [("bert", "query"), ("transfo-xl", "shift")])
-def test_shuffled_lines_score_the_same_at_any_batch_size(pinned, family, readout):
+def test_shuffled_lines_score_the_same_at_any_batch_size(pinned, monkeypatch, family, readout):
     model, rng = shaken(tunable(pinned(family), readout=readout, rnns=RNNS[1::2])), random.Random(0)
     lines = [random_ids(model, rng.randint(2, 20), seed=n).int().numpy() for n in range(200)]
-    alone = token_nats(model, lines, batch_tokens=1)
+    monkeypatch.setitem(windows.BATCH_TOKENS, "cpu", 1)
+    alone = token_nats(model, lines)
     for batch in (7, 64):
         order = rng.sample(range(200), 200)
-        together = token_nats(model, [lines[n] for n in order], batch_tokens=batch * W)
+        monkeypatch.setitem(windows.BATCH_TOKENS, "cpu", batch * W)
+        together = token_nats(model, [lines[n] for n in order])
         for number, nats in zip(order, together, strict=True):
             np.testing.assert_allclose(nats, alone[number], atol=1e-4)
 

@@ -89,7 +89,7 @@ def _better_protocol(
     texts = take((ids[: POLICY.window_tokens + 1] for ids in longest), len, POLICY.window_tokens)
     nats = []
     for protocol in (model.spec.protocol, longer):
-        runs = network_runs(model, texts, protocol, None, lambda _: beat(), features=False)
+        runs = network_runs(model, texts, protocol, lambda _: beat(), features=False)
         nats.append(collect_nats(runs, None, sum(len(ids) - 1 for ids in texts)))
     gains = nats[0] - nats[1]
     return longer if gains.mean() > 2 * gains.std() / math.sqrt(len(gains)) else None
