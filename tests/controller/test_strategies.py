@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cas.controller.search.strategies import STRATEGIES
+from cas.records.trials import Schedule
 from cas_spaces.coordinates.rnn import RnnSpace
 from cas_spaces.space import Space
 from tests.controller.world import World, workload
@@ -87,6 +88,15 @@ def test_a_start_that_diverges_is_tried_again_at_a_lower_rate(strategy):
     world.penalty = lambda architecture: None if architecture.learning_rate >= planned else 0
     world.play()
     assert world.best.architecture.learning_rate < planned
+
+
+def test_a_smaller_model_that_diverges_does_not_take_the_final_run():
+    world, (smaller,) = World("start", 600), World("start", 60, [workload("less")]).plan.bases
+    world.plan = replace(world.plan, smaller=(replace(smaller, schedule=Schedule(steps=8)),))
+    world.penalty = lambda architecture: None if architecture.base == "less" else 0
+    front, final = world.play()
+    assert (front.proposal.stage, front.ending) == ("front", "divergence")
+    assert final.architecture == world.plan.bases[0].start
 
 
 def test_a_start_that_diverges_moves_to_a_lower_rate_of_the_spaces():

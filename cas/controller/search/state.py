@@ -66,7 +66,9 @@ class SearchState:
 
     @property
     def last_round(self) -> list[Trial]:
-        return [trial for trial in self.planned if trial.proposal.round == self.round - 1]
+        """The front's round does not count: its smaller models say nothing of the incumbent."""
+        own = [trial for trial in self.planned if trial.proposal.stage != "front"]
+        return [trial for trial in own if trial.proposal.round == own[-1].proposal.round]
 
     @property
     def failed_rounds(self) -> int:
