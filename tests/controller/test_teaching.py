@@ -12,6 +12,7 @@ from cas.controller.reporting.outline import outline
 from cas.errors import InputError
 from cas.records.plans import Machine
 from cas.records.studies import Best
+from cas.records.trials import Trial
 from tests.controller.world import World, workload
 
 CPU = Machine(training_speed=4e11, scoring_speed=1e11, memory_bytes=2 * 10**10, gpu=False)
@@ -95,3 +96,13 @@ def test_where_time_is_the_limit_a_named_teacher_gets_a_control_of_equal_length(
     assert taught.proposal.schedule == control.proposal.schedule
     assert taught.progress.steps == pytest.approx(control.progress.steps, rel=0.02)
     assert control.progress.train_seconds <= POLICY.control_share * 1200
+
+
+def test_added_budget_buys_the_taught_run_that_there_was_no_time_for():
+    world = Taught(900, strategy="start")
+    _, taught = world.play()
+    world.trials[1] = Trial(number=1, state="pruned", proposal=taught.proposal, seed=0)
+    world.checkpoints = frozenset({0})
+    assert world.propose() == []
+    (again,) = world.add_budget(900)
+    assert again.proposal.taught and world.best == again

@@ -95,7 +95,8 @@ def taught_run(state: SearchState) -> list[Proposal]:
     teaching, control = state.plan.teaching, state.incumbent
     if not (teaching and teaching.written_tokens and control):
         return []
-    if any(trial.proposal.taught for trial in state.trials):
+    # One that an earlier plan had no time for is proposed again.
+    if any(t.proposal.taught and (t.has_run or t in state.planned) for t in state.trials):
         return []
     base, at, schedule = state.base, control.architecture, state.schedule_of(control)
     if base.is_text_limited and not state.plan.steps:
