@@ -106,3 +106,12 @@ def test_added_budget_buys_the_taught_run_that_there_was_no_time_for():
     assert world.propose() == []
     (again,) = world.add_budget(900)
     assert again.proposal.taught and world.best == again
+
+
+def test_training_that_goes_on_from_the_taught_run_does_not_take_the_teachers_credit():
+    world, named = Taught(1200, workload(), "start"), next(c for c in CANDIDATES if c.decoder)
+    world.plan = with_teacher(world.plan, named.traits, CPU, world.left)
+    control, taught = world.play()
+    assert world.add_budget(1200) == [world.best]
+    gain = world.account()["teacher"].gain
+    assert gain == 1 - taught.word_perplexity / control.word_perplexity

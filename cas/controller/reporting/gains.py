@@ -62,7 +62,8 @@ def steps_to(best: Best | None, trials: Sequence[Trial]) -> list[Step]:
         add("short run", "Whole blocks", controls[0].progress.metrics, "Dropped, then a short run.")
         add("shape", "The shape", chosen_shape[0].progress.metrics, "In a run of the same time.")
     kept = [t for t in trials[: best.trial + 1] if t.is_kept and not t.proposal.averages]
-    first = kept[-1] if winner.proposal.averages and kept else winner
+    taught = next((t for t in kept if t.proposal.coordinate == "teacher"), None)
+    first = taught or (kept[-1] if winner.proposal.averages and kept else winner)
     while first.proposal.stage == "rerun" and first.proposal.control is not None:
         first = trials[first.proposal.control]
     moves = [t for t in kept if t.proposal.coordinate not in ("", "base") and t.verdict]
@@ -71,7 +72,6 @@ def steps_to(best: Best | None, trials: Sequence[Trial]) -> list[Step]:
     )
     note = f"With the moves that short runs chose: {chosen}." if chosen else ""
     add("training", "Training", first.progress.metrics, note)
-    taught = next((t for t in kept if t.proposal.coordinate == "teacher"), None)
     for is_taught in (False, True) if taught else (False,):
         runs = [t for t in trials if t.proposal.stage == "rerun" and t.proposal.taught == is_taught]
         if taught and is_taught:
@@ -82,6 +82,8 @@ def steps_to(best: Best | None, trials: Sequence[Trial]) -> list[Step]:
             last = (won or [taught if taught and is_taught else first])[-1]
             note = "; ".join(t.proposal.move for t in won) or "None beat its control."
             add("moves", "The moves kept", last.progress.metrics, note)
+    if taught and winner.proposal.inherits:
+        add("training", "More training", sample)
     if (count := winner.proposal.runs) > 1:
         add("averaging", f"Averaging {count} runs", sample)
     network, precision = best.network.valid, best.architecture.precision
