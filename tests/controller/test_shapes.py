@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ from cas.controller.planning.bases import CANDIDATES, TextProfile, within_limits
 from cas.controller.planning.limits import format_serving, parse_limits
 from cas.controller.planning.shapes import Grain, ShapeFinder
 from cas.controller.planning.widths import Prices, allocate, part_way
+from cas.controller.reporting.comparing import by_seeds
 from cas.errors import InputError
 from cas.records.metrics import ServingCost
+from cas.records.studies import Hardware, Settings
 from cas_spaces.architecture import Architecture, Traits
 from cas_spaces.coordinates.pruning import Width
 from cas_spaces.space import Space
@@ -170,3 +173,13 @@ def test_the_least_that_is_shown_can_be_given_back(latency, size):
 def test_a_limit_without_a_fitting_unit_is_refused(text):
     with pytest.raises(InputError, match=r"--max-latency.*20ms"):
         parse_limits(text, None)
+
+
+def test_seeds_are_grouped_though_they_found_unequal_numbers_of_shapes():
+    def study(seed, bases):
+        asked = {"data": None, "corpus": "c", "strategy": "start", "space": Space(), "steps": None}
+        settings = Settings(bases=bases, seed=seed, hardware=Hardware(), **asked)
+        return SimpleNamespace(settings=settings, budget_kind="wall", total_seconds=60)
+
+    one, other, apart = study(0, ("b",) * 3), study(1, ("b",) * 4), study(2, ("a",) * 3)
+    assert by_seeds([one, other, apart]) == [[one, other], [apart]]

@@ -31,8 +31,11 @@ def by_seeds(studies: Sequence[Study]) -> list[list[Study]]:
 def _asked(study: Study) -> object:
     settings = study.settings
     flags = settings.training and settings.training.flags
-    plain = replace(settings, seed=0, training=None, choice=None, shapes=(), hardware=Hardware())
-    return replace(plain, seeds=(), refused_key=None), flags, study.budget_kind, study.total_seconds
+    plain = replace(settings, seed=0, seeds=(), training=None, hardware=Hardware(), choice=None)
+    # Under a limit a base is listed once for each shape, and timings decide how many there are.
+    bases = tuple(dict.fromkeys(settings.bases))
+    plain = replace(plain, bases=bases, shapes=(), conventions=(), refused_key=None)
+    return plain, flags, study.budget_kind, study.total_seconds
 
 
 def finished_metrics(group: Sequence[Study], split: str) -> list[Metrics]:
