@@ -5,19 +5,11 @@ from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any, TypeVar, get_type_hints
 
-from pydantic import ConfigDict, PlainSerializer, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from cas.errors import InputError
 
 T = TypeVar("T")
-
-
-class InOrder:
-    """Annotates a set that is to be written as a sorted list."""
-
-    @staticmethod
-    def __get_pydantic_core_schema__(source: Any, handler: Any) -> Any:
-        return PlainSerializer(sorted, list[int]).__get_pydantic_core_schema__(source, handler)
 
 
 @cache

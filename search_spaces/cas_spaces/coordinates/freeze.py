@@ -8,7 +8,8 @@ from functools import partial
 from random import Random
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cas.values import InOrder
+from pydantic import PlainSerializer
+
 from cas_spaces.coordinates.interface import (
     Coordinate,
     Range,
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Value:
-    frozen: Annotated[frozenset[int], InOrder] = frozenset()
+    frozen: Annotated[frozenset[int], PlainSerializer(sorted, list[int])] = frozenset()
     frozen_embeddings: bool = False
 
 
