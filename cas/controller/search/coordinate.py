@@ -15,7 +15,7 @@ from cas.controller.costs import cost
 from cas.controller.planning.start import has_room, recommended_start
 from cas.controller.policy import POLICY
 from cas.controller.search.state import SearchState, are_alike
-from cas.controller.search.strategy import Strategy
+from cas.controller.search.strategy import Strategy, rerun
 from cas.controller.search.verdicts import can_judge
 from cas.records.plans import BasePlan
 from cas.records.trials import Proposal, Schedule, Trial
@@ -71,7 +71,8 @@ class Coordinate(Strategy):
 
     def _full_runs(self, state: SearchState, incumbent: Trial) -> list[Proposal]:
         """Moves, while they leave the repeats or the teacher their time. Other workers repeat."""
-        at, left, schedule = incumbent.architecture, state.left, state.schedule_of(incumbent)
+        run, left = rerun(state, incumbent), state.left
+        at, schedule = run.architecture, run.schedule
         averaging = cost(state.base, at).averaging_seconds(state.plan.sample_words, left.workers)
         seconds, each = left.together_seconds - averaging, state.run_seconds(at, schedule)
         planned = state.plan.seconds * left.together_seconds / max(1, left.alone_seconds)
@@ -79,16 +80,6 @@ class Coordinate(Strategy):
         reserved = min(POLICY.repeat_share * planned, waves * each)
         if teaching := state.plan.teaching_to_come:
             reserved = teaching.seconds * left.together_seconds / left.alone_seconds
-        run = Proposal(
-            stage="rerun",
-            round=state.round,
-            move="another run",
-            architecture=at,
-            parent=incumbent.number,
-            control=incumbent.number,
-            schedule=schedule,
-            taught=incumbent.proposal.taught,
-        )
         runs = [
             replace(run, coordinate=coordinate, move=describe_move(at, other), architecture=other)
             for coordinate, other in self.candidates(state, left.workers * can_judge(state.base))

@@ -15,7 +15,7 @@ from cas.controller.costs import cost
 from cas.controller.policy import POLICY
 from cas.controller.search.state import SearchState
 from cas.records.plans import BasePlan
-from cas.records.trials import Proposal, Schedule
+from cas.records.trials import Proposal, Schedule, Stage, Trial
 from cas_spaces.architecture import Architecture, describe_move, describe_start, has_same_layers
 from cas_spaces.space import Space
 
@@ -90,6 +90,20 @@ class Strategy:
         return moves if incumbent else [start, *moves]
 
 
+def rerun(state: SearchState, incumbent: Trial) -> Proposal:
+    """A full run like the incumbent's, which is its control."""
+    return Proposal(
+        stage="rerun",
+        round=state.round,
+        move="another run",
+        architecture=incumbent.architecture,
+        parent=incumbent.number,
+        control=incumbent.number,
+        schedule=state.schedule_of(incumbent),
+        taught=incumbent.proposal.taught,
+    )
+
+
 def taught_run(state: SearchState) -> list[Proposal]:
     """Once the teacher has written. Where steps or time are the limit, as long as its control."""
     teaching, control = state.plan.teaching, state.incumbent
@@ -98,42 +112,25 @@ def taught_run(state: SearchState) -> list[Proposal]:
     # One that an earlier plan had no time for is proposed again.
     if any(t.proposal.taught and (t.has_run or t in state.planned) for t in state.trials):
         return []
-    base, at, schedule = state.base, control.architecture, state.schedule_of(control)
+    run = replace(rerun(state, control), coordinate="teacher", move="the teacher's text")
+    base, at, schedule = state.base, run.architecture, run.schedule
     if base.is_text_limited and not state.plan.steps:
         steps = POLICY.most_taught_epochs * teaching.written_tokens / base.recipe.batch_tokens
         schedule = Schedule(steps=schedule.steps + int(steps), checks=POLICY.most_checks)
         seconds = POLICY.evaluation_margin * state.left.alone_seconds  # The deadline has the say.
         share = min(1, seconds / state.run_seconds(at, schedule))
         schedule = replace(schedule, steps=max(POLICY.least_steps, int(share * schedule.steps)))
-    proposal = Proposal(
-        stage="rerun",
-        round=state.round,
-        coordinate="teacher",
-        move="the teacher's text",
-        architecture=at,
-        parent=control.number,
-        control=control.number,
-        schedule=schedule,
-        taught=True,
-    )
-    return [proposal]
+    return [replace(run, schedule=schedule, taught=True)]
 
 
 def _race(state: SearchState) -> list[Proposal]:
     if state.trials or not state.plan.bases[1:]:
         return []
-    return [
-        Proposal(
-            stage="opening",
-            round=0,
-            coordinate="base",
-            move=describe_start(base.start),
-            architecture=base.start,
-            control=0 if index else None,
-            schedule=Schedule(steps=base.short_steps),
-        )
-        for index, base in enumerate(state.plan.bases)
-    ]
+    first, *rest = (
+        _first_run("opening", state, base.start, Schedule(steps=base.short_steps))
+        for base in state.plan.bases
+    )
+    return [first, *(replace(each, control=0) for each in rest)]
 
 
 def _smaller(state: SearchState) -> list[Proposal]:
@@ -142,17 +139,18 @@ def _smaller(state: SearchState) -> list[Proposal]:
     bases = [base for base in state.plan.smaller if base.start.source not in tried]
     if 2 * sum(state.run_seconds(b.start, b.schedule) for b in bases) > state.left.alone_seconds:
         return []
-    return [
-        Proposal(
-            stage="front",
-            round=state.round,
-            coordinate="base",
-            move=describe_start(base.start),
-            architecture=base.start,
-            schedule=base.schedule,
-        )
-        for base in bases
-    ]
+    return [_first_run("front", state, base.start, base.schedule) for base in bases]
+
+
+def _first_run(stage: Stage, state: SearchState, at: Architecture, schedule: Schedule) -> Proposal:
+    return Proposal(
+        stage=stage,
+        round=state.round,
+        coordinate="base",
+        move=describe_start(at),
+        architecture=at,
+        schedule=schedule,
+    )
 
 
 def _is_trained(state: SearchState) -> bool:
