@@ -51,30 +51,24 @@ def plan_with_front(
             base = replace(base, schedule=schedule)
         points.append(base)
     taken = sum(cost(base).training_seconds(base.tokens) + scoring(base) for base in points)
-    plan = first_plan(
-        contenders, strategy, space, budget, left if steps else left.less(taken), steps
-    )
+    left = left if steps else left.less(taken)
+    plan = first_plan(contenders, strategy, space, budget, left, steps)
     return replace(plan, smaller=tuple(points))
 
 
 def front_models(trials: Sequence[Trial], settings: Settings, winner: Best | None) -> list[Best]:
     """Those that no other beats on both perplexity and what is limited, cheapest first."""
-    models, every = [], frozenset(trial.number for trial in trials)
+    models = list[Best]()
     for shape in settings.shapes:
         source = shape.architecture.source
-        own = best_trial(
-            (trial for trial in trials if trial.architecture.source == source), every, True
-        )
         if (winner and winner.architecture.source == source) or shape.role == "contender":
             continue  # A race is too short for its losers' perplexities to mean anything.
+        own = {trial.number: trial for trial in trials if trial.architecture.source == source}
         if shape.finished:
             models.append(shape.finished)
-        elif own and own.progress.metrics:
-            models.append(Best.of(own, own.tokens_trained))
-    models = [
-        replace(each, serving=each.serving or settings.serving_of(each.architecture))
-        for each in [*models, *filter(None, [winner])]
-    ]
+        elif best := best_trial(own.values(), own, any_size=True):
+            models.append(Best.of(best, best.tokens_trained))
+    models += [winner] if winner else []
 
     def point(model: Best) -> tuple[float, ...]:
         """By its trial, since all trials are scored on one text."""
@@ -85,10 +79,8 @@ def front_models(trials: Sequence[Trial], settings: Settings, winner: Best | Non
         rivals = (other for other in map(point, models) if other != point(model))
         return any(all(a <= b for a, b in zip(e, point(model), strict=True)) for e in rivals)
 
-    kept = (
-        each for each in models if not is_beaten(each) or each.trial == (winner and winner.trial)
-    )
-    return sorted(kept, key=point)
+    kept = sorted((each for each in models if each is winner or not is_beaten(each)), key=point)
+    return [replace(m, serving=m.serving or settings.serving_of(m.architecture)) for m in kept]
 
 
 def front(trials: Sequence[Trial], settings: Settings, winner: Best | None) -> list[int]:

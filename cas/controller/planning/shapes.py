@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
-from typing import Protocol
+from typing import Literal, Protocol
 
 from cas.controller.planning.widths import Prices, Widths, Worths, allocate
 from cas.records.metrics import ServingCost
@@ -113,21 +113,16 @@ class ShapeFinder:
         Each must be written before the next is asked for, which ranks the heads and units anew.
         """
         top, seen, largest = self._unpruned(limits), set[object](), None
-        serving = self._bench.serving
         for shape in self._contenders(top, limits, searches):
             if shape and shape.source not in seen:
                 seen.add(shape.source)
                 largest = largest or shape
                 rnns = self._rnns_that_fit(shape, limits) if searches else ()
-                yield Shape(
-                    architecture=shape, serving=serving(shape), role="contender", spare_rnns=rnns
-                )
+                yield replace(self._measured(shape, "contender"), spare_rnns=rnns)
             if len(seen) == most:
                 break
         if not largest:
-            yield Shape(
-                architecture=(least := self.least(limits)), serving=serving(least), role="contender"
-            )
+            yield self._measured(self.least(limits), "contender")
         elif smaller:
             kind = self.cheapest(replace(self._bare, readout=largest.readout), limits)
             cost, floor = (self._excess(limits, each) for each in (largest, self.least(limits)))
@@ -135,7 +130,10 @@ class ShapeFinder:
                 point = self._smaller(kind, limits, floor + share * (cost - floor))
                 if point and point.source not in seen:
                     seen.add(point.source)
-                    yield Shape(architecture=point, serving=serving(point), role="smaller")
+                    yield self._measured(point, "smaller")
+
+    def _measured(self, shape: Architecture, role: Literal["contender", "smaller"]) -> Shape:
+        return Shape(architecture=shape, serving=self._bench.serving(shape), role=role)
 
     def _contenders(
         self, top: Architecture, limits: ServingCost, searches: bool
@@ -244,11 +242,9 @@ class ShapeFinder:
         space = self._space.rnn
         if self._traits.earlier or not space.positions(position):
             return []
-        listed = space.choices(self._traits, space.positions(position)[0])
-        width = min(_RNN_WIDTH, self._traits.width)
-        return (
-            listed if space.widths else list(dict.fromkeys(replace(r, width=width) for r in listed))
-        )
+        if not space.widths:
+            space = replace(space, widths=(min(_RNN_WIDTH, self._traits.width),))
+        return space.choices(self._traits, space.positions(position)[0])
 
     def _affordable_rnn(self, shape: Architecture, limits: ServingCost) -> Rnn | None:
         """The space's first, halved in width until it takes no more than its share."""
@@ -262,9 +258,7 @@ class ShapeFinder:
     def _rnns_that_fit(self, shape: Architecture, limits: ServingCost) -> tuple[Rnn, ...]:
         """Each in place of any that `shape` has: those to which a move may go."""
         allowed = self._space.rnn.positions(shape.depth)
-        places = [
-            each for each in dict.fromkeys((shape.depth, shape.depth // 2)) if each in allowed
-        ]
+        places = [n for n in dict.fromkeys((shape.depth, shape.depth // 2)) if n in allowed]
         fitting = list[Rnn]()
         for position, rnn in product(places, self._narrow_rnns(shape.depth)[:2]):
             moved = replace(shape, rnns=(replace(rnn, position=position),))

@@ -27,9 +27,7 @@ class Prices(NamedTuple):
     @classmethod
     def measured(cls, whole: Widths, least: Width, cost: Callable[[Widths], float]) -> Self:
         """From five shapes, each with one kind of part fewer than the last."""
-        thin = tuple(
-            Width(min(heads, least.heads), min(units, least.units)) for heads, units in whole
-        )
+        thin = tuple(Width(min(w.heads, least.heads), min(w.units, least.units)) for w in whole)
         shapes = [
             whole,
             tuple(Width(own.heads, few.units) for own, few in zip(whole, thin, strict=True)),
@@ -65,9 +63,8 @@ def allocate(widths: Widths, worths: Worths, step: Width, prices: Prices, most: 
         for left in {floor, (count - 1) // step[part] * step[part]}:
             if floor <= left < count:
                 saved = (count - left) * prices.each[part] + (not left) * prices.layer[part]
-                cuts.append(
-                    (worths[block, part][left // span : count // span].sum() / saved, left, saved)
-                )
+                loss = worths[block, part][left // span : count // span].sum()
+                cuts.append((loss / saved, left, saved))
         return min(cuts)
 
     cuts = {key: best_cut(*key) for key in worths}

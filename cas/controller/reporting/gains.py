@@ -45,9 +45,8 @@ def steps_to(best: Best | None, trials: Sequence[Trial]) -> list[Step]:
     winner, steps = trials[best.trial], list[Step]()
 
     def add(cause: Cause, label: str, metrics: Metrics | None, note: str = "") -> None:
-        before = (
-            steps[-1].word_perplexity if steps and cause not in ("split", "short run") else None
-        )
+        is_comparable = steps and cause not in ("split", "short run")
+        before = steps[-1].word_perplexity if is_comparable else None
         after = metrics.word_perplexity if metrics else None
         gain = before and after and 1 - after / before
         steps.append(Step(cause, label, after, gain, (metrics or sample).words, note))
@@ -114,9 +113,9 @@ def reason(trial: Trial) -> str | None:
             return "Not compared: its control did not finish."
         if not proposal.is_short:
             return None
-        return (
-            "Kept: nothing in its round was better." if verdict.kept else "Not kept: it was beaten."
-        )
+        if verdict.kept:
+            return "Kept: nothing in its round was better."
+        return "Not kept: it was beaten."
     change = perplexity(-gain.mean) - 1
     direction = "lower" if change < 0 else "higher"
     found = f"its perplexity was {abs(change):.1%} {direction} than trial {proposal.control}'s"

@@ -31,11 +31,8 @@ def warnings_while_running(plan: Plan, seen: SeenText | None) -> Iterator[str]:
 def warnings_at_the_end(
     plan: Plan, trials: Sequence[Trial], best: Best, limits: ServingCost, spent: float
 ) -> Iterator[str]:
-    base, runs = (
-        plan.of(best.architecture),
-        [t for t in trials if not t.proposal.averages and t.proposal.stage != "front"],
-    )
-    budget = plan.budget
+    base, budget = plan.of(best.architecture), plan.budget
+    runs = [t for t in trials if not t.proposal.averages and t.proposal.stage != "front"]
     final = next((t for t in reversed(runs) if t.proposal.stage == "final"), None)
     is_cut_short = not final or final.state == "pruned" or final.ending == "deadline"
     trained = (final if final and final.progress.curve else trials[best.trial]).tokens_trained
