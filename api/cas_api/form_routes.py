@@ -115,7 +115,7 @@ class _Noting(Observer):
 
     def corpus(self, base: str, summary: Summary) -> None:
         self.words = summary.words
-        self.notes += summary.notes
+        self.notes += summary.corpus.notes
         if summary.losses:
             self.notes.append(f"{base} is not charged for: {', '.join(summary.losses)}.")
 

@@ -101,16 +101,17 @@ def _line(label: str, value: str | Text) -> Text:
 
 
 def corpus_table(base: str, summary: Summary) -> Table:
+    corpus = summary.corpus
     sizes = ", ".join(f"{words:,} {split}" for split, words in summary.words.items())
-    layout = "one stream" if summary.layout == "stream" else "separate documents"
+    layout = "one stream" if corpus.layout == "stream" else "separate documents"
     tokens = (
-        f"{summary.pieces_per_word:.2f} tokens per {summary.unit} for {Path(base).name}, "
+        f"{summary.pieces_per_word:.2f} tokens per {corpus.unit} for {Path(base).name}, "
         f"{summary.unknown_rate:.2%} unknown. {_lost(summary.losses)}"
     )
-    overlap = f"Duplicates kept out of validation and test: {summary.overlap_removed:,}"
-    notes = [tokens, *[overlap] * bool(summary.overlap_removed), *summary.notes]
-    corpus = f"{summary.name}, {layout}: {sizes} {summary.unit}s"
-    return pairs([("Corpus", corpus), *(("", note) for note in notes)])
+    overlap = f"Duplicates kept out of validation and test: {corpus.overlap_removed:,}"
+    notes = [tokens, *[overlap] * bool(corpus.overlap_removed), *corpus.notes]
+    heading = f"{corpus.name}, {layout}: {sizes} {corpus.unit}s"
+    return pairs([("Corpus", heading), *(("", note) for note in notes)])
 
 
 def _lost(losses: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from cas.data.lexicon import UNKNOWN_WORD, Lexicon, Loss, without
-from cas.data.text import Corpus, Layout, Split, Unit
+from cas.data.text import Corpus, Split
 from cas.data.tokens import open_tokens
 
 _SEGMENTS_INSPECTED = 300
@@ -16,18 +16,14 @@ _LAID_OUT_SHARE = 0.05
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Summary:
-    name: str
-    layout: Layout
-    unit: Unit
+    corpus: Corpus
     words: dict[Split, int]
-    """In `unit`, with one end token for each line or row."""
+    """In its unit, with one end token for each line or row."""
     pieces_per_word: float
     unknown_rate: float
     """The share of training tokens that are `<unk>`, or that the tokenizer cannot spell."""
-    overlap_removed: int
     losses: tuple[Loss | Literal["whitespace"], ...]
     """What the tokenizer drops that this text has."""
-    notes: tuple[str, ...]
 
 
 def in_capitals(corpus: Corpus) -> bool:
@@ -58,13 +54,9 @@ def summarise(corpus: Corpus, lexicon: Lexicon, tokens_folder: Path) -> Summary:
     words.discard(UNKNOWN_WORD)
     lost = tuple(loss for loss in lexicon.losses if any(without(w, (loss,)) != w for w in words))
     return Summary(
-        name=corpus.name,
-        layout=corpus.layout,
-        unit=corpus.unit,
+        corpus=corpus,
         words={split: open_tokens(tokens_folder, split).words for split in corpus.splits},
         pieces_per_word=len(train) / train.words,
         unknown_rate=float(train.counts(lexicon.size)[lexicon.conventions.unknown_id]) / len(train),
-        overlap_removed=corpus.overlap_removed,
         losses=(*lost, "whitespace") if loses_layout(corpus, lexicon) else lost,
-        notes=corpus.notes,
     )
