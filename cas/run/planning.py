@@ -133,10 +133,10 @@ class Planner:
         meter.hold(1, group=pool.devices(group))
         if settings.training:
             meter.reserved_seconds = 1 + 4 * workload.traits.parameters / _EXPORT_BYTES_PER_SECOND
-        return replace(pool, workers=pool.workers // group).time_left(meter)
+        return self.executor.groups.time_left(meter)
 
     def _with_teacher(self, settings: Settings, plan: Plan, corpus: Corpus) -> Plan:
-        left = self._time_left(settings, plan.bases[0].workload)
+        left = self.executor.groups.time_left(self.meter)
         machine = Chooser(
             self.executor, self.meter, self.observer, settings.hardware.device
         ).machine

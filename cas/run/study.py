@@ -183,8 +183,7 @@ class _Run:
         settings, inputs, plan, corpus = planned
         folder.keep_given(filter(None, [settings.tune_on]))
         self._study = replace(study, settings=settings)
-        pool = replace(executor.pool, workers=executor.pool.workers // executor.group)
-        return JobMaker(settings, plan, inputs, corpus, folder, pool, self._meter)
+        return JobMaker(settings, plan, inputs, corpus, folder, executor.groups, self._meter)
 
     @contextmanager
     def _recording(self) -> Iterator[None]:

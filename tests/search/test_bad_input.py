@@ -87,7 +87,7 @@ def test_a_dry_run_prints_the_plan_alone_and_stores_nothing(command, flags, capl
     )
     assert status == 0
     assert all(word in output for word in ("Search", "tokens", "memory", "disk"))
-    assert "counts as one device" in caplog.text
+    assert caplog.text.count("counts as one device") == 1
     with open_studies() as studies:
         assert studies.all() == []
 

@@ -102,6 +102,11 @@ class Executor:
         workers = self.pool.workers
         return workers if self.kind == "train" else 1
 
+    @property
+    def groups(self) -> Pool:
+        """The pool, with a data-parallel group as one worker."""
+        return replace(self.pool, workers=self.pool.workers // self.group)
+
     def submit(self, ticket: int, job: Job) -> None:
         """While fewer are running than the pool has workers."""
         self.running[ticket] = _Running(job.patience_seconds, clock.now() + _START_SECONDS)
