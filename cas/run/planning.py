@@ -82,8 +82,11 @@ class Planner:
         has_same_device = self.executor.pool.gpus == plan.bases[0].workload.gpu
         if not has_same_device or settings.hardware != study.settings.hardware:
             timed = self._workloads(settings, inputs)
-            bases = (replace(b, workload=timed[settings.place_of(b.start)]) for b in plan.bases)
-            plan = replace(plan, bases=tuple(bases))
+            bases, smaller = (
+                tuple(replace(base, workload=timed[settings.place_of(base.start)]) for base in own)
+                for own in (plan.bases, plan.smaller)
+            )
+            plan = replace(plan, bases=bases, smaller=smaller)
         left = self._time_left(settings, plan.bases[0].workload)
         if study.start.after in ("finished", "failed"):
             best, strategy = best_trial(trials, folder.checkpoints()), strategy_of(settings)

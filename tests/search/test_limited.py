@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import optuna
 import pytest
@@ -6,8 +7,10 @@ import pytest
 import cas
 from cas.exporting.folder import load_export
 from cas.pretrained.pruning import block_widths
+from cas.run import planning
 from cas.store.studies import open_studies
 from tests import tiny
+from tests.without_ray import stopping_after
 
 pytestmark = pytest.mark.usefixtures("without_ray", "fresh_home")
 
@@ -45,6 +48,20 @@ def test_a_search_keeps_to_a_size_and_any_point_on_its_front_can_be_exported(
     resumed = cas.resume("small", add_budget="1min")
     assert resumed["best"]["size_bytes"] <= 800_000
     assert resumed["front_models"][0] == study["front_models"][0]
+
+
+@pytest.mark.slow
+def test_on_other_hardware_the_fronts_models_are_timed_again(corpus_folder, tmp_path, monkeypatch):
+    tiny.MAKERS["gpt2"](tmp_path / "base", n_inner=4096)
+    given, measured = {"data": corpus_folder, "steps": 6, "max_size": "800kB"}, planning.measured
+    with stopping_after(0):
+        cas.search(tmp_path / "base", "10min", strategy="start", study="s", **given)
+        monkeypatch.setattr(
+            planning, "measured", lambda *job: replace(measured(*job), training_speed=1e9)
+        )
+        cas.resume("s", workers=1)
+    with open_studies() as studies:
+        assert {base.workload.training_speed for base in studies.get("s").plan.smaller} == {1e9}
 
 
 @pytest.mark.slow
