@@ -55,6 +55,7 @@ class Driver:
         self._log, self._jobs, self._executor, self._meter = log, jobs, executor, jobs.meter
         self._settings, self._strategy = jobs.settings, strategy_of(jobs.settings)
         self._supervisor, self._observer, self._measure = supervisor, observer, measure
+        self._usual_kind = executor.kind
         self._losses: Counter[int] = Counter()
         self._furthest: Counter[int] = Counter()
         self._paused = {
@@ -153,8 +154,7 @@ class Driver:
 
     def _run_round(self) -> None:
         executor, pool, waiting = self._executor, self._jobs.pool, self._having("waiting")
-        if not self._settings.training:
-            executor.become("train" if self._jobs.is_data_parallel(waiting[0]) else "tune")
+        executor.become("train" if self._jobs.is_data_parallel(waiting[0]) else self._usual_kind)
         running = min(len(waiting), pool.workers)
         self._meter.hold(pool.devices(running), group=pool.devices(executor.group))
         while (waiting := self._having("waiting")) or executor.running:

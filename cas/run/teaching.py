@@ -125,9 +125,9 @@ class Teacher:
         self._run([job])
 
     def _write(self, inputs: JobInputs) -> None:
-        teaching, jobs, executor, kind = self.teaching, self.jobs, self.executor, self.executor.kind
+        teaching, jobs, executor = self.teaching, self.jobs, self.executor
         _log.warning("The teacher is writing up to %s tokens.", f"{teaching.tokens:,}")
-        if kind == "train":  # A data-parallel group would write on its first worker alone.
+        if executor.kind == "train":  # A data-parallel group would write on its first worker alone.
             executor.become("tune")
         train = open_tokens(inputs.tokens_folder, "train")
         passage = jobs.plan.of(self.student).recipe.window * (train.layout == "stream")
@@ -152,7 +152,6 @@ class Teacher:
             seconds=self._hold(workers, share),
         )
         self._run([replace(job, shards=tuple(wanted[n::workers])) for n in range(workers)])
-        executor.become(kind)
 
     def _run(self, jobs: Sequence[Job]) -> None:
         """A file at fault stops the study, as it would in a trial. Other errors end the teacher."""

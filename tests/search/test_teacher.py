@@ -18,6 +18,7 @@ from cas_workers.training import teacher
 from tests import tiny
 from tests.inference.test_secrets import SECRETS, write_splits
 from tests.model.blends import phrases_of
+from tests.without_ray import InThread
 
 pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")
 
@@ -178,6 +179,21 @@ def test_a_teacher_that_fails_costs_the_study_nothing_but_time(search, monkeypat
     study = search(steps=1)
     assert (study["state"], len(study["trials"])) == ("finished", 1)
     assert any("was given up. ZeroDivisionError" in each for each in study["warnings"])
+
+
+@pytest.mark.slow
+def test_the_group_trains_on_what_a_teacher_wrote_before_it_failed(
+    tiny_base, corpus_folder, tmp_path, monkeypatch
+):
+    shards, kinds, start = [["we lost", "lost it", "so lost"] * 100], [], Driver._start
+    monkeypatch.setattr(teacher, "_sampled_lines", lambda *_: shards.pop())
+    monkeypatch.setattr(InThread, "become", lambda executor, kind: setattr(executor, "kind", kind))
+    monkeypatch.setattr(
+        Driver, "_start", lambda own, *more: kinds.append(own._executor.kind) or start(own, *more)
+    )
+    given = {"data": corpus_folder, "steps": 2, "blend": "none", "teacher": str(tiny_base("llama"))}
+    cas.train(tiny_base(), "10min", tmp_path / "model", workers=2, public_text=True, **given)
+    assert kinds == ["train", "train"]
 
 
 def test_only_a_published_decoder_may_teach(search, tiny_base, tmp_path):
