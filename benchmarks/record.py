@@ -162,7 +162,7 @@ def record(setting, scratch):
         corpus=setting.corpus,
         english=not setting.corpus.startswith("stpo"),
         corpus_tokens=len(train),
-        untuned=round(done(UntunedJob(**shared, words=words)).held_out.valid.nats_per_word, 4),
+        untuned=round(done(UntunedJob(**shared, words=words)).untuned.nats_per_word, 4),
         seeds=tuple(seeds),
         averages=tuple(averages),
         moves=tuple(train_run(f"m{n}", recipe, to, tokens) for n, to in enumerate(moves.values())),

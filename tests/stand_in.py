@@ -11,7 +11,7 @@ from unittest.mock import patch
 from safetensors.numpy import save_file
 
 from cas.controller.search.coordinate import Coordinate
-from cas.records.metrics import Metrics, SplitMetrics
+from cas.records.metrics import Metrics
 from cas.records.trials import Point, Progress
 from cas.values import to_json
 from cas_workers.jobs import MeasureJob, Report, ScoreJob
@@ -28,7 +28,7 @@ def sleep_through(job, listen, stop):
     if isinstance(job, MeasureJob):
         return Report(state="complete", workload=workload(job.inputs.base.name))
     if isinstance(job, ScoreJob):
-        return Report(state="complete", held_out=SplitMetrics(valid=METRICS, test=METRICS))
+        return Report(state="complete", finished=replace(job.model, valid=METRICS, test=METRICS))
     seconds = job.schedule.steps / 10 if job.schedule.steps <= 1000 else 0.5
     time.sleep(seconds)
     point = Point(tokens=1000, train_seconds=seconds, nats_per_word=5, blocks=(5, 5))

@@ -150,10 +150,10 @@ class Chooser:
     def _untuned(self, inputs: JobInputs) -> float:
         """Its word perplexity."""
         job = UntunedJob(inputs=inputs, device=self._device, words=_SAMPLE_WORDS)
-        if not (report := self._executor.run(job)).held_out:
+        if not (report := self._executor.run(job)).untuned:
             cause = report.error or f"Its worker {report.lost}."
             raise CasError(f"Cannot try {inputs.base.name}: {cause} Name a base with --base.")
-        return report.held_out.valid.word_perplexity
+        return report.untuned.word_perplexity
 
 
 def describe(corpus: Corpus) -> TextProfile:

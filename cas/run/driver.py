@@ -23,7 +23,7 @@ from cas.records.trials import Trial, TrialState
 from cas.run.jobs import JobMaker
 from cas.run.supervision import StoppedError, Supervisor
 from cas.run.teaching import Teacher
-from cas.run.trial_log import TrialLog, results
+from cas.run.trial_log import TrialLog
 from cas.schemas.plans import Plan
 from cas_workers.executors.interface import Executor
 from cas_workers.jobs import AverageJob, Report, ScoreJob, TrainJob
@@ -103,8 +103,7 @@ class Driver:
         if unjudged := [trial for trial in log.trials if trial.verdict is None]:
             log.put(*judge(unjudged, log.trials, plan), stamp=False)
         for trial in log.unscored_smaller:
-            if (report := self._score(self._jobs.score_smaller(trial), "a smaller model")).held_out:
-                model = replace(log.folder.model_of(trial), **results(report))
+            if model := self._score(self._jobs.score_smaller(trial), "a smaller model").finished:
                 measure = self._measure(model) if settings.select else None
                 log.set_smaller(replace(model, measure=measure))
         if self._has_more_budget:
@@ -258,13 +257,13 @@ class Driver:
         job = self._jobs.score(winner)
         if drops_blend or not log.folder.is_scored(log.best, job.words):
             report = self._score(replace(job, blend=None) if drops_blend else job, "the winner")
-            if not report.held_out:
+            if not report.finished:
                 cause = (report.error or f"its worker {report.lost}").rstrip(".")
                 self.ending = "stopped", f"Scoring the winner failed: {cause}. {_ADVICE}"
                 return
-            log.change_best(**results(report))
+            log.set_best(report.finished)
         if self._settings.select and (best := log.best):
-            log.change_best(measure=(measure := self._measure(best)))
+            log.set_best(replace(best, measure=(measure := self._measure(best))))
             if best.blend and self._measure(replace(best, blend=None)) < measure:
                 _log.warning("The blend makes the measure of --select worse, so it is left out.")
                 self._finish(drops_blend=True)

@@ -91,6 +91,7 @@ class JobMaker:
         has_time = self.time_left(trial.architecture).alone_seconds > needed
         return ScoreJob(
             **self._shared(trial, 1),
+            model=self.folder.model_of(trial),
             words=evaluation.words,
             untuned_words=words if evaluation.scores_untuned or has_time else None,
             longer_window=evaluation.longer_window,

@@ -18,7 +18,6 @@ from cas.records.trials import Trial
 from cas.store.folder import folder_of
 from cas.store.optuna_record import OptunaRecord
 from cas.store.studies import Studies
-from cas_workers.jobs import Report
 
 _PATIENCE_SECONDS = 60
 
@@ -30,15 +29,6 @@ def check_optuna(studies: Studies, study: Study) -> None:
             raise ConflictError(
                 f"The database has an Optuna study {study.name!r}: use another --study."
             )
-
-
-def results(report: Report) -> dict[str, Any]:
-    """The fields of `Best` that a final evaluation gives."""
-    assert report.held_out
-    names = "blend", "old_text", "serving", "blocks", "untuned", "protocol"
-    return {"valid": report.held_out.valid, "test": report.held_out.test} | {
-        name: getattr(report, name) for name in names
-    }
 
 
 class TrialLog:
@@ -83,9 +73,8 @@ class TrialLog:
         self.settings = replace(self.settings, shapes=tuple(shapes))
         self.update(settings=self.settings)
 
-    def change_best(self, **fields: Any) -> None:
-        assert self.best
-        self.best = best = replace(self.best, **fields)
+    def set_best(self, best: Best) -> None:
+        self.best = best
         self.update(best=best)
         self._patiently(self._optuna.record_best, best)
 

@@ -31,7 +31,7 @@ from safetensors.numpy import save_file
 import cas
 from cas.errors import CasError, DamagedFileError
 from cas.files import UNSEALED, atomic_file, read_note, seal
-from cas.records.metrics import Metrics, SplitMetrics
+from cas.records.metrics import Metrics
 from cas.records.trials import Point, Progress
 from cas.run import study as run
 from cas.store.folder import folder_of
@@ -76,8 +76,8 @@ class Instant(Executor):
         try:
             if isinstance(job, ScoreJob):
                 metrics = Metrics(**read_note(job.checkpoint)[0]["progress"]["metrics"])
-                figures = SplitMetrics(valid=metrics, test=metrics)
-                yield self.fate(job) or Report(state="complete", held_out=figures)
+                model = replace(job.model, valid=metrics, test=metrics)
+                yield self.fate(job) or Report(state="complete", finished=model)
             yield from self._training(job)
         except (OSError, DamagedFileError) as error:
             yield Report(state="waiting", error=str(error))

@@ -13,9 +13,9 @@ from cas.data.seen import SeenText
 from cas.data.shingles import Rows
 from cas.data.tokens import Tokens, open_tokens
 from cas.pretrained.base import Base
-from cas.records.metrics import Blocks, Metrics, OldText, Protocol, ServingCost, SplitMetrics
+from cas.records.metrics import Metrics, ServingCost
 from cas.records.plans import Machine, Recipe, Workload
-from cas.records.studies import Blended, Shape
+from cas.records.studies import Best, Shape
 from cas.records.trials import Ending, Progress, Schedule, TrialState
 from cas_spaces.architecture import Architecture
 from cas_spaces.space import Space
@@ -143,6 +143,8 @@ class ScoreJob(ModelJob):
     """The final evaluation, which has no deadline."""
 
     checkpoint: Path
+    model: Best
+    """As its trial left it. The answer is this, finished."""
     words: int | None = None
     """Of each held-out split, if not all."""
     untuned_words: int | None = None
@@ -190,15 +192,11 @@ class Report:
     """What the job has logged, with levels. Only its last report has them."""
     machine: Machine | None = None
     workload: Workload | None = None
-    held_out: SplitMetrics | None = None
-    blocks: Blocks = field(default_factory=dict)
     untuned: Metrics | None = None
-    protocol: Protocol | None = None
-    blend: Blended | None = None
-    old_text: OldText | None = None
+    finished: Best | None = None
     shapes: tuple[Shape, ...] = ()
     serving: ServingCost = ServingCost()
-    """The finished model's, or if no shape meets the limits, the least that one could."""
+    """Of a `ShapeJob` that gives no shape: the least that one could cost."""
     beats: int = 0
     """Rises with every step or window, so that a hung worker can be told from a slow one."""
 

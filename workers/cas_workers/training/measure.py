@@ -14,7 +14,7 @@ from cas.model.evaluation import Sample, evaluate
 from cas.model.latency import median_seconds
 from cas.model.model import Tensors
 from cas.pretrained.weights import base_traits, load_untuned
-from cas.records.metrics import SplitMetrics
+from cas.records.metrics import Metrics
 from cas.records.plans import Machine, Workload
 from cas_workers.jobs import JobInputs, UntunedJob
 from cas_workers.training.blending import blend_cost
@@ -83,8 +83,8 @@ def time_machine(device: str) -> Machine:
     return Machine(training, speed(torch.float32), memory_bytes(device), gpu)
 
 
-def untuned(job: UntunedJob, device: str, beat: Callable[[], None]) -> SplitMetrics:
+def untuned(job: UntunedJob, device: str, beat: Callable[[], None]) -> Metrics:
     base, valid = job.inputs.base, open_tokens(job.inputs.tokens_folder, "valid")
     model = load_untuned(base, *usual_window(base_traits(base)), device).model
     with autocast(model.device, training_precision(model.device)):
-        return SplitMetrics(valid=evaluate(model, valid, job.words, None, lambda _: beat()).metrics)
+        return evaluate(model, valid, job.words, None, lambda _: beat()).metrics

@@ -20,15 +20,15 @@ from cas.model.precision import set_precision
 from cas.model.windows import collect_nats, network_runs
 from cas.pretrained.weights import base_traits, untuned_architecture
 from cas.records.metrics import Metrics, OldText, Protocol, ServingCost
-from cas.records.studies import Blended
-from cas_workers.jobs import Report, ScoreJob, WriteJob
+from cas.records.studies import Best, Blended
+from cas_workers.jobs import ScoreJob, WriteJob
 from cas_workers.training.blending import blend_and_score
 
 _OVERLAP_DIVISOR = 8
 """An eighth of a window that is four times as long is no less context than before, read twice."""
 
 
-def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Report:
+def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Best:
     loaded, earlier = finished_network(job, base), None
     model, trained = loaded.model, loaded.model.spec
     train, valid, test = (
@@ -54,14 +54,15 @@ def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Repo
         beat=beat,
     )
     model.blend = done.blend
-    serving = _serving(loaded, job)
-    report = Report(state="complete", held_out=done.network, serving=serving, protocol=protocol)
+    best = replace(job.model, serving=_serving(loaded, job), protocol=protocol)
     if model.blend is done.blend:
-        report = replace(report, held_out=done.held_out, blocks=done.blocks)
+        best = replace(best, valid=done.held_out.valid, test=done.held_out.test, blocks=done.blocks)
+    else:
+        best = replace(best, valid=done.network.valid, test=done.network.test)
     if job.blend and model.blend:
         write_blend(job.blend, model.blend)
         blended = Blended(file=job.blend.name, parts=model.blend.parts, network=done.network)
-        report = replace(report, blend=blended)
+        best = replace(best, blend=blended)
 
     def metrics(scorer: LanguageModel, text: Tokens, words: int, read: Protocol | None) -> Metrics:
         return evaluate(scorer, text, words, read, lambda _: beat()).metrics
@@ -69,13 +70,13 @@ def score_winner(job: ScoreJob, base: Tensors, beat: Callable[[], None]) -> Repo
     if earlier and job.inputs.old_tokens_folder:
         old, words = open_tokens(job.inputs.old_tokens_folder, "valid"), POLICY.least_sample_words
         before, after = (metrics(each, old, words, protocol) for each in (earlier, model))
-        report = replace(report, old_text=OldText(before=before, after=after))
+        best = replace(best, old_text=OldText(before=before, after=after))
     if job.untuned_words:
         untuned = earlier or _untuned(job, trained, base)
         untuned.blend = None
         sample = metrics(untuned, valid, job.untuned_words, None)
-        report = replace(report, untuned=sample if math.isfinite(sample.nats) else None)
-    return report
+        best = replace(best, untuned=sample if math.isfinite(sample.nats) else None)
+    return best
 
 
 def _better_protocol(

@@ -81,7 +81,7 @@ def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Eve
     if not isinstance(job, jobs.ModelJob):
         return Report(state="complete", machine=time_machine(_device(job.device)))
     if isinstance(job, jobs.UntunedJob):
-        return Report(state="complete", held_out=untuned(job, _device(job.device), tell))
+        return Report(state="complete", untuned=untuned(job, _device(job.device), tell))
     if isinstance(job, jobs.MeasureJob | jobs.ShapeJob):
         check_room(base_traits(job.inputs.base), memory_bytes(choose_device(job.device)))
     base = set_up(job.inputs, job.device)
@@ -95,7 +95,7 @@ def _work(job: Job, began: float, tell: Callable[..., None], stop: threading.Eve
     if isinstance(job, jobs.ShapeJob):
         return Shaper(job, base, tell).run()
     if isinstance(job, jobs.ScoreJob):
-        return score_winner(job, base, tell)
+        return Report(state="complete", finished=score_winner(job, base, tell))
     if isinstance(job, jobs.WriteJob):
         write_shards(job, base, tell, stop)
         return Report(state="complete")
