@@ -1,11 +1,12 @@
 """Keeping what a remote request names inside one folder."""
 
 # os.path answers False for a name that is too long or forbidden, where pathlib raises.
-# ruff: noqa: PTH112
+# ruff: noqa: PTH112, PTH113
 
 import glob
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -43,8 +44,7 @@ class DataRoot:
 
     def confine(self, body: NewStudy, ray_address: str | None = None) -> StudyRequest:
         """The same request with every path made absolute, or an error."""
-        space = body.space
-        for name in ("base", "teacher", "field", "encoding", "space"):
+        for name in ("base", "teacher", "field", "encoding", "space", "tune_on", "tune_refs"):
             with about(name):
                 from_json(Line | None, getattr(body, name), name)  # type: ignore[arg-type]
         with about("base"):
@@ -56,11 +56,11 @@ class DataRoot:
             "teacher": teacher,
             "data": self.paths(body.data_spec, "data"),
             "old_data": self.paths(old, "old_data") if (old := body.old_data_spec) else (),
-            "space": space if space is None or space in PRESETS else self._space(space),
         }
-        for key in ("tune_on", "tune_refs"):
-            with about(key):
-                confined[key] = (given := getattr(body, key)) and self._file(given)
+        for key, names in {"space": PRESETS, "tune_on": (), "tune_refs": ()}.items():
+            if (given := getattr(body, key)) and given not in names:
+                with about(key):
+                    confined[key] = self._file(given, names)
         return StudyRequest.of(**dict(body) | confined, ray_address=ray_address)
 
     def paths(self, data: DataSpec, key: str) -> list[str]:
@@ -120,16 +120,12 @@ class DataRoot:
             self._check(file, given)
         return str(path)
 
-    def _file(self, given: str) -> str:
-        if not os.path.isfile(path := self._data(from_json(Line, given, "A path"))):  # noqa: PTH113
-            raise InputError(f"{given!r} must be one file: an upload, or under --data-root.")
-        return path
-
-    def _space(self, given: str) -> str:
-        if not os.path.isfile(path := self._path(given)):  # noqa: PTH113
-            raise InputError(
-                f"The space {given!r} must be {', '.join(PRESETS)} or a file under --data-root."
-            )
+    def _file(self, given: str, names: Sequence[str]) -> str:
+        """`names` are what the request could have given in place of a file."""
+        path = uploads.path_of(given) if given.startswith(uploads.SCHEME) else self._path(given)
+        if not os.path.isfile(path):
+            choices = ", ".join([*names, "an upload"])
+            raise InputError(f"{given!r} must be {choices} or one file under --data-root.")
         return str(path)
 
     def _path(self, given: str) -> Path:

@@ -19,6 +19,7 @@ from cas.controller.reporting.gains import Step
 from cas.controller.search.strategies import STRATEGIES
 from cas.data.catalogue import NAMED
 from cas.data.options import HELP
+from cas.data.sources import DataSpec
 from cas.files import cache_folder
 from cas.pretrained.hub import ALIASES
 from cas.records.studies import Study
@@ -36,6 +37,7 @@ from cas.schemas.requests import (
 from cas.schemas.studies import Study as StudyView
 from cas.schemas.studies import StudySummary, Trial
 from cas.store import queries
+from cas.store.folder import folder_of
 from cas_api import uploads
 from cas_api.dashboard import page, plotly_file
 from cas_api.downloads import export_archive
@@ -43,7 +45,7 @@ from cas_api.problems import documented
 from cas_api.service import PREFIX, StudyName, TheService
 from cas_api.trial_csv import csv_chunks
 from cas_spaces.coordinates.precision import Precision
-from cas_spaces.space import PRESETS
+from cas_spaces.space import PRESETS, as_toml
 
 studies = APIRouter(tags=["studies"])
 trials = APIRouter(prefix="/studies/{name}", tags=["trials"], responses=documented(404))
@@ -121,8 +123,18 @@ def delete_study(name: StudyName, service: TheService) -> None:
 
 @studies.get("/studies/{name}/request", responses=documented(404))
 def get_request(name: StudyName, service: TheService) -> dict[str, Any]:
-    """The body that would start this study again. A space from a file is left out."""
-    asked, shown = manage.request_of(service.studies.get(name)), service.root.shown
+    """The body that would start this study again.
+
+    A study keeps its space and its n-best lists, and not their paths, so it gives them as uploads.
+    """
+    study, shown = service.studies.get(name), service.root.shown
+    asked, settings = manage.request_of(study), study.settings
+    if "space" not in asked:  # It is none of the presets.
+        asked["space"] = uploads.keep("space.toml", as_toml(settings.space).encode())
+    if settings.tune_on:
+        (lists,) = map(Path, folder_of(study).located(DataSpec(paths=(settings.tune_on,))).paths)
+        if lists.exists():
+            asked["tune_on"] = uploads.keep(lists.name, lists.read_bytes())
     for key in asked.keys() & {"data", "old_data"}:
         asked[key] = list(map(shown, asked[key]))
     return asked | {key: shown(asked[key]) for key in asked.keys() & {"base", "teacher"}}

@@ -1,5 +1,6 @@
 """Files that users send, which requests then name as `upload:ID/NAME`."""
 
+import os
 import re
 import shutil
 import time
@@ -8,7 +9,7 @@ from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 from cas.errors import ConflictError, InputError
-from cas.files import atomic_folder, home
+from cas.files import atomic_folder, home, short_hash
 from cas.records.studies import Study
 from cas.store.cleanup import data_folder_names
 
@@ -46,6 +47,15 @@ async def receive(name: str, chunks: AsyncIterator[bytes]) -> str:
             if not file.tell():
                 raise InputError("The file is empty. Choose another.")
     return f"{SCHEME}{place.name}/{plain}"
+
+
+def keep(name: str, content: bytes) -> str:
+    """As if it had just been uploaded. The same content is always the same upload."""
+    place = folder() / short_hash(name, content)[:16]
+    place.mkdir(parents=True, exist_ok=True)
+    (place / name).write_bytes(content)
+    os.utime(place)
+    return f"{SCHEME}{place.name}/{name}"
 
 
 def remove(given: str, studies: Iterable[Study]) -> None:

@@ -1,11 +1,15 @@
 """Uploads, the data root's files, and removing studies."""
 
+import json
 import os
 from dataclasses import replace
 
 import pytest
 
+from cas.run import manage
+from cas.schemas.requests import NewStudy, StudyRequest
 from cas_api import uploads
+from cas_api.data_root import DataRoot
 from tests.service.records import add_study
 from tests.service.servers import in_thread, path
 
@@ -21,6 +25,18 @@ def test_a_name_never_becomes_a_path(client, name):
     assert client.post("/api/v1/preview", json={"data": data}).json()["texts"] == ["one two"]
     outside = client.post("/api/v1/preview", json={"data": f"{data}/../../../cas.db"}).json()
     assert (outside["key"], "not on the server" in outside["detail"]) == ("data", True)
+
+
+def test_a_studys_request_names_its_space_and_its_lists_as_uploads(studies, client):
+    lists = [{"ref": "a b", "hyps": [{"text": "a b", "score": 0.5}, {"text": "a", "score": 1.0}]}]
+    given = {"select": "wer", "tune_on": lists, "space": {"rnn": {"widths": [8]}}}
+    first = manage.settings_for(StudyRequest.of(base="gpt2", budget="1h", **given))
+    studies.update(add_study(studies, "study"), settings=first)
+    asked = client.get(path("study", "request")).json()
+    assert client.get(path("study", "request")).json() == asked
+    assert set(uploads.listed()) == {asked["space"], asked["tune_on"]}
+    assert json.loads(uploads.path_of(asked["tune_on"]).read_text()) == lists[0]
+    assert manage.settings_for(DataRoot.at(None).confine(NewStudy(**asked))) == first
 
 
 def test_an_upload_past_the_limit_leaves_nothing(studies, tmp_path):
