@@ -53,12 +53,12 @@ def clean_up_after(deleted: Study, remaining: Sequence[Study]) -> None:
 
 def data_folder_names(studies: Iterable[Study]) -> set[str]:
     """Of the folders that hold their files. An upload, or `cas.texts`, has a folder to itself."""
-    specs = (
-        spec
-        for study in studies
-        for spec in (study.settings.data, study.settings.old_data, study.start and study.start.data)
-    )
-    return {Path(path).parent.name for spec in specs if spec for path in spec.paths}
+    paths: list[str] = []
+    for study in studies:
+        specs = study.settings.data, study.settings.old_data, study.start and study.start.data
+        paths += (path for spec in specs if spec for path in spec.paths)
+        paths += filter(None, [study.settings.tune_on])
+    return {Path(path).parent.name for path in paths}
 
 
 def _json(file: Path) -> dict[str, Any]:

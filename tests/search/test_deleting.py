@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from cas.errors import InputError
 from cas.run import manage
 from cas.store.studies import open_studies
 from tests import tiny
+from tests.service.records import add_study
 
 pytestmark = pytest.mark.usefixtures("fresh_home", "without_ray")
 SECRET = "the account is 31415926"
@@ -99,6 +101,19 @@ def test_an_upload_goes_with_the_last_study_that_trained_on_it(train, private, f
     assert used.exists()
     delete("second")
     assert (used.exists(), unused.exists()) == (False, True)
+
+
+def test_lists_stay_for_a_study_that_has_no_copy_of_them_yet(fresh_home):
+    (lists := fresh_home / "cache" / "given" / "key" / "lists.jsonl").parent.mkdir(parents=True)
+    lists.touch()
+    with open_studies() as studies:
+        add_study(studies, "other")
+        study = add_study(studies, "refused", state="failed")
+        studies.update(study, settings=replace(study.settings, tune_on=str(lists)))
+    delete("other")
+    assert lists.exists()
+    delete("refused")
+    assert not lists.exists()
 
 
 def test_a_base_from_the_hub_stays_and_a_copy_of_a_local_one_goes(train, corpus_folder, fresh_home):
