@@ -25,7 +25,7 @@ class Display(Observer):
     def __init__(self, prints_plan: bool = True) -> None:
         self._prints_plan = prints_plan
         self._live = Live(console=errors, transient=True, auto_refresh=False, redirect_stdout=False)
-        self._printed, self._judged, self._running = set[int](), set[int](), list[Text]()
+        self._running: list[Text] = []
         self._drawn = time.monotonic()
         self._redraw_seconds = 0.5 if errors.is_terminal else 30
 
@@ -51,7 +51,7 @@ class Display(Observer):
             errors.print(drawing.plan_table(plan))
 
     def studying(self, study: Study) -> None:
-        self._study = study
+        self._study, self._printed, self._judged = study, set[int](), set[int]()
         errors.print(drawing.pairs([("Study", f"{study.name}  (Ctrl-C stops it)")]))
 
     def trials(self, trials: Sequence[Trial], spent_seconds: float, total_seconds: float) -> None:
