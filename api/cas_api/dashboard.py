@@ -62,7 +62,8 @@ def _is_report(file: Path) -> bool:
 def _without_paths(data: str, study: Study) -> str:
     """A report is sent to others, who need only the names of the sender's files."""
     settings = study.settings
-    named = [*settings.bases, *settings.data.paths, settings.training and settings.training.out]
+    out = settings.training and settings.training.out
+    named = [*settings.bases, settings.teacher, *settings.data.paths, out]
     paths = (Path(each) for each in named if each and Path(each).is_absolute())
     folders = {home(), Path.home(), *(each.parent for each in paths)}
     for folder in sorted(folders, key=lambda each: -len(each.parts)):

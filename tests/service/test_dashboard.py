@@ -364,7 +364,9 @@ def test_a_report_is_dated_has_no_paths_and_replaces_only_a_report(studies, page
     base = replace(START, base=f"{tmp_path}/it's mine/base")
     study = add_study(studies, "study", [make_trial(0, base)], "running")
     data = replace(study.settings.data, paths=(f"{tmp_path}/private/text.txt",))
-    studies.update(study, settings=replace(study.settings, data=data))
+    teacher = f"{tmp_path}/teachers/large"
+    settings = replace(study.settings, data=data, teacher=teacher)
+    studies.update(study, settings=settings, warnings=(f"{teacher} wrote nothing.",))
     (out := tmp_path / "notes.html").write_text("Mine.")
     with pytest.raises(cas_package.InputError, match="not a report"):
         write_report(studies, "study", out)
