@@ -182,6 +182,8 @@ def test_behind_nginx_with_a_token_a_search_is_started_and_cancelled(
         page.locator("[name=data]").fill("missing.txt")
         page.get_by_role("button", name="Start").click()
         expect(page.get_by_role("alert")).to_contain_text("no file or folder 'missing.txt'")
+        # The preview says so too, perhaps while the form is still locked.
+        expect(page.get_by_role("button", name="Start")).to_be_enabled()
         page.locator("[name=data]").fill("train.txt")
         drivers.clear()
         with page.expect_response("**/studies?wait=0") as started:

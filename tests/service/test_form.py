@@ -96,6 +96,7 @@ def test_a_refused_start_stays_in_the_form_and_leaves_no_study(form, page, studi
     def refused(name, words):
         with page.expect_response(lambda response: response.request.method == "DELETE"):
             press(form, "Start")
+        expect(form.get_by_role("button", name="Start")).to_be_enabled()  # The form is unlocked.
         expect(form.locator(f"{BESIDE}:has([name={name}])")).to_contain_text(words)
         assert studies.names() == []
 
