@@ -167,7 +167,7 @@ class StudySummary(View):
     def of(cls, study: StudyRecord, **more: Any) -> Self:
         settings, plan, best = study.settings, study.plan, study.best
         unit = protocol = None
-        teaching = plan and plan.teaching
+        teaching = plan and plan.teaching_to_come
         if plan:
             recipe = (plan.of(best.architecture) if best else plan.bases[0]).recipe
             unit, dropped = settings.conventions[0].unit, settings.conventions[0].drop
@@ -180,9 +180,7 @@ class StudySummary(View):
             "bases": list(dict.fromkeys(settings.bases)),
             "data": settings.corpus,
             "unit": unit,
-            "awaited_teacher": teaching.name
-            if teaching and teaching.written_tokens is None
-            else None,
+            "awaited_teacher": teaching.name if teaching else None,
             "protocol": protocol,
             "budget": Budget(kind=study.budget_kind, **shared_fields(Budget, study)),
             "best": Best.of(best) if best else None,
