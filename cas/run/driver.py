@@ -68,7 +68,7 @@ class Driver:
         try:
             with suppress(_EndedError):
                 seen = read_seen(self._log.folder.path)
-                self._log.set_warnings(warnings_while_running(self._jobs.plan, seen))
+                self._log.update(warnings=tuple(warnings_while_running(self._jobs.plan, seen)))
                 self._end_runs_of_a_smaller_budget()
                 while self._having("waiting") or self._propose() or self._teach():
                     self._run_round()
@@ -78,8 +78,8 @@ class Driver:
             if not self._supervisor.lost_lock:
                 with suppress(CasError):
                     self._put(*(replace(t, state="waiting") for t in self._having("running")))
-                    smaller = (shape.finished for shape in self._log.settings.shapes)
-                    self._log.folder.keep_blends(self._log.best, *smaller)
+                    smaller = (shape.finished for shape in self._log.study.settings.shapes)
+                    self._log.folder.keep_blends(self._log.study.best, *smaller)
 
     @property
     def _has_more_budget(self) -> bool:
@@ -113,27 +113,28 @@ class Driver:
             self._jobs = replace(self._jobs, plan=plan)
             log.update(plan=plan)
             self._observer.planned(Plan.of(plan, settings.keep_trials))
+        winner = log.study.best
         state = SearchState(
             trials=tuple(log.trials),
             checkpoints=log.folder.checkpoints(),
             plan=plan,
             space=settings.space,
             seed=settings.seed,
-            left=self._jobs.time_left(log.best.architecture if log.best else plan.bases[0].start),
+            left=self._jobs.time_left(winner.architecture if winner else plan.bases[0].start),
         )
         proposals = self._strategy.next_round(state)
         numbered = enumerate(proposals, len(log.trials))
         self._put(
             *(Trial(number=n, state="waiting", proposal=p, seed=settings.seed) for n, p in numbered)
         )
-        on_front = front(log.trials, settings, log.best) if settings.limits else []
+        on_front = front(log.trials, settings, winner) if settings.limits else []
         needed = state.worth_keeping.union(on_front, *(p.needs for p in proposals))
         log.folder.keep_only(state.checkpoints if settings.keep_trials else needed)
         return bool(proposals)
 
     def _teach(self) -> bool:
         """Have any teacher write, and propose again."""
-        plan, best = self._jobs.plan, self._log.best
+        plan, best = self._jobs.plan, self._log.study.best
         if not (best and (teaching := plan.teaching_to_come)):
             return False
 
@@ -255,14 +256,14 @@ class Driver:
             self.ending = "failed", f"{several}{log.trials[-1].error}"
             return
         job = self._jobs.score(winner)
-        if drops_blend or not log.folder.is_scored(log.best, job.words):
+        if drops_blend or not log.folder.is_scored(log.study.best, job.words):
             report = self._score(replace(job, blend=None) if drops_blend else job, "the winner")
             if not report.finished:
                 cause = (report.error or f"its worker {report.lost}").rstrip(".")
                 self.ending = "stopped", f"Scoring the winner failed: {cause}. {_ADVICE}"
                 return
             log.set_best(report.finished)
-        if self._settings.select and (best := log.best):
+        if self._settings.select and (best := log.study.best):
             log.set_best(replace(best, measure=(measure := self._measure(best))))
             if best.blend and self._measure(replace(best, blend=None)) < measure:
                 _log.warning("The blend makes the measure of --select worse, so it is left out.")
@@ -276,11 +277,12 @@ class Driver:
         return self._executor.run(job, while_waiting=self._obey_any_stop)
 
     def _conclude(self, last: Trial) -> None:
-        log, plan, best = self._log, self._jobs.plan, self._log.best
+        log, plan, best = self._log, self._jobs.plan, self._log.study.best
         assert best
         spent = self._meter.spent_seconds + self._meter.reserved_seconds
         at_the_end = warnings_at_the_end(plan, log.trials, best, self._settings.limits, spent)
-        log.set_warnings([*warnings_while_running(plan, read_seen(log.folder.path)), *at_the_end])
+        earlier = warnings_while_running(plan, read_seen(log.folder.path))
+        log.update(warnings=(*earlier, *at_the_end))
         self.ending = "finished", None
         if last.state == "failed" and last.proposal.stage == "final":
             kept = f"The best model is still that of trial {best.trial}."

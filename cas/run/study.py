@@ -182,7 +182,7 @@ class _Run:
             planned = planner.first(asked, folder, lambda: nullcontext(studies))
         settings, inputs, plan, corpus = planned
         folder.keep_given(filter(None, [settings.tune_on]))
-        self._study = replace(study, settings=settings)
+        self._study = replace(study, settings=settings, plan=plan)
         return JobMaker(settings, plan, inputs, corpus, folder, executor.groups, self._meter)
 
     @contextmanager
@@ -206,16 +206,15 @@ class _Run:
                     self._studies.update(self._study, state=state, error=error, spent_seconds=spent)
 
     def _drive(self, jobs: JobMaker, executor: Executor) -> None:
-        with closing(TrialLog(self._studies, self._study, self._meter)) as trials:
+        with closing(TrialLog(self._studies, self._study, self._meter)) as log:
             measure = partial(selecting.measure, self._study, self._select)
-            driver = Driver(trials, jobs, executor, self._supervisor, self._observer, measure)
+            driver = Driver(log, jobs, executor, self._supervisor, self._observer, measure)
             try:
                 driver.run()
             finally:
                 self._ending = driver.ending or self._ending
-                if self._study.settings.training and trials.best and not self._supervisor.lost_lock:
-                    now = replace(self._study, best=trials.best, warnings=trials.warnings)
-                    self._export(replace(now, plan=jobs.plan))
+                if jobs.settings.training and log.study.best and not self._supervisor.lost_lock:
+                    self._export(log.study)
 
     def _export(self, study: Study) -> None:
         """The study's own weights go only once they are finished, and safe in the export."""

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -32,8 +32,10 @@ def check_optuna(studies: Studies, study: Study) -> None:
 
 
 class TrialLog:
+    """Its `study` has the latest plan, settings, best model and warnings."""
+
     def __init__(self, studies: Studies, study: Study, meter: Meter) -> None:
-        self._studies, self._study, self._meter = studies, study, meter
+        self._studies, self.study, self._meter = studies, study, meter
         self._optuna = OptunaRecord(studies.database, study.name)
         self._optuna.open(study.settings.limits, study.settings.select)
         self.folder = folder_of(study)
@@ -41,8 +43,6 @@ class TrialLog:
             replace(trial, state="waiting") if trial.state == "running" else trial
             for trial in studies.trials(study)
         ]
-        self.best, self.settings = study.best, study.settings
-        self.warnings: tuple[str, ...] = ()
         self._write(self.trials)
 
     def close(self) -> None:
@@ -63,46 +63,41 @@ class TrialLog:
     @property
     def unscored_smaller(self) -> list[Trial]:
         """The front's smaller models that have been trained, and await their evaluation."""
-        saved, settings = self.folder.checkpoints(), self.settings
+        saved, settings = self.folder.checkpoints(), self.study.settings
         runs = (t for t in self.trials if t.proposal.stage == "front" and t.number in saved)
         return [t for t in runs if not settings.shapes[settings.place_of(t.architecture)].finished]
 
     def set_smaller(self, model: Best) -> None:
-        shapes, place = list(self.settings.shapes), self.settings.place_of(model.architecture)
+        settings = self.study.settings
+        shapes, place = list(settings.shapes), settings.place_of(model.architecture)
         shapes[place] = replace(shapes[place], finished=model)
-        self.settings = replace(self.settings, shapes=tuple(shapes))
-        self.update(settings=self.settings)
+        self.update(settings=replace(settings, shapes=tuple(shapes)))
 
     def set_best(self, best: Best) -> None:
-        self.best = best
         self.update(best=best)
         self._patiently(self._optuna.record_best, best)
 
-    def set_warnings(self, warnings: Iterable[str]) -> None:
-        self.warnings = tuple(warnings)
-        self.update(warnings=self.warnings)
-
     def update(self, **values: Any) -> None:
         """Columns of the study's row."""
-        self._patiently(self._studies.update, self._study, **values)
+        self.study = replace(self.study, **values)
+        self._patiently(self._studies.update, self.study, **values)
 
     def _write(self, changed: Sequence[Trial]) -> None:
-        self._follow_best()
-        values = {"best": self.best, "spent_seconds": self._meter.spent_seconds}
-        self._patiently(self._studies.save, self._study, changed, **values)
+        self.study = study = replace(self.study, best=self._best_now())
+        spent = self._meter.spent_seconds
+        self._patiently(self._studies.save, study, changed, best=study.best, spent_seconds=spent)
         for trial in changed:
-            serving = self.settings.serving_of(trial.architecture)
-            if self.settings.awaits_measure(trial):  # Optuna takes all its values at once.
+            serving = study.settings.serving_of(trial.architecture)
+            if study.settings.awaits_measure(trial):  # Optuna takes all its values at once.
                 trial = replace(trial, state="running")
             self._patiently(self._optuna.record, trial, serving)
 
-    def _follow_best(self) -> None:
+    def _best_now(self) -> Best | None:
         """A finished study's final metrics stand until another trial does better."""
-        trial = self.best_trial
-        if trial is None or trial.progress.metrics is None:
-            self.best = None
-        elif not (self.best and self.best.trial == trial.number and self.best.is_scored):
-            self.best = self.folder.model_of(trial)
+        best, trial = self.study.best, self.best_trial
+        if best and trial and best.trial == trial.number and best.is_scored:
+            return best
+        return self.folder.model_of(trial) if trial else None
 
     def _patiently(self, write: Callable[..., None], *given: Any, **named: Any) -> None:
         """Outlast a restart of the database server."""
