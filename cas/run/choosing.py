@@ -26,11 +26,10 @@ from cas.pretrained.base import Base
 from cas.pretrained.hub import is_at_hand, locate
 from cas.pretrained.pinning import pin_published
 from cas.progress import Observer
-from cas.records.plans import Machine
 from cas.records.studies import Settings
 from cas.run.preparation import shared_conventions
 from cas_workers.executors.interface import Executor
-from cas_workers.jobs import Job, JobInputs, ShapeJob, UntunedJob
+from cas_workers.jobs import JobInputs, ShapeJob, UntunedJob
 
 _log = logging.getLogger("cas")
 _SAMPLE_WORDS, _INSPECTED_WORDS = 600, 20_000
@@ -53,17 +52,11 @@ class _MissingError(Exception):
 class Chooser:
     """It goes by rough speeds. Where the plan then refuses its choice, it makes a smaller one."""
 
-    def __init__(self, executor: Executor, meter: Meter, observer: Observer, device: str) -> None:
+    def __init__(self, executor: Executor, meter: Meter, observer: Observer) -> None:
         self._executor, self._meter, self._observer = executor, meter, observer
-        self._device = device
         self._chosen: Candidate | None = None
         self._refusal: InputError | None = None
         self._missing: list[Candidate] = []
-
-    def machine(self) -> Machine:
-        machine = self._executor.answer(Job(device=self._device)).machine
-        assert machine
-        return machine
 
     def refused(self, refusal: InputError) -> None:
         """Raises it, unless the choice was this one's."""
@@ -73,7 +66,8 @@ class Chooser:
 
     def __call__(self, settings: Settings, corpus: Corpus) -> Settings:
         """With the bases, and the reason for them."""
-        text, machine, seconds = describe(corpus), self.machine(), self._meter.wall_seconds_left()
+        text, machine = describe(corpus), self._executor.machine()
+        seconds = self._meter.wall_seconds_left()
         smaller = CANDIDATES[: CANDIDATES.index(self._chosen)] if self._chosen else CANDIDATES
         needs_decoder = settings.data.keep_whitespace or settings.target == "transformers"
         offered = [each for each in smaller if each.decoder or not needs_decoder]
@@ -122,7 +116,6 @@ class Chooser:
             (inputs,) = _inputs([self._pinned(candidate)], corpus, "train", settings)
             job = ShapeJob(
                 inputs=inputs,
-                device=self._device,
                 settled={"target": settings.target},
                 space=settings.space,
                 limits=settings.limits,
@@ -149,7 +142,7 @@ class Chooser:
 
     def _untuned(self, inputs: JobInputs) -> float:
         """Its word perplexity."""
-        job = UntunedJob(inputs=inputs, device=self._device, words=_SAMPLE_WORDS)
+        job = UntunedJob(inputs=inputs, words=_SAMPLE_WORDS)
         if not (report := self._executor.run(job)).untuned:
             cause = report.error or f"Its worker {report.lost}."
             raise CasError(f"Cannot try {inputs.base.name}: {cause} Name a base with --base.")

@@ -122,12 +122,8 @@ class JobMaker:
 
     def placed(self, inputs: JobInputs, price: Cost, running: int) -> dict[str, Any]:
         """The fields of any job that is one of so many."""
-        return {
-            "inputs": inputs,
-            "device": self.settings.hardware.device,
-            "sharing": self.pool.sharing(running),
-            "patience_seconds": price.patience_seconds,
-        }
+        sharing = self.pool.sharing(running)
+        return {"inputs": inputs, "sharing": sharing, "patience_seconds": price.patience_seconds}
 
     def _shared(self, trial: Trial, running: int) -> dict[str, Any]:
         inputs = self.inputs_of(trial.architecture, trial.proposal.taught)

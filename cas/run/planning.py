@@ -11,11 +11,7 @@ from typing import Any
 from cas.controller.budget import Meter, TimeLeft
 from cas.controller.planning.front import plan_with_front
 from cas.controller.planning.limits import format_serving, limited
-from cas.controller.planning.plan import (
-    check_affordable,
-    extended_plan,
-    lacking_seconds,
-)
+from cas.controller.planning.plan import check_affordable, extended_plan, lacking_seconds
 from cas.controller.planning.shapes import MOST_CONTENDERS, SMALLER_SHARES
 from cas.controller.policy import POLICY
 from cas.controller.search.state import best_trial
@@ -55,19 +51,19 @@ class Planner:
 
     def first(self, asked: Settings, folder: StudyFolder | None, database: Database) -> Planned:
         """For a new study. If the plan refuses what `--base auto` chose, a smaller is tried."""
-        meter, observer = self.meter, self.observer
-        choose = Chooser(self.executor, meter, observer, asked.hardware.device)
+        executor, meter, observer = self.executor, self.meter, self.observer
+        choose = Chooser(executor, meter, observer)
         shape = partial(self._shaped, folder) if folder and needs_shaping(asked) else None
         while True:
             try:
                 settings, inputs, corpus = prepare(
-                    asked, folder, meter, observer, database, choose.machine, choose, shape
+                    asked, folder, meter, observer, database, executor.machine, choose, shape
                 )
                 plan = self._first_plan(settings, inputs)
             except InputError as refusal:
                 choose.refused(refusal)
             else:
-                plan = self._with_teacher(settings, plan, corpus)
+                plan = plan_teacher(settings.teacher, plan, corpus, executor, meter)
                 observer.planned(PlanView.of(plan, settings.keep_trials))
                 return settings, inputs, plan, corpus
             if folder:
@@ -92,7 +88,7 @@ class Planner:
             best, strategy = best_trial(trials, folder.checkpoints()), strategy_of(settings)
             plan = extended_plan(plan, best, len(trials), strategy, settings.space, budget, left)
             _check_affordable(plan, budget.seconds - study.spent_seconds)
-            plan = self._with_teacher(settings, plan, corpus)
+            plan = plan_teacher(settings.teacher, plan, corpus, self.executor, self.meter)
             self.observer.planned(PlanView.of(plan, settings.keep_trials))
         elif plan.steps or settings.training:  # The driver extends any other, between two rounds.
             plan = replace(plan, budget=budget)
@@ -138,14 +134,6 @@ class Planner:
             meter.reserved_seconds = 1 + 4 * workload.traits.parameters / _EXPORT_BYTES_PER_SECOND
         return self.executor.groups.time_left(meter)
 
-    def _with_teacher(self, settings: Settings, plan: Plan, corpus: Corpus) -> Plan:
-        left = self.executor.groups.time_left(self.meter)
-        machine = Chooser(
-            self.executor, self.meter, self.observer, settings.hardware.device
-        ).machine
-        with about("teacher"):
-            return plan_teacher(settings.teacher, plan, corpus, machine, left, self.meter)
-
     def _shaped(
         self, folder: StudyFolder, settings: Settings, whole: Sequence[JobInputs]
     ) -> tuple[Settings, list[Base]]:
@@ -160,7 +148,6 @@ class Planner:
             places = range(len(bases), len(bases) + contenders + len(SMALLER_SHARES))
             job = ShapeJob(
                 inputs=inputs,
-                device=settings.hardware.device,
                 settled=self._largest_shape(settings, inputs) if limits else _settled(settings),
                 space=settings.space,
                 limits=limits,
@@ -217,12 +204,8 @@ def needs_shaping(settings: Settings) -> bool:
 
 def measured(inputs: JobInputs, settings: Settings, executor: Executor) -> Workload:
     """Also the first check that the base's weights fit its configuration."""
-    job = MeasureJob(
-        inputs=inputs,
-        device=settings.hardware.device,
-        sharing=executor.pool.sharing(executor.group),
-        blend=settings.blend,
-    )
+    sharing = executor.pool.sharing(executor.group)
+    job = MeasureJob(inputs=inputs, sharing=sharing, blend=settings.blend)
     workload = executor.answer(job).workload
     assert workload
     return workload

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from cas.controller.budget import Meter, TimeLeft
+from cas.controller.budget import Meter
 from cas.controller.costs import check_room, cost
 from cas.controller.planning.bases import AUTO
 from cas.controller.planning.teaching import suited_teachers, with_best_teacher, with_teacher
@@ -16,12 +16,12 @@ from cas.data.shingles import Rows, hash_rows, in_batches
 from cas.data.summary import in_capitals
 from cas.data.text import SPLITS, Corpus
 from cas.data.tokens import open_tokens, tokenise
-from cas.errors import CasError, InputError
+from cas.errors import CasError, InputError, about
 from cas.pretrained.base import Base
 from cas.pretrained.hub import is_at_hand, is_export, locate
 from cas.pretrained.pinning import pin_published
 from cas.pretrained.weights import base_traits
-from cas.records.plans import Machine, Plan, Teaching
+from cas.records.plans import Plan, Teaching
 from cas.run.choosing import describe
 from cas.run.jobs import JobMaker
 from cas.run.preparation import shared_conventions
@@ -36,26 +36,22 @@ _LEAST_SHARE = 0.25
 """Of its planned time. With less, loading it could take the study over its budget."""
 
 
-def plan_teacher(
-    name: str,
-    plan: Plan,
-    corpus: Corpus,
-    machine: Callable[[], Machine],
-    left: TimeLeft,
-    meter: Meter,
-) -> Plan:
+@about("teacher")
+def plan_teacher(name: str, plan: Plan, corpus: Corpus, executor: Executor, meter: Meter) -> Plan:
     """Only a teacher that the user has named is downloaded now, so that a mistake shows at once."""
     if name == "none" or plan.teaching:
         return plan
+    left = executor.groups.time_left(meter)
     if name != AUTO:
-        check_room(traits := base_traits(_pinned(name, meter)), (own := machine()).memory_bytes)
-        return with_teacher(plan, traits, own, left)
+        traits, machine = base_traits(_pinned(name, meter)), executor.machine()
+        check_room(traits, machine.memory_bytes)
+        return with_teacher(plan, traits, machine, left)
     offered = [
         replace(each, megabytes=0) if is_at_hand(each.name) else each
         for each in suited_teachers(plan, left)
         if (each.english if describe(corpus).english else each.other_languages)
     ]
-    return with_best_teacher(plan, offered, machine(), left) if offered else plan
+    return with_best_teacher(plan, offered, executor.machine(), left) if offered else plan
 
 
 def _pinned(name: str, meter: Meter) -> Base:

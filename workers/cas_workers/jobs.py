@@ -51,7 +51,8 @@ class JobInputs:
 class Job:
     """By itself, it asks what the machine can do."""
 
-    device: str
+    device: str = "auto"
+    """An executor sets this, and `fatal_paths`, as the job is submitted."""
     sharing: int = 1
     """How many workers are using this machine's cores."""
     patience_seconds: float = 300
@@ -196,7 +197,7 @@ class Report:
     finished: Best | None = None
     shapes: tuple[Shape, ...] = ()
     serving: ServingCost = ServingCost()
-    """Of a `ShapeJob` that gives no shape: the least that one could cost."""
+    """What a `ShapeJob` without folders asks, or the least cost if no shape meets the limits."""
     beats: int = 0
     """Rises with every step or window, so that a hung worker can be told from a slow one."""
 

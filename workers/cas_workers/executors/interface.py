@@ -28,6 +28,7 @@ from cas.controller.policy import POLICY
 from cas.errors import CasError, InputError
 from cas.files import cache_folder
 from cas.machine import FEW_KERNELS
+from cas.records.plans import Machine
 from cas.records.studies import Hardware
 from cas_workers.executors.link import Pool, Setup, kill, receive, send
 from cas_workers.jobs import DEVICE_ERROR, Job, Report
@@ -110,7 +111,8 @@ class Executor:
     def submit(self, ticket: int, job: Job) -> None:
         """While fewer are running than the pool has workers."""
         self.running[ticket] = _Running(job.patience_seconds, clock.now() + _START_SECONDS)
-        send(self._orders, (ticket, replace(job, fatal_paths=self._fatal_paths)))
+        job = replace(job, device=self._hardware.device, fatal_paths=self._fatal_paths)
+        send(self._orders, (ticket, job))
 
     def run(self, job: Job, while_waiting: Callable[[], None] = lambda: None) -> Report:
         """One job, while no other runs, to its last report. If it is lost, it is tried again."""
@@ -134,6 +136,12 @@ class Executor:
             return report
         cause = report.error or f"The worker that was to try the base {report.lost}."
         raise (InputError if report.bad_input else CasError)(cause)
+
+    def machine(self) -> Machine:
+        """A worker's speeds and memory, measured now."""
+        machine = self.answer(Job()).machine
+        assert machine
+        return machine
 
     def become(self, kind: Kind) -> None:
         """Give up the workers, which must be idle, for those of another kind."""
