@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +21,7 @@ _KINDS = (
     "those by split, such as a DatasetDict. Strings go in cas.texts()."
 )
 _BATCH_ROWS = 10_000
+_log = logging.getLogger("cas")
 
 
 def texts(documents: Iterable[str]) -> Path:
@@ -62,7 +64,8 @@ def _table_file(given: Any, split: str = "") -> str:
     if _is_from(given, "pandas") and hasattr(given, "to_frame"):
         given = given.to_frame("text")
     if _is_from(given, "pandas") and hasattr(given, "columns"):
-        table = pa.table({str(name): _column(values) for name, values in given.items()})
+        columns = [_column(values) for _, values in given.items()]
+        table = pa.table(columns, names=list(map(str, given.columns)))
         name, schema, tables = "frame", table.schema, lambda: [table]
     elif _is_from(given, "datasets") and hasattr(given, "num_rows"):
         if given.format["type"] == "custom":
@@ -74,12 +77,14 @@ def _table_file(given: Any, split: str = "") -> str:
     kinds = {each: set(re.findall(r"(string|binary)(?!\w*:)", str(each.type))) for each in schema}
     if not (kept := [each for each in schema if kinds[each] == {"string"}]):
         raise InputError(f"The {name} has no column of strings, only {schema.names}.")
+    if twins := [each.name for each in kept if schema.names.count(each.name) > 1]:
+        raise InputError(f"Several of the {name}'s columns are named {twins[0]!r}. Keep one.")
 
     def messages() -> Iterator[Any]:
         yield pa.schema(kept).serialize()
         for part in tables():
-            columns = part.select([each.name for each in kept]).combine_chunks()
-            yield from (batch.serialize() for batch in columns.to_batches(_BATCH_ROWS))
+            strings = part.select([each.name for each in kept]).combine_chunks()
+            yield from (batch.serialize() for batch in strings.to_batches(_BATCH_ROWS))
 
     return str(_cached(f"{name}{split}.arrow", messages))
 
@@ -91,7 +96,14 @@ def _column(values: Any) -> Any:
     try:
         return pa.array(values.astype(object), from_pandas=True)
     except (pa.ArrowException, OverflowError):
-        return pa.array(values.astype("string"))
+        if not any(isinstance(each, list | dict) for each in values):
+            return pa.array(values.astype("string"))
+    _log.warning(
+        "The column %r was left out, because its rows differ in structure. To read it, save the "
+        "frame as JSON Lines.",
+        values.name,
+    )
+    return pa.nulls(len(values))
 
 
 def _cached(name: str, parts: Callable[[], Iterable[Any]]) -> Path:

@@ -67,6 +67,12 @@ def test_splits_are_kept_and_audio_is_not_copied():
     assert not any(b"RIFF" in Path(path).read_bytes() for path in data.paths)
 
 
+def test_lists_that_arrow_cannot_hold_are_left_out_and_never_read_as_their_repr(caplog):
+    chats = [[{"content": ROWS[0]}], [{"content": [{"text": ROWS[1]}]}]]
+    assert read(pd.DataFrame({"messages": chats, "title": ROWS[2:4]})) == ROWS[2:4]
+    assert "'messages' was left out" in caplog.text
+
+
 def test_a_field_is_asked_for_by_the_columns_names():
     frame = pd.DataFrame({"question": ROWS[:5], "answer": ROWS[5:10]})
     with pytest.raises(cas.InputError, match="'question', 'answer'"):
@@ -84,6 +90,7 @@ def test_a_field_is_asked_for_by_the_columns_names():
         (dataset(ROWS).to_iterable_dataset(), "this IterableDataset"),
         (dataset(ROWS).with_transform(dict), "has a transform"),
         (pd.DataFrame({"n": [1]}), r"no column of strings, only \['n'\]"),
+        (pd.DataFrame([ROWS[:2]], columns=["text", "text"]), "columns are named 'text'"),
         ({"train": dataset(ROWS), "eval": dataset(ROWS)}, "train, and validation or test"),
     ],
     ids=lambda each: type(each).__name__,
