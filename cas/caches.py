@@ -1,5 +1,6 @@
 """What CAS keeps only to save time. Past a limit, what was used longest ago is removed."""
 
+import json
 import os
 import shutil
 import uuid
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -24,6 +25,7 @@ KINDS = {
     "compiled": "GPU kernels",
     "scores": "of an interrupted cas filter",
 }
+MANIFEST = "manifest.json"
 _USUAL_LIMIT = "20GB"
 
 
@@ -63,8 +65,27 @@ def reserve(kind: str, keys: Sequence[str]) -> list[Path]:
     return places
 
 
+def write_manifest(folder: Path, **values: object) -> None:
+    """Once all other files are written, since it holds their sizes."""
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    (folder / MANIFEST).write_text(json.dumps(values | {"sizes": sizes}))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Empty if a file is missing or truncated."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        sizes = {name: (folder / name).stat().st_size for name in manifest["sizes"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    return manifest if sizes == manifest["sizes"] else {}
+
+
 def cached_folder(
-    kind: str, key: str, write: Callable[[Path], None], is_whole: Callable[[Path], object]
+    kind: str,
+    key: str,
+    write: Callable[[Path], None],
+    is_whole: Callable[[Path], object] = read_manifest,
 ) -> Path:
     """The cache's folder that `write` fills, unless it is there whole."""
     folder = entry(kind, key)

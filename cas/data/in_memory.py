@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from cas.caches import cached_folder
+from cas.caches import cached_folder, write_manifest
 from cas.data.reading.finding import files_on_disk
 from cas.data.sources import DataSpec
 from cas.errors import InputError
@@ -112,9 +112,10 @@ def _cached(name: str, parts: Callable[[], Iterable[Any]]) -> Path:
     def write(folder: Path) -> None:
         with (folder / name).open("wb") as file:
             file.writelines(parts())
+        write_manifest(folder)
 
     key = short_hash(name, [hashlib.sha256(part).digest() for part in parts()])
-    return cached_folder("given", key, write, lambda folder: (folder / name).exists()) / name
+    return cached_folder("given", key, write) / name
 
 
 def _is_several(given: object) -> bool:

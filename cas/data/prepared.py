@@ -1,14 +1,12 @@
-"""The cache of text that has been read, cleaned and split, and how any cache folder is kept."""
+"""The cache of text that has been read, cleaned and split."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from cas.caches import cached_folder
+from cas.caches import MANIFEST, cached_folder, read_manifest, write_manifest
 from cas.data.reading.source import Source, sha256, stamp
 from cas.data.text import SEGMENT_CHARACTERS, Corpus, Layout, Segment, Split, Unit, cut, detect_unit
 from cas.errors import CasError
@@ -18,7 +16,6 @@ FORMAT = 3
 """Part of every text folder's name. Raise it when the same files would give other text."""
 SplitLines = Iterator[tuple[Split, bytes]]
 """Encoded segments, each with its split."""
-_MANIFEST = "manifest.json"
 _MAX_NOTES = 12
 _LINE_FEED, _GOES_ON = b"\xff", b"\xfe\n"  # Neither byte occurs in UTF-8.
 
@@ -35,29 +32,13 @@ class Draft:
     overlap_removed: int = 0
 
 
-def write_manifest(folder: Path, **values: object) -> None:
-    """Once all other files are written, since it holds their sizes."""
-    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-    (folder / _MANIFEST).write_text(json.dumps(values | {"sizes": sizes}))
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """Empty if a file is missing or truncated."""
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        sizes = {name: (folder / name).stat().st_size for name in manifest["sizes"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
-    return manifest if sizes == manifest["sizes"] else {}
-
-
 def cached_corpus(
     draft: Draft, sources: Iterable[Source], settings: object, lines: Callable[[Path], SplitLines]
 ) -> Corpus:
     """The text that `lines` gives. That function may use the folder it is given for scratch."""
     stamps = [(str(s.path.resolve()), s.member, s.name, stamp(s.path)) for s in sources]
     key = short_hash(FORMAT, stamps, settings, draft.unit)
-    folder = cached_folder("text", key, lambda new: _write(new, draft, lines(new)), read_manifest)
+    folder = cached_folder("text", key, lambda new: _write(new, draft, lines(new)))
     manifest = read_manifest(folder)
     return Corpus(
         name=draft.name,
@@ -116,5 +97,5 @@ def _read(path: Path, size_bytes: int) -> Iterator[Segment]:
                 return
     except (FileNotFoundError, UnicodeDecodeError):
         pass
-    (path.parent / _MANIFEST).unlink(missing_ok=True)
+    (path.parent / MANIFEST).unlink(missing_ok=True)
     raise CasError(f"The cached text in {path.parent} is damaged. Run again to have it rebuilt.")

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cas.caches import cached_folder
+from cas.caches import cached_folder, read_manifest, write_manifest
 from cas.data.lexicon import Lexicon
-from cas.data.prepared import read_manifest, write_manifest
 from cas.data.text import Corpus, Layout, Segment, Split
 from cas.errors import DamagedFileError
 from cas.files import short_hash
@@ -86,7 +85,7 @@ def tokenise(corpus: Corpus, lexicon: Lexicon) -> Path:
             _write_split(folder, split, segments(), lexicon)
         write_manifest(folder, format=FORMAT, layout=corpus.layout, fingerprint=corpus.fingerprint)
 
-    return cached_folder("tokens", key, write, read_manifest)
+    return cached_folder("tokens", key, write)
 
 
 def open_tokens(folder: Path, split: Split) -> Tokens:

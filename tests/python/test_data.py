@@ -1,5 +1,6 @@
 """Tables in memory as data."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -71,6 +72,11 @@ def test_lists_that_arrow_cannot_hold_are_left_out_and_never_read_as_their_repr(
     chats = [[{"content": ROWS[0]}], [{"content": [{"text": ROWS[1]}]}]]
     assert read(pd.DataFrame({"messages": chats, "title": ROWS[2:4]})) == ROWS[2:4]
     assert "'messages' was left out" in caplog.text
+
+
+def test_a_cached_table_that_was_cut_short_is_written_again():
+    os.truncate(spec(dataset(ROWS[:7])).paths[0], 20)
+    assert read(dataset(ROWS[:7])) == ROWS[:7]
 
 
 def test_a_field_is_asked_for_by_the_columns_names():
