@@ -59,7 +59,12 @@ def check_files(outputs: Sequence[Output], inputs: Iterable[Path] = ()) -> None:
                 f"{path} would be replaced, and is not an earlier output for {output.named_after}. "
                 "Name another folder, or remove that file."
             )
-    _check_distinct([each.path.resolve() for each in outputs])
+    places = [each.path.resolve() for each in outputs]
+    taken = {folder for place in places for folder in place.parents}
+    for place in places:
+        if place in taken:
+            raise InputError(f"Two of the outputs would be written to {place}. Rename one.")
+        taken.add(place)
 
 
 def check_folder(out: Path, replacing: Collection[Path] = ()) -> None:
@@ -180,14 +185,6 @@ def _check_place(output: Output, real: Path) -> None:
         raise InputError(f"Cannot write {path}. Name a place in a folder that you can write in.")
     if _is_database(real.with_name(real.name.removesuffix("-wal").removesuffix("-shm"))):
         raise InputError(f"{path} belongs to a database. Name another output.")
-
-
-def _check_distinct(paths: Sequence[Path]) -> None:
-    taken = {folder for path in paths for folder in path.parents}
-    for path in paths:
-        if path in taken:
-            raise InputError(f"Two of the outputs would be written to {path}. Rename one.")
-        taken.add(path)
 
 
 def _allowed_place(path: Path) -> Path:

@@ -71,11 +71,11 @@ def corpus_files(corpus: NamedCorpus, progress: Progress | None = None) -> list[
     folder = entry("downloads", corpus.name)
     folder.mkdir(exist_ok=True)
     with FileLock(folder / ".lock"):
-        return (
-            _in_cache(corpus, folder)
-            or _from_treebank(corpus, folder)
-            or _from_network(corpus, folder, progress)
-        )
+        for mirror in corpus.mirrors:
+            sums = {folder / each.name: each.sha256 for each in mirror}
+            if all(file.is_file() and sha256(file) == sums[file] for file in sums):
+                return list(sums)
+        return _from_treebank(corpus, folder) or _from_network(corpus, folder, progress)
 
 
 def _in_data_folder(corpus: NamedCorpus) -> list[Path] | None:
@@ -87,14 +87,6 @@ def _in_data_folder(corpus: NamedCorpus) -> list[Path] | None:
         for folder in [root / corpus.name] + [root] * names[0].startswith(corpus.name):
             if all((folder / name).is_file() for name in names):
                 return [folder / name for name in names]
-    return None
-
-
-def _in_cache(corpus: NamedCorpus, folder: Path) -> list[Path] | None:
-    for mirror in corpus.mirrors:
-        sums = {folder / each.name: each.sha256 for each in mirror}
-        if all(file.is_file() and sha256(file) == sums[file] for file in sums):
-            return list(sums)
     return None
 
 

@@ -41,17 +41,14 @@ def find_shards(patterns: Sequence[str], options: RowOptions) -> list[Shard]:
     folders = [Path(each).absolute() for each in patterns if Path(each).is_dir()]
     paths = [Path(os.path.abspath(each.path)) for each in sources]  # noqa: PTH100  Links stay.
     root = os.path.commonpath([*map(os.path.abspath, folders), *(path.parent for path in paths)])
-    return [
-        Shard(source, _name(path.relative_to(root), source.member), stamp(path))
-        for source, path in zip(sources, paths, strict=True)
-    ]
-
-
-def _name(file: Path, member: str | None) -> Path:
-    if not member:
-        return file
-    parts = member.replace("\\", "/").split("/")
-    return file.with_suffix("").joinpath(*(part for part in parts if part not in ("", ".", "..")))
+    shards = []
+    for source, path in zip(sources, paths, strict=True):
+        name = path.relative_to(root)
+        if source.member:
+            parts = source.member.replace("\\", "/").split("/")
+            name = name.with_suffix("").joinpath(*(p for p in parts if p not in ("", ".", "..")))
+        shards.append(Shard(source, name, stamp(path)))
+    return shards
 
 
 def copy_rows(source: Source, options: RowOptions, copying: Copying, out: IO[bytes]) -> None:

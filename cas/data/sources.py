@@ -182,7 +182,12 @@ def _documents(source: Source, options: RowOptions) -> Iterator[Segment]:
 
 
 def _open_named(corpus: NamedCorpus, unit: Unit | None, *, whole: bool) -> Corpus:
-    sources = _named_sources(corpus, corpus_files(corpus))
+    sources = list(map(Source, corpus_files(corpus)))
+    if (path := sources[0].path).suffix == ".zip":
+        members = {member.name: member for member in zip_members(path)}
+        if missing := [name for name in corpus.files if name not in members]:
+            raise InputError(f"{path} does not hold {missing[0]}. Remove it, or fetch it again.")
+        sources = [members[name] for name in corpus.files]
     splits: Sequence[Split] = ["test"] if whole else SPLITS
     draft = Draft(name=corpus.name, layout="stream", unit=unit or corpus.unit, splits=splits)
 
@@ -197,17 +202,8 @@ def _open_named(corpus: NamedCorpus, unit: Unit | None, *, whole: bool) -> Corpu
 
     opened = cached_corpus(draft, sources, (corpus.name, whole), split_lines)
     if empty := [split for split, read in opened.splits.items() if not next(read(), None)]:
-        raise InputError(f"{corpus.name} in {sources[0].path.parent} has no {empty[0]} text.")
+        raise InputError(f"{corpus.name} in {path.parent} has no {empty[0]} text.")
     return opened
-
-
-def _named_sources(corpus: NamedCorpus, files: Sequence[Path]) -> list[Source]:
-    if files[0].suffix != ".zip":
-        return [Source(file) for file in files]
-    members = {member.name: member for member in zip_members(files[0])}
-    if missing := [name for name in corpus.files if name not in members]:
-        raise InputError(f"{files[0]} does not hold {missing[0]}. Remove it, or fetch it again.")
-    return [members[name] for name in corpus.files]
 
 
 def _by_file(sources: Iterable[Source]) -> Iterator[tuple[Split, Segment]]:

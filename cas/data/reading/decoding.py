@@ -95,7 +95,10 @@ def _decoded(stream: Any, label: str, name: str, options: RowOptions) -> Iterato
         return
     if chunk[-1] > 127:  # The chunk may end inside a character.
         chunk += stream.readline(_CHUNK_BYTES)
-    codec = _codec_keeping_bom(options.encoding or detect(chunk), chunk)
+    # The codec must leave a byte-order mark in the text, so that rows encode as they came.
+    codec = codecs.lookup(options.encoding or detect(chunk)).name.removesuffix("-sig")
+    if codec in ("utf-16", "utf-32"):
+        codec += "-be" if chunk.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)) else "-le"
     if codec != "utf-8" and not options.encoding:
         options.note(f"{name} was read as {codec}. If that is wrong, give --encoding.")
     decoder = codecs.getincrementaldecoder(codec)()
@@ -125,10 +128,3 @@ def detect(data: bytes) -> str:
 def _is_plain_ascii(chunk: bytes) -> bool:
     """ASCII reads the same in every encoding, but English in UTF-16 is ASCII with zero bytes."""
     return chunk.isascii() and not (0 in chunk and detect(chunk).startswith(("utf-16", "utf-32")))
-
-
-def _codec_keeping_bom(encoding: str, start: bytes) -> str:
-    """The codec that leaves a byte-order mark in the text, so that rows encode as they came."""
-    codec = codecs.lookup(encoding).name.removesuffix("-sig")
-    is_big = start.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
-    return f"{codec}-{'be' if is_big else 'le'}" if codec in ("utf-16", "utf-32") else codec

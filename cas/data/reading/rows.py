@@ -92,7 +92,9 @@ def choose_field(columns: Mapping[str, Sequence[str]], field: str | None, label:
     if field is None and not found:
         found = [name for name in columns if name in _TURNS]
     if field is None and not found:
-        found = list(columns) if len(columns) == 1 else _prose(columns)
+        words = {name: _mean_words(values) for name, values in columns.items()}
+        sentences, phrases = ([n for n in words if words[n] >= least] for least in (3, 1.5))
+        found = list(columns) if len(columns) == 1 else sentences or phrases
     if len(found) == 1:
         return found[0]
     if found:
@@ -107,12 +109,6 @@ def choose_field(columns: Mapping[str, Sequence[str]], field: str | None, label:
 def listed(names: Iterable[str]) -> str:
     shown = [repr(name[:60]) for name in islice(names, 31)]
     return ", ".join(shown[:30] + ["…"] * (len(shown) > 30)) or "(it has no fields)"
-
-
-def _prose(columns: Mapping[str, Sequence[str]]) -> list[str]:
-    """The columns of sentences, or failing those, of phrases."""
-    words = {name: _mean_words(values) for name, values in columns.items()}
-    return [name for name in words if words[name] >= 3] or [n for n in words if words[n] >= 1.5]
 
 
 def _mean_words(values: Sequence[str]) -> float:

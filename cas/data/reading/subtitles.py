@@ -68,16 +68,14 @@ def _unrolled(cues: list[Any]) -> list[Any] | None:
     In roll-up captions most cues repeat the end of the cue before, and some then add a line.
     """
     shown = [list(filter(None, map(clean_row, cue.plaintext.split("\n")))) for cue in cues]
-    added = [_new_lines(before, lines) for before, lines in pairwise([[], *shown])]
+    added = []
+    for before, lines in pairwise([[], *shown]):
+        # Broadcast captions (CEA-608) roll up four lines at most.
+        repeated = next((n for n in (4, 3, 2, 1) if lines[:n] == before[-n:]), 0)
+        added.append(lines[repeated:])
     repeating = [new for new, lines in zip(added, shown, strict=True) if new != lines]
     if 2 * len(repeating) < sum(map(bool, shown)) or not any(repeating):
         return None
     for cue, new in zip(cues, added, strict=True):
         cue.plaintext = "\n".join(new)
     return [cue for cue in cues if cue.text]
-
-
-def _new_lines(before: list[str], lines: list[str]) -> list[str]:
-    # Broadcast captions (CEA-608) roll up four lines at most.
-    repeated = next((n for n in (4, 3, 2, 1) if lines[:n] == before[-n:]), 0)
-    return lines[repeated:]

@@ -187,23 +187,20 @@ def _parse(
 
 
 def _is_quoted(lines: Callable[[], Lines], label: str, layout: _Layout) -> bool:
-    """Whether quotes delimit cells. Between tabs or bars, they are often ordinary characters."""
+    """Whether quotes delimit cells. Between tabs or bars, they are often ordinary characters.
+
+    They do unless that fails, or makes one row of several lines that are each a whole row.
+    """
     try:
-        return not any(
-            _merges_rows(row, layout) for row in _parse(lines, label, layout, quoted=True)
-        )
+        for row in _parse(lines, label, layout, quoted=True):
+            spanned = row.raw.rstrip("\r\n").split("\n")
+            are_rows = all(s.count(layout.separator) == len(row.values) - 1 > 0 for s in spanned)
+            quotes_every_cell = re.match(r'"[^"\n]*"\|', row.raw)
+            if len(spanned) > 1 and are_rows and not quotes_every_cell:
+                return False
     except InputError:
         return False
-
-
-def _merges_rows(row: _Cells, layout: _Layout) -> bool:
-    """Whether each of the several lines that a row spans is a whole row by itself."""
-    if re.match(r'"[^"\n]*"\|', row.raw):  # Its writer quotes every cell.
-        return False
-    lines = row.raw.rstrip("\r\n").split("\n")
-    return len(lines) > 1 and all(
-        line.count(layout.separator) == len(row.values) - 1 > 0 for line in lines
-    )
+    return True
 
 
 def _check_merged_ids(row: _Cells, separator: str, label: str) -> None:
@@ -291,7 +288,9 @@ def _find_layout(lines: Sequence[str], options: RowOptions, separator: str) -> _
         header = _named_header(tables[separator], field)
         if header and (len(header.values) > 1 or separator == _ONE_COLUMN):
             return _Layout(separator, header.values, header.line - 1)
-    separator = ranked[0] if _has_columns(tables[ranked[0]]) else _ONE_COLUMN
+    rows = tables[ranked[0]]
+    has_names = bool(rows) and len(rows[0].values) > 1 and _is_header(rows[0], rows)
+    separator = ranked[0] if has_names or _regularity(rows) > 0.6 else _ONE_COLUMN
     rows = tables[separator]
     if not rows:
         return _Layout(separator, None, len(lines))
@@ -322,11 +321,6 @@ def _usual_width(rows: Sequence[_Cells]) -> tuple[int, int]:
 
 def _regularity(rows: Sequence[_Cells]) -> float:
     return _usual_width(rows)[1] / max(len(rows), 1)
-
-
-def _has_columns(rows: Sequence[_Cells]) -> bool:
-    is_named = bool(rows) and len(rows[0].values) > 1 and _is_header(rows[0], rows)
-    return is_named or _regularity(rows) > 0.6
 
 
 def _named_header(rows: Sequence[_Cells], field: str | None) -> _Cells | None:
