@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from queue import SimpleQueue
 from typing import IO, Any, NamedTuple, NoReturn
 
@@ -135,6 +136,19 @@ class JobThread:
             self._stop.set()
         self._thread.join(REPORT_SECONDS)
         return self._report
+
+
+def run_in_turn(
+    setup: Setup, take: Callable[[], tuple[int, Job]], tell: Callable[[object], None]
+) -> NoReturn:
+    """The life of a worker that runs one job after another, and tells each one's reports."""
+    runner = resolve_name(setup.runner)
+    while True:
+        ticket, job = take()
+        thread, state = JobThread(runner, job, setup.stop_file), "running"
+        while state == "running":
+            tell((ticket, report := thread.next_report()))
+            state = report.state
 
 
 def run_child(serve: Callable[[Link], None]) -> NoReturn:

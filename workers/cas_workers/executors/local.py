@@ -1,19 +1,11 @@
 """The local executor: the child process is itself the one worker."""
 
-from pkgutil import resolve_name
-
-from cas_workers.executors.link import JobThread, Link, local_pool, run_child
+from cas_workers.executors.link import Link, local_pool, run_child, run_in_turn
 
 
 def serve(link: Link) -> None:
     link.send(local_pool(link.setup.hardware))
-    runner = resolve_name(link.setup.runner)
-    while True:
-        ticket, job = link.jobs.get()
-        thread, state = JobThread(runner, job, link.setup.stop_file), "running"
-        while state == "running":
-            link.send((ticket, report := thread.next_report()))
-            state = report.state
+    run_in_turn(link.setup, link.jobs.get, link.send)
 
 
 if __name__ == "__main__":
