@@ -15,7 +15,7 @@ from cas_spaces.architecture import Architecture
 from cas_spaces.coordinates.pruning import Width
 from cas_workers.training.batches import Batch
 from cas_workers.training.fast_paths import COMPILED, wanted_paths
-from cas_workers.training.step import Step, add_gradients, make_step
+from cas_workers.training.step import add_gradients, make_step
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec
 from cas_workers.training.worker import set_up
 from tests.controller.world import World, workload
@@ -46,10 +46,10 @@ def test_one_graph_without_waits_serves_other_batches(tiny_base, family, choices
     model = shaken(tunable(pin(tiny_base(family)), **choices)).train()
     first, other = batch_of(model, 0), batch_of(model, 1, rows=10)
     static = [make_step(model, each.padded(8), {}, WEIGHT, static=True) for each in (first, other)]
-    assert static[0].layout == static[1].layout
+    assert static[0].loss_shape == static[1].loss_shape
 
     def work(tensors):
-        return outcome(model, Step(static[0].layout, tensors))
+        return outcome(model, static[0]._replace(tensors=tensors))
 
     with mock_gpu.Graph():
         work(static[0].tensors)
@@ -83,7 +83,7 @@ def test_sampling_dropout_and_the_update_do_not_wait(trainer, monkeypatch):
     losses(made)
     batch = batch_of(made.model, 0, rows=1)
     step = make_step(made.model, batch, {}, WEIGHT, static=True)
-    assert step.layout.loss_shape.is_sampled
+    assert step.loss_shape.is_sampled
     with mock_gpu.Graph():
         add_gradients(made.model, torch.float32, step)
         made._optimiser.step(1)

@@ -25,7 +25,7 @@ class Graphs:
     def record(self, step: Step, work: Callable[[Step], Outcome]) -> None:
         """`work` sets the gradients from none. They are left as none."""
         pool = next((graph.pool() for graph, *_ in self._recorded.values()), None)
-        step = Step(step.layout, {name: each.clone() for name, each in step.tensors.items()})
+        step = step._replace(tensors={name: each.clone() for name, each in step.tensors.items()})
         graph, stream = torch.cuda.CUDAGraph(), _side_stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

@@ -22,22 +22,17 @@ Outcome = tuple[Tensor, State]
 """The total nats, and the state that the next window starts from."""
 
 
-class Layout(NamedTuple):
-    """All that decides a step's work, besides its tensors' shapes."""
-
-    loss_shape: LossShape
-    skip: int = 0
-
-
 class Step(NamedTuple):
-    layout: Layout
+    loss_shape: LossShape
+    skip: int
     tensors: dict[str, Tensor]
     """`ids`, `targets`, the loss's `weight`, and any carried state. With padding, either the
     `places` of the real targets or whether each is `real`. Out of order, the `order`."""
 
     @property
     def shape(self) -> Hashable:
-        return self.layout, *((name, t.shape, t.dtype) for name, t in self.tensors.items())
+        """All that decides its work."""
+        return self.loss_shape, self.skip, *((n, t.shape, t.dtype) for n, t in self.tensors.items())
 
 
 def make_step(
@@ -65,7 +60,7 @@ def make_step(
         loss_shape = loss_shape._replace(tails=tuple(rows))
     tensors = {name: _sent(tensor, weight.device) for name, tensor in host.items()}
     carried = {_STATE + key: value for key, value in state.items()}
-    return Step(Layout(loss_shape, skip), tensors | carried | {"weight": weight})
+    return Step(loss_shape, skip, tensors | carried | {"weight": weight})
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -76,9 +71,9 @@ def _sent(tensor: Tensor, device: torch.device) -> Tensor:
 def add_gradients(
     model: LanguageModel, precision: torch.dtype, step: Step, compiled: bool = False
 ) -> Outcome:
-    layout, tensors = step
+    loss_shape, skip, tensors = step
     state = {k.removeprefix(_STATE): v for k, v in tensors.items() if k.startswith(_STATE)}
-    options = model.options(order=tensors.get("order"), skip=layout.skip, compiled=compiled)
+    options = model.options(order=tensors.get("order"), skip=skip, compiled=compiled)
     with autocast(model.device, precision):
         features, state = model(tensors["ids"][:, :-1], state, options)
         features = features.flatten(0, 1)
@@ -88,7 +83,7 @@ def add_gradients(
             features.detach(),
             tensors["targets"],
             tensors["weight"],
-            layout.loss_shape,
+            loss_shape,
             tensors.get("real"),
         )
     if features.requires_grad:
