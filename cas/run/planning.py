@@ -87,7 +87,8 @@ class Planner:
         if study.start.after in ("finished", "failed"):
             best, strategy = best_trial(trials, folder.checkpoints()), strategy_of(settings)
             plan = extended_plan(plan, best, len(trials), strategy, settings.space, budget, left)
-            _check_affordable(plan, budget.seconds - study.spent_seconds)
+            with about("budget"):
+                check_affordable(plan, budget.seconds - study.spent_seconds)
             plan = plan_teacher(settings.teacher, plan, corpus, self.executor, self.meter)
             self.observer.planned(PlanView.of(plan, settings.keep_trials))
         elif plan.steps or settings.training:  # The driver extends any other, between two rounds.
@@ -105,7 +106,8 @@ class Planner:
         while settings.limits and plan.bases[1:] and lacking_seconds(plan) > 0:
             plan = self._divided(settings, workloads[: len(plan.bases) - 1], [], left)
         _check_fits(plan, settings.keep_trials)
-        _check_affordable(plan, plan.budget.seconds)
+        with about("budget"):
+            check_affordable(plan, plan.budget.seconds)
         return plan
 
     def _divided(
@@ -209,11 +211,6 @@ def measured(inputs: JobInputs, settings: Settings, executor: Executor) -> Workl
     workload = executor.answer(job).workload
     assert workload
     return workload
-
-
-def _check_affordable(plan: Plan, budget_seconds: float) -> None:
-    with about("budget"):
-        check_affordable(plan, budget_seconds)
 
 
 def _check_fits(plan: Plan, keep_trials: bool) -> None:
