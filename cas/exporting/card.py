@@ -175,6 +175,13 @@ class History:
         return replace(self, scores=scores, notices=(*self.notices, notice))
 
 
+def _teacher_row(study: Study | None) -> dict[str, str]:
+    if not (study and study.plan and (teaching := study.plan.teaching) and teaching.written_tokens):
+        return {}
+    name = Path(teaching.name).name if Path(teaching.name).is_absolute() else teaching.name
+    return {_TEACHER: f"{_literal(name)}, whose licence may apply too"}
+
+
 def study_history(study: Study, best: Best, base: Base | None, loaded: Loaded) -> History:
     origin = {_DATA: _literal(study.settings.corpus)}
     name = _literal(loaded.model.spec.architecture.base)
@@ -184,12 +191,9 @@ def study_history(study: Study, best: Best, base: Base | None, loaded: Loaded) -
         origin[_BASE] = f"{name} at revision {_literal(base.manifest.revision)}"
     if best.tokens_trained:
         origin[_TOKENS] = f"{best.tokens_trained:,}"
-    if best.taught and study.plan and (teaching := study.plan.teaching):
-        name = Path(teaching.name).name if Path(teaching.name).is_absolute() else teaching.name
-        origin[_TEACHER] = f"{_literal(name)}, whose licence may apply too"
     return History(
         architecture=best.architecture,
-        origin=origin,
+        origin=origin | _teacher_row(study if best.taught else None),
         scores=scores_of(best, loaded.lexicon.conventions.unit),
         notices=study.warnings or (),
     )
@@ -258,9 +262,11 @@ def model_card(loaded: Loaded, form: Format, history: History, latency_seconds: 
     )
 
 
-def arpa_card(model: ArpaExport, history: History) -> str:
+def arpa_card(model: ArpaExport, history: History, study: Study | None) -> str:
+    """It counts the `study`'s teacher's text even if the winner did not train on that."""
     pieces = model.tokenizer and f"the pieces of {_literal(_FOLDERS.sub('', model.tokenizer))}"
-    facts = history.origin | {
+    facts = history.origin | _teacher_row(study)
+    facts |= {
         "N-grams of each order": ", ".join(f"{count:,}" for count in model.ngrams),
         "Counted in text that models wrote": f"{model.written:,}",
         "The training text's weight": f"{model.text_weight:g}",

@@ -78,7 +78,7 @@ def save_arpa(folder: Path, source: Source, request: ExportRequest) -> ArpaExpor
         ngrams=write_arpa(folder, ngrams, names), written=int((written > 0).sum()),
         text_weight=weight, valid=valid, test=test, size_bytes=0,
     )  # fmt: skip
-    (folder / CARD_FILE).write_text(arpa_card(result, source.history), "utf-8")
+    (folder / CARD_FILE).write_text(arpa_card(result, source.history, study), "utf-8")
     result.size_bytes = sum(file.stat().st_size for file in folder.iterdir())
     return result
 
