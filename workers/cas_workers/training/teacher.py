@@ -34,6 +34,7 @@ def write_shards(
     """At least one, and then for as long as another would end in time."""
     deadline, loaded = clock.now() + job.seconds, finished_network(job, base)
     model, train = loaded.model, open_tokens(job.inputs.tokens_folder, "train")
+    model.is_invariant = False  # A shard always has the same batch.
     if model.device.type == "cpu" and int8_instructions() and not model.spec.architecture.adapter:
         set_precision(model, "int8")
     precision = training_precision(model.device) if model.precision != "int8" else torch.float32
