@@ -20,6 +20,8 @@ _KINDS = (
     "Give a path, a list of paths, a pandas DataFrame or Series, a datasets Dataset, or a dict of "
     "those by split, such as a DatasetDict. Strings go in cas.texts()."
 )
+_CONTENTS = re.compile(r"(string|binary|list<\w+: (?:halffloat|float|double))(?!\w*:)")
+"""In a column's type. Audio is bytes, or once decoded, a list of floats."""
 _BATCH_ROWS = 10_000
 _log = logging.getLogger("cas")
 
@@ -74,7 +76,7 @@ def _table_file(given: Any, split: str = "") -> str:
         name, schema, tables = "dataset", given.data.schema, lambda: rows.iter(_BATCH_ROWS)
     else:
         raise InputError(f"Cannot read data from this {type(given).__name__}. {_KINDS}")
-    kinds = {each: set(re.findall(r"(string|binary)(?!\w*:)", str(each.type))) for each in schema}
+    kinds = {each: set(_CONTENTS.findall(str(each.type))) for each in schema}
     if not (kept := [each for each in schema if kinds[each] == {"string"}]):
         raise InputError(f"The {name} has no column of strings, only {schema.names}.")
     if twins := [each.name for each in kept if schema.names.count(each.name) > 1]:

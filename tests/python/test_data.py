@@ -56,8 +56,9 @@ def test_a_frame_is_read_as_its_strings_would_be(cells):
     assert read(pd.DataFrame({"text": cells}, dtype=object)) == read(cas.texts(strings))
 
 
-def test_splits_are_kept_and_audio_is_not_copied():
-    audio = {"bytes": b"RIFF" * 1000, "path": "a.wav"}
+@pytest.mark.parametrize("sound", [{"bytes": b"RIFF" * 1000}, {"array": [0.5] * 1000}])
+def test_splits_are_kept_and_audio_is_not_copied(sound):
+    audio = sound | {"path": "a.wav"}
     parts = {"train": ROWS[:200], "validation": ROWS[200:220], "test": ROWS[220:]}
     splits = {name: dataset(rows) for name, rows in parts.items()}
     splits = {name: each.add_column("audio", [audio] * len(each)) for name, each in splits.items()}
@@ -65,7 +66,7 @@ def test_splits_are_kept_and_audio_is_not_copied():
     corpus = open_corpus(data)
     assert [each.text for each in corpus.splits["train"]()] == parts["train"]
     assert {each.text for each in corpus.splits["test"]()} <= set(parts["test"])
-    assert not any(b"RIFF" in Path(path).read_bytes() for path in data.paths)
+    assert not any(b"a.wav" in Path(path).read_bytes() for path in data.paths)
 
 
 def test_lists_that_arrow_cannot_hold_are_left_out_and_never_read_as_their_repr(caplog):
