@@ -50,7 +50,7 @@ def endless_base(folder):
         (deep_json, "100"),
         (swelling_gzip, "unpacks to more than"),
         (swelling_zip, "unpacks to more than"),
-        (endless_base, "from 1 to 512"),
+        (endless_base, "less than or equal to 512"),
     ],
 )
 @pytest.mark.quick_for("swelling_zip", "endless_base")
