@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
 import sqlalchemy as sa
@@ -42,10 +41,12 @@ from cas_api import uploads
 from cas_api.dashboard import page, plotly_file
 from cas_api.downloads import export_archive
 from cas_api.problems import documented
-from cas_api.service import PREFIX, StudyName, TheService
+from cas_api.service import PREFIX, Service, StudyName, TheService
 from cas_api.trial_csv import csv_chunks
 from cas_spaces.coordinates.precision import Precision
 from cas_spaces.space import PRESETS, as_toml
+
+S = TypeVar("S", bound=StudySummary)
 
 studies = APIRouter(tags=["studies"])
 trials = APIRouter(prefix="/studies/{name}", tags=["trials"], responses=documented(404))
@@ -86,8 +87,7 @@ class TrialPage(View):
 @studies.get("/studies")
 def list_studies(service: TheService) -> list[StudySummary]:
     """Newest first."""
-    every, shown = service.studies.all(), service.root.shown
-    return [StudySummary.of(replace(s, error=s.error and shown(s.error))) for s in every]
+    return [_shown(StudySummary.of(study), service) for study in service.studies.all()]
 
 
 @studies.post("/studies", status_code=201, responses=documented(400, 409, 413) | _STILL_STARTING)
@@ -103,15 +103,14 @@ def start_study(
     With `seeds`, the answer is the first study. Each of the others appears when its turn comes.
     """
     request = service.root.confine(body, service.ray_address)
-    return _launched(service.launcher.start(request, wait), asked, response)
+    return _shown(_launched(service.launcher.start(request, wait), asked, response), service)
 
 
 @studies.get("/studies/{name}", responses=documented(404))
 def get_study(name: StudyName, service: TheService, since: NonNegativeInt = 0) -> StudyView:
     """As `cas status STUDY --json` gives it, with its trials from the number `since` on."""
     study = service.studies.get(name)
-    shown = replace(study, error=study.error and service.root.shown(study.error))
-    return StudyView.with_trials(shown, service.studies.trials(study), since)
+    return _shown(StudyView.with_trials(study, service.studies.trials(study), since), service)
 
 
 @studies.delete("/studies/{name}", status_code=204, responses=documented(404, 409))
@@ -166,13 +165,16 @@ def compare_studies(
     study: Annotated[list[Line], Query(max_length=100)], service: TheService
 ) -> Comparison:
     """As `cas compare`. Repeat `study` for each."""
-    return service.studies.compare(study)
+    comparison = service.studies.compare(study)
+    for group in comparison.groups:
+        group.studies = [_shown(each, service) for each in group.studies]
+    return comparison
 
 
 @studies.post("/studies/{name}/stop", responses=documented(404))
 def stop_study(name: StudyName, service: TheService) -> StudySummary:
     """Answers once the search has stopped. A study that is not running is left as it is."""
-    return StudySummary.of(manage.stop(service.studies, name))
+    return _shown(StudySummary.of(manage.stop(service.studies, name)), service)
 
 
 @studies.post("/studies/{name}/resume", responses=documented(400, 404, 409, 413) | _STILL_STARTING)
@@ -186,7 +188,12 @@ def resume_study(
 ) -> StudySummary:
     """Go on with a stopped or interrupted study, or give a finished one more budget."""
     request = ResumeRequest.of(**dict(body or {}), ray_address=service.ray_address)
-    return _launched(service.launcher.resume(name, request, wait), asked, response)
+    return _shown(_launched(service.launcher.resume(name, request, wait), asked, response), service)
+
+
+def _shown(view: S, service: Service) -> S:
+    """Its error may name the server's files."""
+    return view.model_copy(update={"error": view.error and service.root.shown(view.error)})
 
 
 def _launched(study: Study, asked: Request, response: Response) -> StudySummary:

@@ -68,3 +68,11 @@ def test_a_study_is_removed_with_its_old_upload_unless_it_runs(studies, client):
         assert (client.delete(path("a/b")).status_code, file.exists()) == (409, True)
     assert [client.delete(path("a/b")).status_code for _ in range(2)] == [204, 404]
     assert (studies.names(), file.exists(), len(uploads.listed())) == ([], False, 1)
+
+
+def test_no_answer_gives_the_servers_path_in_a_studys_error(studies, client):
+    add_study(studies, "s", state="failed", error=f"Cannot read {uploads.folder()}/a/b.txt.")
+    answers = [client.get(f"/api/v1/{at}") for at in ("studies", "studies/s", "comparison?study=s")]
+    for answer in [*answers, client.post("/api/v1/studies/s/stop")]:
+        assert "Cannot read upload:a/b.txt." in answer.text
+        assert str(uploads.folder()) not in answer.text
