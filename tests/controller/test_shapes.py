@@ -91,12 +91,21 @@ def test_chosen_widths_race_whole_blocks_an_rnn_and_the_other_readout():
     assert quarter.serving.latency_seconds <= 10.4 < half.serving.latency_seconds <= 17
 
 
-@pytest.mark.parametrize(("sign", "depth"), [(1, 8), (-1, 12)])
-def test_the_loss_decides_whether_whole_blocks_go_first(monkeypatch, sign, depth):
-    valued = []
+@pytest.mark.parametrize(("sign", "chosen"), [(1, -1), (-1, 0)])
+@pytest.mark.parametrize(
+    ("seconds", "depths"), [(30, [12, 11, 10]), (20, [12, 8, 6]), (8.5, [5, 3])]
+)
+def test_the_loss_chooses_among_depths_whose_layers_leave_room(
+    monkeypatch, sign, chosen, seconds, depths
+):
+    valued, asked, narrowed = [], [], ShapeFinder._narrowed
     monkeypatch.setattr(Bench, "loss", lambda _, at: valued.append(at) or -sign * len(valued))
-    chosen = shapes(ServingCost(latency_seconds=20))[0].architecture
-    assert chosen == valued[sign > 0] and chosen.depth <= depth
+    monkeypatch.setattr(
+        ShapeFinder, "_narrowed", lambda *a: asked.append(len(a[-1])) or narrowed(*a)
+    )
+    finder = ShapeFinder(START, TRAITS, Space(), Bench(), GRAIN)
+    (shape,) = finder.shapes(ServingCost(latency_seconds=seconds), False, 1, smaller=False)
+    assert asked == depths and shape.architecture == valued[chosen]
 
 
 def test_a_smaller_model_has_whole_blocks_where_they_lose_less(monkeypatch):

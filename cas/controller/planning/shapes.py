@@ -23,9 +23,9 @@ _LEAST_RANGE = 1.4
 """From the one to the other. With less, no smaller model would save enough to be wanted."""
 ROUND_SHARE = 0.75
 """Of the blocks' cost, that a round of pruning leaves. What is left is then valued again."""
-_LEAST_SHARE_OF_ALL = 0.2
-"""Of the blocks' cost. With less, starting from all the blocks left SmolLM2-135M 15 layers of about
-100 units, and a perplexity five times the winner's."""
+_MOST_OVERHEAD = 0.5
+"""Of the blocks' cost, for merely having their layers. At 0.53, a shape of SmolLM2-135M was 12%
+worse than one at 0.4, and at 0.57 one of bert-base was 19% worse than one at 0.29."""
 _RNN_WIDTH = 256
 """At most. Such an LSTM has the weights of a few hundred units of a feed-forward layer."""
 _RNN_SHARE = 0.2
@@ -174,15 +174,25 @@ class ShapeFinder:
             return self._whole_blocks(kind, limits, share)
         if origin and origin.widths:
             return self._narrowed(kind, limits, share, widths_by_block(origin))
-        # Gradients misjudge what a whole block is worth, so some may go by their loss first. At
-        # 36% of the latency, that was 16% better for bert-base, and 4% worse for SmolLM2-135M.
-        prices, depth = self._prices(replace(kind, rnns=()), limits), len(grain.whole)
-        left = max(0, share - prices.fixed) / (prices.of(grain.whole) - prices.fixed)
-        halfway = max(1, min(depth, round(depth * left**0.5)))
-        depths = dict.fromkeys([halfway] if left < _LEAST_SHARE_OF_ALL else [depth, halfway])
+        depths = self._first_depths(kind, limits, share)
         starts = ({n: grain.whole[n] for n in self._bench.best_blocks(each)} for each in depths)
         shapes = filter(None, (self._narrowed(kind, limits, share, kept) for kept in starts))
         return min(shapes, key=self._bench.loss, default=None)
+
+    def _first_depths(self, kind: Architecture, limits: ServingCost, share: float) -> list[int]:
+        """To narrow from. Gradients misjudge what a whole block is worth, so some go by their loss.
+
+        At a third of the latency, bert-base was 16% better from halfway than as whole blocks, and
+        SmolLM2-135M 6% better from one block more than fits.
+        """
+        assert self._grain
+        prices, depth = self._prices(replace(kind, rnns=()), limits), len(self._grain.whole)
+        whole, room = self._whole_blocks(kind, limits, share), max(0, share - prices.fixed)
+        fitting = whole.depth if whole and whole.feed_forward == kind.feed_forward else 0
+        deepest = min(depth, int(_MOST_OVERHEAD * room / sum(prices.layer)))
+        halfway = round(depth * (room / (prices.of(self._grain.whole) - prices.fixed)) ** 0.5)
+        deeper = (depth if deepest == depth else 0, min(halfway, deepest))
+        return sorted({min(depth, max(each, fitting + 1)) for each in (*deeper, 0)}, reverse=True)
 
     def _narrowed(
         self, kind: Architecture, limits: ServingCost, share: float, kept: dict[int, Width]

@@ -141,13 +141,14 @@ class Pruner:
         """The block whose loss costs least goes, and the rest are ranked again while time lasts."""
         left, gone = self._order[: self._ranked_down_to], self._order[self._ranked_down_to :]
         deadline, texts = clock.now() + _ORDER_SHARE * self._seconds, self._texts(_ORDER_TOKENS)
-        # No block can take the first's place if they differ, as ModernBERT's first lacks a norm.
-        blocks = empty_backbone(self._whole.config).blocks
-        is_odd, nats = len({len(block.state_dict()) for block in blocks}) > 1, dict[int, float]()
+        # Where norms come before the layers, no refit makes up for the first block. One or two of
+        # SmolLM2-135M's were 30% better with it. Three of bert-base's were 5% worse.
+        keeps_first = getattr(empty_backbone(self._whole.config).blocks[0], "pre_norm", True)
+        nats = dict[int, float]()
         while len(left) > count:
             if not nats or clock.now() < deadline:
                 whole = self._whole.architecture
-                others = {n: keeping(whole, set(left) - {n}) for n in left if n or not is_odd}
+                others = {n: keeping(whole, set(left) - {n}) for n in left if n or not keeps_first}
                 nats = {
                     n: float(self._nats(self._untuned(e, texts), texts)) for n, e in others.items()
                 }
