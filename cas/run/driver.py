@@ -40,6 +40,10 @@ class _EndedError(Exception):
     """Leaves the search, once `Driver.ending` has been set."""
 
 
+def _cause(report: Report) -> str:
+    return (report.error or f"its worker {report.lost}").rstrip(".")
+
+
 class Driver:
     """When it has run, `ending` has the study's state and any error."""
 
@@ -58,6 +62,7 @@ class Driver:
         self._usual_kind = executor.kind
         self._losses: Counter[int] = Counter()
         self._furthest: Counter[int] = Counter()
+        self._unscorable: set[int] = set()
         self._paused = {
             t.number for t in log.trials if t.progress.steps and not (t.finished or t.error)
         }
@@ -102,10 +107,7 @@ class Driver:
         self._measure_trials()
         if unjudged := [trial for trial in log.trials if trial.verdict is None]:
             log.put(*judge(unjudged, log.trials, plan), stamp=False)
-        for trial in log.unscored_smaller:
-            if model := self._score(self._jobs.score_smaller(trial), "a smaller model").finished:
-                measure = self._measure(model) if settings.select else None
-                log.set_smaller(replace(model, measure=measure))
+        self._finish_smaller_models()
         if self._has_more_budget:
             terms = self._strategy, settings.space, self._meter.budget, self._jobs.time_left()
             best = best_trial(log.trials, log.folder.checkpoints())
@@ -131,6 +133,23 @@ class Driver:
         needed = state.worth_keeping.union(on_front, *(p.needs for p in proposals))
         log.folder.keep_only(state.checkpoints if settings.keep_trials else needed)
         return bool(proposals)
+
+    def _finish_smaller_models(self) -> None:
+        """One that fails keeps its trial's perplexity, and is not tried again until a resume."""
+        for trial in self._log.unscored_smaller:
+            if trial.number in self._unscorable:
+                continue
+            report = self._score(self._jobs.score_smaller(trial), "a smaller model")
+            if model := report.finished:
+                measure = self._measure(model) if self._settings.select else None
+                self._log.set_smaller(replace(model, measure=measure))
+            else:
+                self._unscorable.add(trial.number)
+                _log.warning(
+                    "Scoring trial %s failed, so it has no blend and no test perplexity: %s.",
+                    trial.number,
+                    _cause(report),
+                )
 
     def _teach(self) -> bool:
         """Have any teacher write, and propose again."""
@@ -259,8 +278,7 @@ class Driver:
         if drops_blend or not log.folder.is_scored(log.study.best, job.words):
             report = self._score(replace(job, blend=None) if drops_blend else job, "the winner")
             if not report.finished:
-                cause = (report.error or f"its worker {report.lost}").rstrip(".")
-                self.ending = "stopped", f"Scoring the winner failed: {cause}. {_ADVICE}"
+                self.ending = "stopped", f"Scoring the winner failed: {_cause(report)}. {_ADVICE}"
                 return
             log.set_best(report.finished)
         if self._settings.select and (best := log.study.best):

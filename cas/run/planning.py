@@ -64,6 +64,7 @@ class Planner:
                 choose.refused(refusal)
             else:
                 plan = plan_teacher(settings.teacher, plan, corpus, executor, meter)
+                _check_disk(plan, settings.keep_trials)
                 observer.planned(PlanView.of(plan, settings.keep_trials))
                 return settings, inputs, plan, corpus
             if folder:
@@ -105,7 +106,8 @@ class Planner:
         plan = self._divided(settings, workloads, smaller, left)
         while settings.limits and plan.bases[1:] and lacking_seconds(plan) > 0:
             plan = self._divided(settings, workloads[: len(plan.bases) - 1], [], left)
-        _check_fits(plan, settings.keep_trials)
+        _check_memory(plan)
+        _check_disk(plan, settings.keep_trials)
         with about("budget"):
             check_affordable(plan, plan.budget.seconds)
         return plan
@@ -213,8 +215,8 @@ def measured(inputs: JobInputs, settings: Settings, executor: Executor) -> Workl
     return workload
 
 
-def _check_fits(plan: Plan, keep_trials: bool) -> None:
-    view = PlanView.of(plan, keep_trials)
+def _check_memory(plan: Plan) -> None:
+    view = PlanView.of(plan)
     memory = min(base.workload.device_memory_bytes for base in plan.bases)
     needs = (
         f"Training needs about {view.memory_bytes / 1e9:.0f} GB of memory, "
@@ -224,8 +226,13 @@ def _check_fits(plan: Plan, keep_trials: bool) -> None:
         raise InputError(f"{needs} Choose a smaller base or RNN, freeze more, or use an adapter.")
     if view.memory_bytes > 1.25 * memory:
         _log.warning("%s Expect trials to fail; a smaller base would fit.", needs)
+
+
+def _check_disk(plan: Plan, keep_trials: bool) -> None:
+    view = PlanView.of(plan, keep_trials)
     if view.disk_bytes > (free := shutil.disk_usage(home()).free):
         fewer = " leave out --keep-trials," if keep_trials else ""
+        fewer += " give --teacher none," if plan.teaching else ""
         raise InputError(
             f"Checkpoints need about {view.disk_bytes / 1e9:.1f} GB, and {home()} has "
             f"{free / 1e9:.1f} GB free. Make room,{fewer} or set CAS_HOME to a larger disk."

@@ -79,6 +79,8 @@ class Plan(View):
     @classmethod
     def of(cls, plan: PlanRecord, keep_trials: bool = False) -> Self:
         bases = [BasePlan.of(base, plan, keep_trials) for base in plan.in_play]
+        teaching = plan.teaching_to_come
+        teacher_bytes = 2 * cost(teaching.teacher).snapshot_bytes if teaching else 0
         return cls(
             workers=plan.workers,
             steps=plan.steps,
@@ -86,7 +88,7 @@ class Plan(View):
             sample_words=plan.sample_words,
             tokens=max(base.tokens for base in bases),
             memory_bytes=max(base.memory_bytes for base in bases),
-            disk_bytes=max(base.disk_bytes for base in bases),
+            disk_bytes=max(base.disk_bytes for base in bases) + teacher_bytes,
             bases=bases,
             smaller=[
                 BasePlan.of(base, plan, False) for base in plan.smaller if not plan.first_trial

@@ -1,9 +1,12 @@
 """When the plan takes a teacher, and the course of a search that has one."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cas.controller.costs import cost
 from cas.controller.planning.bases import CANDIDATES
 from cas.controller.planning.teaching import with_teacher
 from cas.controller.policy import POLICY
@@ -13,6 +16,7 @@ from cas.errors import InputError
 from cas.records.plans import Machine
 from cas.records.studies import Best
 from cas.records.trials import Trial
+from cas.schemas.plans import Plan
 from tests.controller.world import World, workload
 
 CPU = Machine(training_speed=4e11, scoring_speed=1e11, memory_bytes=2 * 10**10, gpu=False)
@@ -57,6 +61,12 @@ def test_a_larger_budget_buys_a_larger_teacher_and_the_plan_names_its_download()
     assert small.teaching.name == "HuggingFaceTB/SmolLM2-135M"
     assert large.teaching.teacher.traits.parameters > 2 * small.teaching.teacher.traits.parameters
     assert "SmolLM2-135M, a download of 272 MB," in outline(small, small.bases[0])
+
+
+def test_the_disk_estimate_has_room_for_the_teachers_weights():
+    plan = Taught(900).plan
+    added = Plan.of(plan).disk_bytes - Plan.of(replace(plan, teaching=None)).disk_bytes
+    assert added > 4 * cost(plan.teaching.teacher).trainable_parameters > 0
 
 
 @settings(max_examples=15)

@@ -8,6 +8,7 @@ import cas
 from cas.exporting.folder import load_export
 from cas.pretrained.pruning import block_widths
 from cas.run import planning
+from cas.run.jobs import JobMaker
 from cas.store.studies import open_studies
 from tests import tiny
 from tests.without_ray import stopping_after
@@ -48,6 +49,22 @@ def test_a_search_keeps_to_a_size_and_any_point_on_its_front_can_be_exported(
     resumed = cas.resume("small", add_budget="1min")
     assert resumed["best"]["size_bytes"] <= 800_000
     assert resumed["front_models"][0] == study["front_models"][0]
+
+
+@pytest.mark.slow
+def test_a_smaller_model_that_cannot_be_scored_is_tried_once_and_named(
+    corpus_folder, tmp_path, monkeypatch, caplog
+):
+    def lacking_weights(jobs, trial):
+        asked.append(trial.number)
+        return replace(score(jobs, trial), checkpoint=tmp_path / "gone")
+
+    score, asked = JobMaker.score_smaller, []
+    monkeypatch.setattr(JobMaker, "score_smaller", lacking_weights)
+    tiny.MAKERS["gpt2"](tmp_path / "base", n_inner=4096)
+    given = {"data": corpus_folder, "steps": 2, "max_size": "800kB", "strategy": "start"}
+    assert cas.search(tmp_path / "base", "10min", **given)["state"] == "finished"
+    assert len(asked) == len(set(asked)) == caplog.text.count("so it has no blend") > 0
 
 
 @pytest.mark.slow

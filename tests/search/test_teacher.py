@@ -14,6 +14,7 @@ from cas.run import manage, teaching
 from cas.run.driver import Driver
 from cas.store.folder import folder_of
 from cas.store.studies import open_studies
+from cas_workers.jobs import Report, WriteJob
 from cas_workers.training import teacher
 from tests import tiny
 from tests.inference.test_secrets import SECRETS, write_splits
@@ -143,6 +144,30 @@ def test_a_resumed_study_writes_only_what_is_missing(search, monkeypatch):
     folder.teacher_shard(1).write_text('{"text": "cut sh')
     with pytest.raises(DamagedFileError, match=r"text-1\.jsonl is damaged"):
         lines_of()
+
+
+@pytest.mark.slow
+def test_a_writer_that_is_lost_keeps_its_shards_and_its_deadline(search, monkeypatch):
+    submit, poll, jobs, calls = InThread.submit, InThread.poll, [], []
+
+    def timed(executor, ticket, job):
+        jobs.extend([job] * isinstance(job, WriteJob))
+        submit(executor, ticket, job)
+
+    def losing_the_first(executor):
+        lost = Report(state="waiting", lost="died")
+        return [
+            (n, lost if len(jobs) == 1 and r.state == "complete" else r) for n, r in poll(executor)
+        ]
+
+    monkeypatch.setattr(teaching.Teacher, "_hold", lambda *_: 500)
+    monkeypatch.setattr(InThread, "submit", timed)
+    monkeypatch.setattr(InThread, "poll", losing_the_first)
+    monkeypatch.setattr(teacher, "_sampled_lines", lambda *_: calls.append(1) or ["so lost"])
+    search(steps=1)
+    first, again = jobs
+    assert again.seconds < first.seconds and len(calls) == len(first.shards)
+    assert again.made_at + again.seconds == pytest.approx(first.made_at + first.seconds, abs=1e-3)
 
 
 @pytest.mark.slow

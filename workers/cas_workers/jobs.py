@@ -4,10 +4,11 @@ import math
 import re
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from cas import clock
 from cas.data.lexicon import Conventions
 from cas.data.seen import SeenText
 from cas.data.shingles import Rows
@@ -21,6 +22,8 @@ from cas_spaces.architecture import Architecture
 from cas_spaces.space import Space
 
 DEVICE_ERROR = re.compile(r"(?:CUDA|cuDNN|NCCL) error.*")
+_LONGEST_QUEUE_SECONDS = 300
+"""A job that seems to have waited longer was made on a machine whose clock is wrong."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -103,7 +106,24 @@ class ShapeJob(ModelJob):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class TrainJob(ModelJob):
+class TimedJob(ModelJob):
+    seconds: float = math.inf
+    """The job is over, with its files written, this long after it was made."""
+    made_at: float = field(default_factory=time.time)
+
+    def renewed(self) -> Self:
+        """With the same deadline, on the machine that made it."""
+        now = time.time()
+        return replace(self, seconds=self.seconds - (now - self.made_at), made_at=now)
+
+    def deadline(self) -> float:
+        """By the worker's own clock."""
+        queued = min(max(0, time.time() - self.made_at), _LONGEST_QUEUE_SECONDS)
+        return clock.now() + self.seconds - queued
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TrainJob(TimedJob):
     checkpoint: Path
     snapshot: Path
     """Where the trial saves itself as it goes, and goes on from if it is run again."""
@@ -119,9 +139,6 @@ class TrainJob(ModelJob):
     """An estimate, until the first check has been timed."""
     parent: Path | None = None
     """The weights to go on from, if not the base's."""
-    seconds: float = math.inf
-    """The deadline: the job is over, with its files written, this long after it was made."""
-    made_at: float = field(default_factory=time.time)
     exact: bool = False
     """Whether the result must not depend on clocks or interruptions."""
     checks_on_stop: bool = False
@@ -160,7 +177,7 @@ class ScoreJob(ModelJob):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class WriteJob(ModelJob):
+class WriteJob(TimedJob):
     """Sample text from a fine-tuned teacher."""
 
     checkpoint: Path
@@ -174,7 +191,6 @@ class WriteJob(ModelJob):
     held_out: Rows
     private: SeenText | None
     """Near-copies of the held-out rows are dropped, and so are copies of this training text."""
-    seconds: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -31,7 +31,7 @@ from cas.machine import FEW_KERNELS
 from cas.records.plans import Machine
 from cas.records.studies import Hardware
 from cas_workers.executors.link import Pool, Setup, kill, receive, send
-from cas_workers.jobs import DEVICE_ERROR, Job, Report
+from cas_workers.jobs import DEVICE_ERROR, Job, Report, TimedJob
 
 Kind = Literal["local", "tune", "train"]
 
@@ -124,7 +124,8 @@ class Executor:
         for _ in range(POLICY.attempts):
             for ticket, report in reports.items():
                 if report.state == "waiting" and not report.error:
-                    self.submit(ticket, jobs[ticket])
+                    job = jobs[ticket]
+                    self.submit(ticket, job.renewed() if isinstance(job, TimedJob) else job)
             while self.running:
                 while_waiting()
                 reports.update(self.poll())

@@ -32,7 +32,7 @@ def write_shards(
     job: WriteJob, base: Tensors, beat: Callable[[], None], stop: threading.Event
 ) -> None:
     """At least one, and then for as long as another would end in time."""
-    deadline, loaded = clock.now() + job.seconds, finished_network(job, base)
+    deadline, loaded = job.deadline(), finished_network(job, base)
     model, train = loaded.model, open_tokens(job.inputs.tokens_folder, "train")
     model.is_invariant = False  # A shard always has the same batch.
     if model.device.type == "cpu" and int8_instructions() and not model.spec.architecture.adapter:
@@ -40,6 +40,8 @@ def write_shards(
     precision = training_precision(model.device) if model.precision != "int8" else torch.float32
     held_out = Matcher(job.held_out, Rule.NEAR, train.layout == "stream")
     for seed, shard in job.shards:
+        if shard.exists():  # Its worker was lost, and this one goes on.
+            continue
         began = clock.now()
         with autocast(model.device, precision):
             lines = _sampled_lines(loaded, train, job, Random(seed), beat)

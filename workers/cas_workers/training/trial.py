@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -37,8 +36,7 @@ _MAX_LOSS_SECONDS, _MAX_LOSS_SHARE = 60, 0.02
 """A crash may lose so much training, or this share of the job's time if that is more."""
 _AVERAGE_RECENCY = 16
 """The moving average spans about the last sixteenth of the steps."""
-_LONGEST_QUEUE_SECONDS = 300
-"""A job that seems to have waited longer was made on a machine whose clock is wrong."""
+
 
 _Saved = tuple[Checkpoint, Progress]
 
@@ -87,8 +85,7 @@ class TrialRun:
         self._writer, self._written = CheckpointWriter(self._trainer.model.device), self._before
         trainable = sum(p.numel() for p in self._trainer.model.parameters() if p.requires_grad)
         self.progress = replace(self.progress, trainable_parameters=trainable)
-        queued = min(max(0, time.time() - job.made_at), _LONGEST_QUEUE_SECONDS)
-        self._deadline = clock.now() + job.seconds - queued
+        self._deadline = job.deadline()
         self._check_seconds, self._step_seconds = job.check_seconds, 0.0
         self._losses: deque[float] = deque(maxlen=_DIVERGED_STEPS)
         self._unread: SupportsFloat | None = None
