@@ -25,6 +25,10 @@ class Policy:
     that on long documents."""
     evaluation_margin: float = 1.15
     """On its estimated time: a shared machine's speed drifts by this much within minutes."""
+    last_run_share: float = 0.25
+    last_run_rate: float = 0.5
+    """Of a full run's tokens and learning rate, for `--train-on-valid`. For bert-tiny on 16,000
+    words that gained 0.05. The whole rate, or repeating the validation text, gained less."""
 
     # Scoring the validation sample during a run.
     least_sample_words: int = 3000
@@ -58,6 +62,9 @@ class Policy:
     # Limits.
     pruning_share: float = 0.08
     """Of the budget, for choosing and refitting the shapes."""
+    shift_tokens: int = 100_000
+    """From here, a masked model that is pruned to a latency takes the shift readout, and more
+    blocks. For bert-base, that was ahead after 60,000 tokens, and far behind after 20,000."""
     least_kept_share: float = 0.6
     """Of its cost, for a pruned base to race a smaller one that fits whole. SmolLM2-135M at 70% of
     its work matched distilgpt2, which has 40% of that work."""

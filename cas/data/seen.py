@@ -9,6 +9,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -44,6 +45,8 @@ class _Generation:
     bits: NDArray[np.uint8]
     thinning: int
     """Only shingles whose hash is a multiple of this are in it."""
+    with_valid: bool = False
+    """Whether its validation rows were trained on, and so are recorded in both splits."""
 
     def add(self, hashes: Hashes) -> None:
         for byte, bit in self._places(hashes):
@@ -107,8 +110,25 @@ class SeenText:
         held_out = replace(corpus, splits={s: corpus.splits[s] for s in SPLITS[1:]})
         return not any(keys.size for keys, _ in self._entries(held_out))
 
-    def adding(self, corpus: Corpus) -> "SeenText":
+    def trained_share(self, corpus: Corpus, split: Split) -> float:
+        """Of that split's words, in rows that were trained on."""
+        words = repeated = 0
+        for rows in map(hash_rows, in_batches(each.text for each in corpus.splits[split]())):
+            words += rows.lengths.sum()
+            repeated += rows.lengths[self.had(rows, "train")].sum()
+        return repeated / max(1, words)
+
+    def has_learnt_valid(self, corpus: Corpus) -> bool:
+        """Whether `--train-on-valid` has used up the validation split of this very text."""
+        may_have = any(each.with_valid for each in self.generations)
+        return may_have and self.trained_share(corpus, "valid") > 0.5
+
+    def adding(self, corpus: Corpus, with_valid: bool = False) -> "SeenText":
         """With a generation for a model that is trained on `corpus`."""
+        if with_valid:
+            train, valid = corpus.splits["train"], corpus.splits["valid"]
+            both = {**corpus.splits, "train": lambda: chain(train(), valid())}
+            corpus = replace(corpus, splits=both)
         with TemporaryDirectory() as scratch:
             # The filter's size depends on the counts, so the entries wait on disk.
             entries, key_count, shingle_count = ArrayFile(Path(scratch, "entries")), 0, 0
@@ -117,7 +137,7 @@ class SeenText:
                 key_count, shingle_count = key_count + keys.size, shingle_count + len(shingles)
             thinning = min(shingle_count // _WHOLE_ENTRIES + 1, _MAX_THINNING)
             size_bytes = (key_count + shingle_count // thinning) * _BITS_PER_ENTRY // 8 + 8
-            own = _Generation(np.zeros(size_bytes, np.uint8), thinning)
+            own = _Generation(np.zeros(size_bytes, np.uint8), thinning, with_valid)
             arrays = iter(entries)
             for keys, shingles in zip(arrays, arrays, strict=True):
                 own.add(keys.ravel())
@@ -142,6 +162,7 @@ class SeenText:
         """Its file, but for the checksum."""
         thinning = [each.thinning for each in self.generations]
         note = {"format": FORMAT, "is_complete": self.is_complete, "thinning": thinning}
+        note["with_valid"] = [n for n, each in enumerate(self.generations) if each.with_valid]
         filters = {str(index): each.bits for index, each in enumerate(self.generations)}
         return save(filters, {"cas": json.dumps(note), "cas_crc32": UNSEALED})
 
@@ -160,8 +181,9 @@ def read_seen(folder: Path) -> SeenText | None:
     if not (is_sealed and isinstance(note, dict)):
         raise DamagedFileError(f"{path} is damaged. Restore it from a copy.")
     check_format(note.get("format"), FORMAT, str(path))
-    filters = load_file(path)
-    generations = (_Generation(filters[str(n)], each) for n, each in enumerate(note["thinning"]))
+    filters, with_valid = load_file(path), note.get("with_valid", ())
+    numbered = enumerate(note["thinning"])
+    generations = (_Generation(filters[str(n)], each, n in with_valid) for n, each in numbered)
     return SeenText(tuple(generations), note["is_complete"])
 
 

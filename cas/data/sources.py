@@ -96,6 +96,14 @@ def open_as_trained(spec: DataSpec, seen: SeenText | None) -> Corpus:
     return open_corpus(spec, seen=None if spec.has_own_splits() else seen)
 
 
+def to_measure_on(corpus: Corpus, seen: SeenText | None) -> Corpus:
+    """The test split stands in for a validation split that has been trained on."""
+    if not (seen and seen.has_learnt_valid(corpus)):
+        return corpus
+    splits = {**corpus.splits, "valid": corpus.splits["test"]}
+    return replace(corpus, fingerprint=f"{corpus.fingerprint} test", splits=splits)
+
+
 def open_corpus(spec: DataSpec, *, whole: bool = False, seen: SeenText | None = None) -> Corpus:
     """The text in train, valid and test. It is read once, and then comes from the cache.
 

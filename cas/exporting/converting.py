@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 
-from cas.data.sources import DataSpec, open_as_trained, open_corpus
+from cas.data.sources import DataSpec, open_as_trained, open_corpus, to_measure_on
 from cas.data.text import Corpus, Segment, Split
 from cas.data.tokens import open_tokens, tokenise
 from cas.errors import CasError
@@ -26,6 +26,7 @@ from cas_spaces.coordinates.target import Format
 _NO_BLEND = "the blend is left out"
 _OWN_TEXT, _GIVEN_TEXT = "the validation text", "the validation part of --data"
 _SAMPLED_TEXT = "text sampled from the model, for want of --data"
+_TEST_TEXT = "the test text"
 _WORK = 1e12
 """Multiply-adds to spend on one measurement, within these bounds on its words."""
 _WORDS = 2000, 100_000
@@ -69,7 +70,9 @@ def convert(source: Source, request: ExportRequest, form: Format) -> Source:
         change = Change(text=_OWN_TEXT, before=best.valid, after=best.network.valid)
         loaded = _changed(loaded, form, precision, keeps_blend)
     else:
-        text, corpus = _text_for(source, request.data)
+        text, found = _text_for(source, request.data)
+        if (corpus := to_measure_on(found, loaded.seen)) is not found:
+            text = _TEST_TEXT
         if model.precision != source.scored_in:  # A study's own weights stay in float32.
             set_precision(model := deepcopy(model), source.scored_in)
         before = _metrics(replace(loaded, model=model), corpus)
@@ -78,13 +81,13 @@ def convert(source: Source, request: ExportRequest, form: Format) -> Source:
 
     if best and only_blend:
         best = _with_metrics(best, best.network, None)
-    elif best and change.text != _SAMPLED_TEXT:
+    elif best and change.text in (_OWN_TEXT, _GIVEN_TEXT):
         alone = replace(loaded, model=loaded.model.without_blend())
         network = SplitMetrics(valid=_metrics(alone, corpus)) if loaded.model.blend else None
         best = _with_metrics(best, SplitMetrics(valid=change.after), network)
         if change.text == _OWN_TEXT:
             history = replace(history, scores=scores_of(best, unit))
-    else:  # A model's perplexity on its own writing says little about real text.
+    else:  # No validation perplexity is known.
         best = None
     history = history.after(changes, change, unit)
     return replace(source, loaded=loaded, history=history, best=best, change=change)

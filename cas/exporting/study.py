@@ -93,7 +93,7 @@ def read_best(study: Study, device: str) -> tuple[Loaded, Base, Best]:
     if (best := study.best) is None:
         raise InputError(f"The study {study.name!r} has no model yet: no trial has been scored.")
     folder = folder_of(study)
-    path = folder.checkpoint(best.trial)
+    path = folder.weights_of(best)
     before = stamp(path)
     try:
         checkpoint = read_checkpoint(path)

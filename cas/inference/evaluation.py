@@ -31,6 +31,11 @@ def _read_split(data: DataSpec, split: Split | None, loaded: Loaded) -> tuple[Co
         return open_whole(data), "all"
     is_tuned, split = loaded.model.kept is not None, split or "valid"
     corpus = open_as_trained(data, loaded.seen) if is_tuned else open_corpus(data)
+    if split == "valid" and loaded.seen and loaded.seen.has_learnt_valid(corpus):
+        raise InputError(
+            f"With --train-on-valid, the validation split of {corpus.name} was trained on, so its "
+            "perplexity would be far too good. Give --split test."
+        )
     return replace(corpus, splits={split: corpus.splits[split]}), split
 
 

@@ -1,9 +1,10 @@
 """The time to score one text of 32 tokens, on one thread of the CPU."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
-from statistics import median
+from statistics import median, median_low
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from cas.model.windows import token_nats
 
 TOKENS = 32
 _MOST_RUNS, _SECONDS = 31, 0.4
+_PACING_SIDE = 192
+"""Small enough to leave a model's weights in the cache."""
 
 
 def timed_text(model: LanguageModel) -> Ids:
@@ -27,20 +30,24 @@ def timed_text(model: LanguageModel) -> Ids:
     return ids.cpu().numpy().astype(np.int32)
 
 
+def _seconds(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
 def median_seconds(action: Callable[[], object], least_runs: int = 3) -> float:
     """The first run pays for warming up, and is left out."""
     action()
     times: list[float] = []
     while len(times) < least_runs or (sum(times) < _SECONDS and len(times) < _MOST_RUNS):
-        began = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - began)
+        times.append(_seconds(action))
     return median(times)
 
 
-@torch.no_grad()
-def latency_seconds(model: LanguageModel) -> float:
-    """One that is made for ONNX gives whole distributions, as it will have to there."""
+@contextmanager
+def _on_one_thread(model: LanguageModel) -> Iterator[Callable[[], object]]:
+    """What is timed. One that is made for ONNX gives whole distributions, as it will there."""
     model = model if model.device.type == "cpu" else deepcopy(model).cpu()
     ids, threads = timed_text(model), torch.get_num_threads()
 
@@ -50,7 +57,36 @@ def latency_seconds(model: LanguageModel) -> float:
 
     torch.set_num_threads(1)
     try:
-        is_onnx = model.spec.architecture.target == "onnx"
-        return median_seconds(distributions if is_onnx else lambda: token_nats(model, [ids]))
+        with torch.no_grad():
+            is_onnx = model.spec.architecture.target == "onnx"
+            yield distributions if is_onnx else lambda: token_nats(model, [ids])
     finally:
         torch.set_num_threads(threads)
+
+
+def latency_seconds(model: LanguageModel) -> float:
+    with _on_one_thread(model) as action:
+        return median_seconds(action)
+
+
+class SteadyTimer:
+    """Latencies that compare with each other, though a shared machine's speed keeps changing.
+
+    A small product is timed after each run, and the latency is scaled to the machine's usual speed
+    so far. That took the range of one model's latencies from 16% to 7%.
+    """
+
+    def __init__(self) -> None:
+        self._matrix, self._paces = torch.ones(_PACING_SIDE, _PACING_SIDE), list[float]()
+
+    def latency_seconds(self, model: LanguageModel) -> float:
+        own, paces = list[float](), list[float]()
+        with _on_one_thread(model) as action:
+
+            def in_turn() -> None:
+                own.append(_seconds(action))
+                paces.append(_seconds(lambda: self._matrix @ self._matrix @ self._matrix))
+
+            median_seconds(in_turn)
+        self._paces.append(pace := median(paces[1:]))
+        return median(own[1:]) * median_low(self._paces) / pace

@@ -45,6 +45,7 @@ class Workload:
     """None if the winner gets no blend."""
     longest_text_tokens: int = 0
     """Of the validation split's documents, or all of it if it is a stream."""
+    train_on_valid: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -59,6 +59,8 @@ class Best:
     protocol: Protocol | None = None
     """The finished model's, if it reads with a longer window than it was trained on."""
     taught: bool = False
+    weights_file: str | None = None
+    """In the study's folder, if the trial's weights went on to learn the validation text."""
 
     @classmethod
     def of(cls, trial: Trial, tokens_trained: int | None = None) -> Self:
@@ -77,6 +79,12 @@ class Best:
     def is_scored(self) -> bool:
         """Whether the metrics are the finished model's, and no longer a trial's."""
         return bool(self.test or self.blend)
+
+    @property
+    def files(self) -> list[str]:
+        """The names of those that the final evaluation wrote."""
+        given = self.blend and self.blend.file, self.weights_file
+        return [Path(each).name for each in given if each]
 
     @property
     def network(self) -> SplitMetrics:
@@ -148,6 +156,7 @@ class Settings:
     blend: bool = False
     public_text: bool = False
     """Whether the blend may keep phrases that only one document holds."""
+    train_on_valid: bool = False
     refused_key: str | None = None
     """The part of the request that was at fault, if its start was refused."""
     teacher: str = "none"

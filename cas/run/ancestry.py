@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from cas.data.seen import SeenText, read_seen
-from cas.data.shingles import hash_rows, in_batches
 from cas.data.sources import DataSpec, open_corpus
 from cas.data.text import Corpus
 from cas.errors import CasError, InputError
@@ -44,7 +43,7 @@ def seen_by(
         settings = study.settings
         earlier = seen_by(settings.bases[0], settings.old_data, database, study.created_at)
     if study and (corpus := _text_of(study)):
-        return earlier.adding(corpus)
+        return earlier.adding(corpus, study.settings.train_on_valid)
     if old_data:
         return earlier.adding(open_corpus(replace(old_data, edition=1)))
     return replace(earlier, is_complete=False)
@@ -53,13 +52,9 @@ def seen_by(
 def check_held_out(corpus: Corpus, seen: SeenText) -> None:
     """Published splits are never changed, so one that an ancestor was trained on is refused."""
     for split in ("valid", "test") if seen.generations else ():
-        words = repeated = 0
-        for rows in map(hash_rows, in_batches(each.text for each in corpus.splits[split]())):
-            words += rows.lengths.sum()
-            repeated += rows.lengths[seen.had(rows, "train")].sum()
-        if repeated > _MOST_REPEATED * words:
+        if (share := seen.trained_share(corpus, split)) > _MOST_REPEATED:
             raise InputError(
-                f"The base was trained on {repeated / words:.0%} of the {split} split of "
+                f"The base was trained on {share:.0%} of the {split} split of "
                 f"{corpus.name}, so its perplexity would be far too good. Give another base."
             )
 

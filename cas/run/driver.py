@@ -84,7 +84,7 @@ class Driver:
                 with suppress(CasError):
                     self._put(*(replace(t, state="waiting") for t in self._having("running")))
                     smaller = (shape.finished for shape in self._log.study.settings.shapes)
-                    self._log.folder.keep_blends(self._log.study.best, *smaller)
+                    self._log.folder.keep_files_of(self._log.study.best, *smaller)
 
     @property
     def _has_more_budget(self) -> bool:

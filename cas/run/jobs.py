@@ -1,5 +1,6 @@
 """From a trial to the job that a worker runs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +20,7 @@ from cas.records.trials import Trial
 from cas.store.folder import StudyFolder
 from cas_spaces.architecture import Architecture
 from cas_workers.executors.link import Pool
-from cas_workers.jobs import AverageJob, JobInputs, ScoreJob, TrainJob
+from cas_workers.jobs import AverageJob, JobInputs, LastRun, ScoreJob, TrainJob
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,11 +96,19 @@ class JobMaker:
             words=evaluation.words,
             untuned_words=words if evaluation.scores_untuned or has_time else None,
             longer_window=evaluation.longer_window,
-            blend=self.folder.new_blend() if self.settings.blend else None,
+            blend=self.folder.new_file("blend") if self.settings.blend else None,
             public_text=self.settings.public_text,
             limits=self.settings.limits,
             seen_bytes=self.folder.seen_bytes if self.settings.target == "cas" else 0,
+            last_run=self._last_run(trial) if self.settings.train_on_valid else None,
         )
+
+    def _last_run(self, trial: Trial) -> LastRun:
+        base = self.plan.of(trial.architecture)
+        steps = math.ceil(POLICY.last_run_share * base.tokens / base.recipe.batch_tokens)
+        recipe = replace(base.recipe, warmup_steps=warmup_steps(steps), compiled=False)
+        file = self.folder.new_file("final")
+        return LastRun(checkpoint=file, recipe=recipe, steps=steps, seed=trial.seed)
 
     def score_smaller(self, trial: Trial) -> ScoreJob:
         """Within the front's share of the budget, and so perhaps on less text than the winner."""

@@ -64,6 +64,7 @@ def settings_for(request: StudyRequest, cwd_counts: bool = True) -> Settings:
         training=training,
         blend=request.blend == "auto" and strategy.blends and target != "transformers",
         public_text=request.public_text or data.is_named,
+        train_on_valid=request.train_on_valid,
         teacher=teacher if teacher == "none" else named(teacher),
         window=request.window,
         select=_measure_name(request.select),
@@ -115,6 +116,7 @@ def request_of(study: Study) -> dict[str, Any]:
         "max_size": limits.size_bytes and f"{limits.size_bytes / 1e6:g}MB",
         **{key: getattr(settings, key) for key in ("target", "seed", "steps", "window")},
         "select": "wer" if settings.tune_on else "perplexity",
+        "train_on_valid": settings.train_on_valid,
         "keep_trials": settings.keep_trials,
         **{key: getattr(settings.hardware, key) for key in ("device", "workers")},
     }

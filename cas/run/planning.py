@@ -150,9 +150,13 @@ class Planner:
         for inputs in whole:
             contenders = max(1, MOST_CONTENDERS // len(whole))
             places = range(len(bases), len(bases) + contenders + len(SMALLER_SHARES))
+            settled, tokens = (
+                self._unlimited(settings, inputs) if limits else (_settled(settings), 0)
+            )
             job = ShapeJob(
                 inputs=inputs,
-                settled=self._largest_shape(settings, inputs) if limits else _settled(settings),
+                settled=settled,
+                trains_long=tokens > POLICY.shift_tokens,
                 space=settings.space,
                 limits=limits,
                 blend=settings.blend,
@@ -184,13 +188,13 @@ class Planner:
         settings = replace(settings, bases=tuple(base.name for base in bases))
         return replace(settings, conventions=tuple(conventions), shapes=tuple(shapes)), bases
 
-    def _largest_shape(self, settings: Settings, inputs: JobInputs) -> dict[str, Any]:
-        """Its fields: the layers that this budget would start from if there were no limit."""
+    def _unlimited(self, settings: Settings, inputs: JobInputs) -> tuple[dict[str, Any], int]:
+        """If there were no limit: the fields of the layers to start from, and their tokens."""
         workload, settled = measured(inputs, settings, self.executor), _settled(settings)
         plan = self._divided(settings, [workload], [], self.executor.pool.time_left(self.meter))
         start = settings.space.nearest(replace(plan.bases[0].start, **settled), workload.traits)
         names = (name for each in COORDINATES.values() for name in each.serving_fields)
-        return settled | {name: getattr(start, name) for name in names}
+        return settled | {name: getattr(start, name) for name in names}, plan.bases[0].tokens
 
 
 def _settled(settings: Settings) -> dict[str, Any]:
@@ -212,7 +216,7 @@ def measured(inputs: JobInputs, settings: Settings, executor: Executor) -> Workl
     job = MeasureJob(inputs=inputs, sharing=sharing, blend=settings.blend)
     workload = executor.answer(job).workload
     assert workload
-    return workload
+    return replace(workload, train_on_valid=settings.train_on_valid)
 
 
 def _check_memory(plan: Plan) -> None:

@@ -11,7 +11,7 @@ from cas.controller.costs import check_room
 from cas.controller.planning.bases import AUTO
 from cas.data.lexicon import Conventions, Lexicon, Loss
 from cas.data.seen import INCOMPLETE, SeenText, read_seen, write_seen
-from cas.data.sources import DataSpec, fetch, open_as_trained, open_corpus
+from cas.data.sources import DataSpec, fetch, open_as_trained, open_corpus, to_measure_on
 from cas.data.summary import Summary, in_capitals, summarise
 from cas.data.text import Corpus
 from cas.data.tokens import tokenise
@@ -57,7 +57,8 @@ def prepare(
     settings = _going_on(settings, list(parents.values()))
     data = _fetched(settings, folder, meter, observer)
     with about("data"):
-        corpus, seen = _first_read(data, list(parents), settings.old_data, database)
+        corpus, inherited = _first_read(data, list(parents), settings.old_data, database)
+        seen = inherited.adding(corpus, settings.train_on_valid)
         old = _old_corpus(settings.old_data, seen)
     if choose and settings.bases == (AUTO,):
         settings = choose(settings, corpus)
@@ -101,7 +102,8 @@ def _resumed(
         except DamagedFileError:
             if any(base.manifest.earlier for base in bases):
                 raise  # Only the record knew its ancestors' text.
-            write_seen(folder.path, seen := SeenText().adding(_as_first_read(settings, data)[1]))
+            seen = SeenText().adding(_as_first_read(settings, data)[1], settings.train_on_valid)
+            write_seen(folder.path, seen)
         settings, corpus = _as_first_read(settings, data, seen and seen.ancestors)
         old = _old_corpus(settings.old_data and folder.located(settings.old_data), seen)
     observer.doing("Tokenising")
@@ -154,13 +156,13 @@ def _going_on(settings: Settings, parents: Sequence[Base]) -> Settings:
 def _first_read(
     data: DataSpec, parents: Sequence[str], old_data: DataSpec | None, database: Database
 ) -> tuple[Corpus, SeenText]:
-    """The text, split around what the parents were trained on, and the new model's record."""
+    """The text, split around what the parents were trained on, and their record."""
     inherited = SeenText.union([seen_by(name, old_data, database) for name in parents])
     if not inherited.is_complete:
         _log.warning(INCOMPLETE)
     corpus = open_corpus(data, seen=inherited)
     check_held_out(corpus, inherited)
-    return corpus, inherited.adding(corpus)
+    return corpus, inherited
 
 
 def _as_first_read(
@@ -203,7 +205,7 @@ def _old_corpus(data: DataSpec | None, seen: SeenText | None) -> Corpus | None:
     """The validation split of `--old-data`."""
     if not data:
         return None
-    corpus = open_as_trained(data, seen)
+    corpus = to_measure_on(open_as_trained(data, seen), seen)
     return replace(corpus, splits={"valid": corpus.splits["valid"]})
 
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
 from cas.data.seen import SEEN_FILE
 from cas.data.sources import DataSpec
@@ -150,24 +151,28 @@ class StudyFolder:
                 if _number(file) not in kept:
                     file.unlink(missing_ok=True)
 
-    def new_blend(self) -> Path:
+    def new_file(self, kind: Literal["blend", "final"]) -> Path:
         """Never an earlier one's name, so that stored metrics are those of the file they name."""
-        return self.path / f"blend-{uuid.uuid4().hex[:8]}.safetensors"
+        return self.path / f"{kind}-{uuid.uuid4().hex[:8]}.safetensors"
 
     def is_scored(self, best: Best | None, words: int | None) -> bool:
-        """Whether it was evaluated on `words` of each split, or all, and its blend is undamaged."""
+        """Whether it was evaluated on `words` of each split, or all, and its files are whole."""
         if not (best and best.test):
             return False
         if not all(m.complete or m.words >= (words or math.inf) for m in (best.valid, best.test)):
             return False
         try:
-            return not best.blend or bool(read_note(self.path / Path(best.blend.file).name))
+            return all(read_note(self.path / name) for name in best.files)
         except DamagedFileError:
             return False
 
-    def keep_blends(self, *models: Best | None) -> None:
-        named = {model.blend.file for model in models if model and model.blend}
-        for file in self.path.glob("blend-*.safetensors"):
+    def weights_of(self, best: Best) -> Path:
+        own = best.weights_file
+        return self.path / Path(own).name if own else self.checkpoint(best.trial)
+
+    def keep_files_of(self, *models: Best | None) -> None:
+        named = {name for model in models if model for name in model.files}
+        for file in (*self.path.glob("blend-*.safetensors"), *self.path.glob("final-*")):
             if file.name not in named:
                 file.unlink(missing_ok=True)
 

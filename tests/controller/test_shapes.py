@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cas.controller.planning.bases import CANDIDATES, TextProfile, within_limits
-from cas.controller.planning.limits import format_serving, parse_limits
+from cas.controller.planning.limits import format_serving, network_limits, parse_limits
 from cas.controller.planning.shapes import Grain, ShapeFinder
 from cas.controller.planning.widths import Prices, allocate, part_way
 from cas.controller.reporting.comparing import by_seeds
@@ -63,6 +64,8 @@ def test_every_shape_meets_the_limits_and_is_pruned_in_its_own_way(latency, size
     found = shapes(limits, grain=grain)
     assert found[0].role == "contender"
     assert len(found) == len({each.architecture.source for each in found})
+    smaller = [max(each.serving.against(limits)) for each in found if each.role == "smaller"]
+    assert all(later <= 0.85 * earlier for earlier, later in pairwise(smaller))
     for shape in found:
         assert shape.serving == Bench().serving(shape.architecture) and shape.serving.meets(limits)
         for rnn in shape.spare_rnns:
@@ -108,6 +111,26 @@ def test_the_loss_chooses_among_depths_whose_layers_leave_room(
     assert asked == depths and shape.architecture == valued[chosen]
 
 
+@pytest.mark.parametrize(
+    ("limits", "readouts"),
+    [
+        (ServingCost(latency_seconds=30), {"shift"}),
+        (ServingCost(latency_seconds=50), {"query", "shift"}),
+        (ServingCost(size_bytes=5000), {"query", "shift"}),
+    ],
+)
+def test_a_long_run_of_a_base_that_is_too_slow_either_way_has_the_shift_readout(limits, readouts):
+    finder = ShapeFinder(replace(START, readout="query"), TRAITS, Space(), Bench(), GRAIN)
+    found = finder.shapes(limits, True, 4, smaller=False, trains_long=True)
+    assert {each.architecture.readout for each in found} == readouts
+
+
+def test_blocks_that_lose_nothing_are_whole_blocks():
+    finder = ShapeFinder(START, TRAITS, Space(), Bench(), GRAIN)
+    shape = finder._narrowed(START, ServingCost(latency_seconds=99), 1, {3: GRAIN.whole[3]})
+    assert (shape.keep_blocks, shape.widths) == ((3,), ())
+
+
 def test_a_smaller_model_has_whole_blocks_where_they_lose_less(monkeypatch):
     monkeypatch.setattr(Bench, "loss", lambda _, at: bool(at.widths))
     smaller = [each for each in shapes(ServingCost(latency_seconds=30)) if each.role == "smaller"]
@@ -120,6 +143,14 @@ def test_the_control_has_whole_blocks_and_no_rnn():
         (6, "contender"), (3, "smaller"), (1, "smaller"),
     ]  # fmt: skip
     assert not any(each.architecture.widths or each.spare_rnns for each in found)
+
+
+def test_near_the_least_possible_the_blend_still_has_room():
+    finder = ShapeFinder(START, TRAITS, Space(), Bench(), GRAIN)
+    least = Bench().serving(finder.least(limits := ServingCost(latency_seconds=5)))
+    aim = network_limits(limits, least.latency_seconds, 1, 0)
+    (shape,) = finder.shapes(aim, False, 1, smaller=False)
+    assert least.latency_seconds < shape.serving.latency_seconds < 5 - 1
 
 
 def test_a_space_bounds_what_may_be_pruned():

@@ -11,7 +11,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cas.model import windows
+from cas.model import latency, windows
 from cas.model.backbones import layers
 from cas.model.evaluation import evaluate
 from cas.model.windows import token_nats
@@ -22,6 +22,7 @@ from cas_workers.training.trainer import Trainer, first_checkpoint
 from tests import tiny
 from tests.model.models import (
     SAMPLED_READERS,
+    pin,
     random_ids,
     read,
     shaken,
@@ -231,3 +232,13 @@ def test_only_a_text_all_in_capitals_is_lower_cased(tiny_base, tmp_path, line, l
     for split, own in texts.items():
         (tmp_path / f"{split}.txt").write_text("\n".join(own), encoding="utf-8")
     assert job_inputs(tiny_base("gpt2"), tmp_path).conventions.drop == dropped
+
+
+def test_a_slow_moment_of_the_machine_does_not_change_a_shapes_latency(tiny_base, monkeypatch):
+    model, timer, found = untuned(pin(tiny_base())), latency.SteadyTimer(), []
+    monkeypatch.setattr(latency, "median_seconds", lambda turn: [turn() for _ in range(3)])
+    for slowness in (1, 1, 1.5):
+        times = iter([10 * slowness, slowness] * 3)
+        monkeypatch.setattr(latency, "_seconds", lambda _, times=times: next(times))
+        found.append(timer.latency_seconds(model))
+    assert found == [10, 10, 10]

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import SentencePieceUnigramTokenizer
 
 from cas.data.lexicon import Conventions
+from cas.data.tokens import open_tokens
 from cas.model.backbones import empty_backbone
 from cas.model.model import LanguageModel
 from cas.pretrained.pruning import (
@@ -18,9 +19,11 @@ from cas.pretrained.pruning import (
     prune_vocabulary,
 )
 from cas_spaces.coordinates.pruning import Width
+from cas_workers.training.pruner import Pruner
 from cas_workers.training.refit import refit, residual_streams
 from tests import tiny
 from tests.model.models import assert_close, pin, predictions, spec_for, weights
+from tests.training.prepared import job_inputs
 
 
 @pytest.mark.parametrize("family", tiny.MAKERS)
@@ -93,6 +96,20 @@ def test_refitting_brings_the_stream_nearer_the_bases_and_leaves_the_base_alone(
     refit(model, ids[:40], [each[:40] for each in streams], shape.keep_blocks)
     assert held_out_error() < 0.9 * unfitted
     assert all(torch.equal(weights(base)[name], each) for name, each in before.items())
+
+
+@pytest.mark.parametrize(("family", "kept"), [("gpt2", [0]), ("llama", [0]), ("bert", [2])])
+def test_the_first_block_stays_where_norms_come_first(
+    tiny_base, corpus_folder, monkeypatch, family, kept
+):
+    inputs = job_inputs(tiny_base(family), corpus_folder)
+    train = open_tokens(inputs.tokens_folder, "train")
+    pruner = Pruner(spec_for(inputs.base), weights(inputs.base), train, "shift", 60, lambda: None)
+    monkeypatch.setattr(pruner, "_untuned", lambda shape, _: shape.keep_blocks)
+    monkeypatch.setattr(
+        pruner, "_nats", lambda blocks, _: -sum(blocks)
+    )  # The lowest is worth least.
+    assert pruner.best_blocks(1) == kept
 
 
 def unigram():

@@ -153,7 +153,7 @@ def test_trying_again_shows_and_sends_the_whole_request(server, page, studies):
         "study": "again", "seeds": [2, 5], "header": False, "read_as": "text", "unit": "word",
         "keep_whitespace": True, "public_text": True, "max_size": "5MB", "max_latency": "9ms",
         "steps": 3, "window": 32, "teacher": "none", "device": "cpu", "blend": "none",
-        "keep_trials": True,
+        "keep_trials": True, "train_on_valid": True,
     }  # fmt: skip
     server.post("/api/v1/studies", json=asked, params={"wait": 0}).raise_for_status()
     until(lambda: server.get(path("again-seed2")).json()["state"] == "failed")

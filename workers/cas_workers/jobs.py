@@ -98,6 +98,8 @@ class ShapeJob(ModelJob):
     """For valuing the base's parts and refitting. Less time gets less text."""
     searches: bool = False
     """Whether the blocks are sized one by one, and RNNs are tried."""
+    trains_long: bool = False
+    """Whether the winner will have the time and the text to learn another readout."""
     contenders: int = 1
     smaller: bool = False
     """Whether the front's smaller shapes are wanted too."""
@@ -157,6 +159,16 @@ class AverageJob(ModelJob):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class LastRun:
+    """Further training of a finished network, on the training and the validation text."""
+
+    checkpoint: Path
+    recipe: Recipe
+    steps: int
+    seed: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ScoreJob(ModelJob):
     """The final evaluation, which has no deadline."""
 
@@ -174,6 +186,8 @@ class ScoreJob(ModelJob):
     public_text: bool = False
     limits: ServingCost = ServingCost()
     seen_bytes: int = 0
+    last_run: LastRun | None = None
+    """It follows the scoring of the validation split, and precedes that of the test split."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,6 +8,7 @@ const LABELS = {
   max_latency: "Latency limit",
   max_size: "Size limit",
   public_text: "The text is public",
+  train_on_valid: "Train on the validation text too",
   add_budget: "More budget",
 };
 

@@ -57,11 +57,19 @@ def limited(serving: ServingCost, limits: ServingCost) -> ServingCost:
     )
 
 
-def network_limits(limits: ServingCost, blend_seconds: float, blended_tokens: int) -> ServingCost:
-    """What a network should keep to, so that a blend of so many tokens has room beside it."""
+def network_limits(
+    limits: ServingCost, least_seconds: float, blend_seconds: float, blended_tokens: int
+) -> ServingCost:
+    """What a network should keep to, so that a blend of so many tokens has room beside it.
+
+    The margin for timing never takes over half of what is left above the least possible network.
+    """
     latency, size = limits.latency_seconds, limits.size_bytes
+    if latency:
+        halfway = (least_seconds + latency - blend_seconds) / 2
+        latency = max(_LATENCY_SHARE * latency - blend_seconds, halfway, latency / 2)
     return ServingCost(
-        latency_seconds=latency and max(_LATENCY_SHARE * latency - blend_seconds, latency / 2),
+        latency_seconds=latency,
         size_bytes=size
         and size - int(min(_BLEND_SHARE * size, _BLEND_BYTES_PER_TOKEN * blended_tokens)),
     )

@@ -60,6 +60,9 @@ def final_evaluation(
     is_affordable = trying <= POLICY.window_share * budget_seconds
     window = longer_window(base.workload, base.recipe.window) if is_affordable else None
     seconds += trying if window else 0
+    if base.workload.train_on_valid:
+        seconds += price.training_seconds(POLICY.last_run_share * base.tokens)
+        seconds += price.finishing_seconds(0)
     return FinalEvaluation(words, scores_untuned, window, POLICY.evaluation_margin * seconds)
 
 

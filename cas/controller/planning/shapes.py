@@ -21,6 +21,8 @@ SMALLER_SHARES = (0.5, 0.25)
 """Of the way from the least that is possible to the largest shape's cost, for the front."""
 _LEAST_RANGE = 1.4
 """From the one to the other. With less, no smaller model would save enough to be wanted."""
+_MOST_OF_THE_LAST = 0.85
+"""Of a smaller model's cost, for the next. Timings cannot tell closer ones apart."""
 ROUND_SHARE = 0.75
 """Of the blocks' cost, that a round of pruning leaves. What is left is then valued again."""
 _MOST_OVERHEAD = 0.5
@@ -91,6 +93,9 @@ class ShapeFinder:
         self._grain, self._prices = grain, cache(self._measure_prices)
 
     def least(self, limits: ServingCost) -> Architecture:
+        if grain := self._grain:
+            thinnest = Width(*map(min, grain.whole[0], grain.step))
+            return self.cheapest(with_widths(self._bare, (thinnest,)), limits)
         smallest = keeping(self._bare, range(self._depths[0]))
         return self.cheapest(replace(smallest, feed_forward=self._shares[-1]), limits)
 
@@ -105,14 +110,26 @@ class ShapeFinder:
         fitting = (each for each in forms if self._excess(limits, each) <= 1)
         return next(fitting, None) or self.cheapest(plain, limits)
 
+    def _top(self, limits: ServingCost, trains_long: bool) -> Architecture:
+        """To prune from. The shift readout halves the work, but learns too slowly to win a race."""
+        top, latency = self._unpruned(limits), ServingCost(latency_seconds=limits.latency_seconds)
+        shifted = replace(top, readout=self._bare.readout)
+        is_cut_anyway = trains_long and not self._bench.serving(shifted).meets(latency)
+        return shifted if is_cut_anyway else top
+
     def shapes(
-        self, limits: ServingCost, searches: bool, most: int, smaller: bool
+        self,
+        limits: ServingCost,
+        searches: bool,
+        most: int,
+        smaller: bool,
+        trains_long: bool = False,
     ) -> Iterator[Shape]:
         """Up to `most` contenders, then any `smaller` ones.
 
         Each must be written before the next is asked for, which ranks the heads and units anew.
         """
-        top, seen, largest = self._unpruned(limits), set[object](), None
+        top, seen, largest = self._top(limits, trains_long), set[object](), None
         for shape in self._contenders(top, limits, searches):
             if shape and shape.source not in seen:
                 seen.add(shape.source)
@@ -126,10 +143,12 @@ class ShapeFinder:
         elif smaller:
             kind = self.cheapest(replace(self._bare, readout=largest.readout), limits)
             cost, floor = (self._excess(limits, each) for each in (largest, self.least(limits)))
+            most_cost = cost
             for share in SMALLER_SHARES if cost > _LEAST_RANGE * floor else ():
-                point = self._smaller(kind, limits, floor + share * (cost - floor))
+                point = self._smaller(kind, limits, min(most_cost, floor + share * (cost - floor)))
                 if point and point.source not in seen:
                     seen.add(point.source)
+                    most_cost = _MOST_OF_THE_LAST * self._excess(limits, point)
                     yield self._measured(point, "smaller")
 
     def _measured(self, shape: Architecture, role: Literal["contender", "smaller"]) -> Shape:
@@ -210,7 +229,8 @@ class ShapeFinder:
             if narrower == widths or prices.fixed > share:
                 return None
             shape = self._placed(kind, widths := narrower)
-        return shape
+        is_narrowed = any(w != grain.whole[n] for n, w in widths_by_block(shape).items())
+        return shape if is_narrowed else replace(shape, widths=())
 
     def _placed(self, kind: Architecture, widths: Widths) -> Architecture:
         """A new RNN takes the place of the lowest attention or feed-forward layer that has gone."""

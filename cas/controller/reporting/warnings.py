@@ -41,6 +41,11 @@ def warnings_at_the_end(
             f"The longest run trained on {trained:,} tokens, where {base.tokens:,} were planned: "
             "the time ran out. Run it again on a quiet machine, or add budget."
         )
+    if base.workload.train_on_valid:
+        yield (
+            "The validation perplexity is from before --train-on-valid took effect. Only the test "
+            "perplexity is the finished model's."
+        )
     if plan.teaching and plan.teaching.error:
         yield f"The teacher, {plan.teaching.name}, was given up. {plan.teaching.error}"
     elif plan.searches and len(runs) == 1:

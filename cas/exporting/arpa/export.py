@@ -43,8 +43,9 @@ def save_arpa(folder: Path, source: Source, request: ExportRequest) -> ArpaExpor
     # A blend from before the record of the text holds every phrase, though nobody asked for that.
     is_public = study.settings.public_text if study else bool(seen and blend and not blend.private)
     lines = folder_of(study).teacher_lines() if study else iter(())
-    # What the network learnt from an earlier model's text cannot be checked against this one.
-    if seen and seen.is_complete and not seen.ancestors.generations:
+    # What the network learnt from any other text cannot be checked against the training split.
+    is_known = seen and seen.is_complete and not seen.has_learnt_valid(corpus)
+    if seen and is_known and not seen.ancestors.generations:
         lines = chain(lines, sampled_lines(loaded, train, corpus.splits["train"]()))
     ids = {split: symbols.encode(corpus.splits[split]()) for split in SPLITS}
     real, written = ids["train"], symbols.encode(map(Segment, lines))

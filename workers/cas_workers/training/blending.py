@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cas import clock
-from cas.data.tokens import Tokens
+from cas.data.tokens import Tokens, joined
 from cas.model.blend.blend import Blend, Scored
 from cas.model.blend.cache import CACHE_TOKENS, MOST_AXES, stand_in_cache
 from cas.model.blend.counting import MOST_NGRAMS, MOST_TOKENS, NGRAM_BYTES, count_ngrams
@@ -55,27 +55,32 @@ def blend_and_score(
     public_text: bool = False,
     blend_bytes: float = float("inf"),
     words: int | None = None,
+    last_run: Callable[[], LanguageModel] | None = None,
     beat: Beat = lambda: None,
 ) -> BlendResult:
     """Fit a blend of `train`, if given, and score `words` of each split, reading each once.
 
     The n-grams of a teacher's `written` text are interpolated with those of `train`, and the counts
-    of an `earlier` text are added. The blend keeps to `blend_bytes`.
+    of an `earlier` text are added. The blend keeps to `blend_bytes`. A `last_run` gives the network
+    that has learnt `valid` too, which is the one that is tested.
     """
     room = blend_bytes - _GATE_BYTES - 4 * (1 + MOST_AXES) * model.backbone.feature_width
     most = int(min(MOST_NGRAMS, room / NGRAM_BYTES - model.spec.vocabulary_size))
     end_id = model.spec.conventions.end_id
-    blends, ngrams, blend = train is not None and room > 0, None, None
-    if train is not None and most > 0:
-        ngrams = _count(model, train, MOST_TOKENS, most, public_text or bool(written), beat)
+    blends, blend = train is not None and room > 0, None
+
+    def counted(real: Tokens) -> Ngrams:
+        ngrams = _count(model, real, MOST_TOKENS, most, public_text or bool(written), beat)
         if written:
             added = _count(model, written, MOST_TOKENS, most, True, beat)
             ngrams = merge_ngrams(added, ngrams, weight=_REAL_WEIGHT, most=most, beat=beat)
         if written and not public_text:  # However often the teacher has repeated a phrase.
-            sharing = Sharing(train.ids, model.spec.vocabulary_size, end_id, train.layout)
-            ngrams = sharing.private_part(ngrams, train.ids)
+            sharing = Sharing(real.ids, model.spec.vocabulary_size, end_id, real.layout)
+            ngrams = sharing.private_part(ngrams, real.ids)
         ngrams = merge_ngrams(earlier, ngrams, most=most, beat=beat) if earlier else ngrams
-        ngrams = ngrams.to(model.device)
+        return ngrams.to(model.device)
+
+    ngrams = counted(train) if train is not None and most > 0 else None
     sample = Sample(valid, words, long=blends)
     runs = sample.runs(model, None, lambda _: beat(), features=blends)
     if blends:
@@ -83,6 +88,11 @@ def blend_and_score(
         blend = fit_blend(held, ngrams, end_id, beat)
         runs = chain(held, runs)
     on_valid, valid_alone = _with_and_without(blend, sample, runs, beat)
+    if last_run:
+        model = last_run()
+        # In a stream, privacy rests on the distance between two lines, which joining would stretch.
+        if blend and blend.ngrams and train and (public_text or train.layout == "documents"):
+            blend.ngrams = counted(joined([train, valid])).rescaled(blend.ngrams.backoff_scale)
     sample = Sample(test, words, long=blends)
     runs = sample.runs(model, None, lambda _: beat(), features=blend is not None)
     on_test, test_alone = _with_and_without(blend, sample, runs, beat)

@@ -30,7 +30,7 @@ from cas.exporting.folder import BLEND_FILE, export_bytes
 from cas.files import atomic_folder, link_or_copy
 from cas.model.backbones import empty_backbone
 from cas.model.blend.blend import stand_in_blend
-from cas.model.latency import latency_seconds
+from cas.model.latency import SteadyTimer
 from cas.model.model import LanguageModel, Loaded, Tensors
 from cas.model.precision import mimic_precision
 from cas.pretrained.pruning import (
@@ -68,6 +68,7 @@ class Shaper:
         readout = self._traits.readouts[-1]
         self._pruner = Pruner(self._whole, weights, self._train, readout, job.seconds, beat)
         self.serving, self.best_blocks = cache(self._measure), self._pruner.best_blocks
+        self._timed = SteadyTimer().latency_seconds
         self.value, self.loss = self._pruner.value, self._pruner.loss
 
     def run(self) -> Report:
@@ -81,7 +82,9 @@ class Shaper:
                 if not self.serving(least := finder.least(job.limits)).meets(job.limits):
                     return Report(state="complete", serving=self.serving(least))
                 aim = self._network_limits(least)
-                found = finder.shapes(aim, job.searches, job.contenders, job.smaller)
+                found = finder.shapes(
+                    aim, job.searches, job.contenders, job.smaller, job.trains_long
+                )
             else:
                 found = self._as_given(start)
             for shape, folder in zip(found, job.folders, strict=False):
@@ -182,17 +185,17 @@ class Shaper:
         loaded = self._stand_in(shape)
         self._beat()
         return ServingCost(
-            latency_seconds=self._job.limits.latency_seconds and latency_seconds(loaded.model),
+            latency_seconds=self._job.limits.latency_seconds and self._timed(loaded.model),
             size_bytes=export_bytes(loaded) + self._job.seen_bytes,
         )
 
     def _network_limits(self, least: Architecture) -> ServingCost:
-        job, seconds = self._job, 0.0
+        job, alone, seconds = self._job, self.serving(least).latency_seconds or 0, 0.0
         if job.blend and job.limits.latency_seconds:
             model = self._stand_in(least).model
             model.blend = stand_in_blend(model.spec.vocabulary_size, model.backbone.feature_width)
-            seconds = max(0, latency_seconds(model) - (self.serving(least).latency_seconds or 0))
-        return network_limits(job.limits, seconds, len(self._train) * job.blend)
+            seconds = max(0, self._timed(model) - alone)
+        return network_limits(job.limits, alone, seconds, len(self._train) * job.blend)
 
     def _write(self, shape: Architecture, folder: Path) -> None:
         manifest = self._base.manifest

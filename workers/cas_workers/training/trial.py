@@ -14,9 +14,9 @@ import torch
 
 from cas import clock
 from cas.controller.policy import POLICY
-from cas.data.tokens import open_tokens
+from cas.data.tokens import Tokens, open_tokens
 from cas.errors import CasError, DamagedFileError
-from cas.model.checkpoint import Checkpoint, CheckpointWriter, read_checkpoint
+from cas.model.checkpoint import Checkpoint, CheckpointWriter, read_checkpoint, write_checkpoint
 from cas.model.devices import autocast
 from cas.model.evaluation import evaluate, probe_for_leaks
 from cas.model.model import Tensors
@@ -24,7 +24,7 @@ from cas.records.metrics import Metrics
 from cas.records.trials import Ending, Point, Progress
 from cas.upgrades import read_progress
 from cas.values import to_json
-from cas_workers.jobs import TrainJob
+from cas_workers.jobs import LastRun, TrainJob
 from cas_workers.training.data_parallel import Assignment, Leader, is_in_group
 from cas_workers.training.trainer import Trainer, first_checkpoint, model_spec, training_text
 
@@ -268,3 +268,18 @@ def _own(path: Path) -> _Saved | None:
     except DamagedFileError:
         return None
     return checkpoint, read_progress(checkpoint.progress, str(path))
+
+
+def learn_valid(
+    parent: Path, run: LastRun, text: Tokens, base: Tensors, beat: Callable[[], None]
+) -> int:
+    """With no checks, since no text is left for them. Returns the tokens since the base."""
+    start = read_checkpoint(parent)
+    trainer = Trainer(start.spec, base, start, text, run.recipe, run.seed)
+    for step in range(run.steps):
+        nats = float(trainer.train_step(POLICY.last_run_rate * (1 - step / run.steps)))
+        if not math.isfinite(nats):
+            raise DivergedError(nats, start.spec.architecture.learning_rate)
+        beat()
+    write_checkpoint(run.checkpoint, trainer.checkpoint(start.progress, resumable=False))
+    return trainer.tokens
