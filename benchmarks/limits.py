@@ -2,7 +2,7 @@
 
     python -m benchmarks limits wikitext-2:300000 --base distilgpt2 --methods coordinate start
     python -m benchmarks limits wikitext-2:300000 --base distilgpt2 --methods unpruned
-    python -m benchmarks limits wikitext-2:300000 --of distilgpt2 --share 0.5 --base auto
+    python -m benchmarks limits wikitext-2:300000 --of distilgpt2 --share 0.5 --base auto bert-tiny
 
 The limit is a `--share` of the latency of `--of`, by default the base, in int8 with the corpus's
 vocabulary. A method is a strategy, `unpruned` for the base in that form with no limit, or the
@@ -44,16 +44,16 @@ def figures(model):
     }
 
 
-def limited(options, data, seed, method):
+def limited(options, data, seed, base, method):
     checkout = ROOT if method in (*STRATEGIES, "unpruned") else method
-    flags = ["--base", options.base, "--data", data, "--budget", options.budget, "--seed", seed]
+    flags = ["--base", base, "--data", data, "--budget", options.budget, "--seed", seed]
     flags += ["--study", "s", "--json"]
     flags += ["--public-text", "--teacher", "none"] if checkout == ROOT else []
     with tempfile.TemporaryDirectory() as home:
         run = partial(cas, checkout, home, None)
         if method == "unpruned":
             return figures(json.loads(run("train", *flags, *COMPRESSED, "--out", Path(home, "m"))))
-        whole = latency_seconds(checkout, options.of or options.base, data)
+        whole = latency_seconds(checkout, options.of or base, data)
         flags += ["--max-latency", limit := f"{1e3 * options.share * whole:.2f}ms"]
         flags += ["--strategy", method] if method in STRATEGIES else []
         study = json.loads(run("search", *flags))
@@ -72,7 +72,7 @@ def limited(options, data, seed, method):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", help="as benchmarks/corpora.py names it")
-    parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--base", nargs="+", default=["HuggingFaceTB/SmolLM2-135M"])
     parser.add_argument("--of", help="the base whose latency the limit is a share of")
     parser.add_argument("--share", type=float, default=0.4)
     parser.add_argument("--budget", default="15min")
@@ -81,9 +81,9 @@ def main():
     options = parser.parse_args()
     data = split_flag(options.corpus)
     print(json.dumps(machine.describe()), flush=True)
-    for seed, method in product(options.seeds, options.methods):
-        named = {"base": options.base, "method": method, "seed": seed}
-        print(json.dumps(named | limited(options, data, seed, method)), flush=True)
+    for seed, base, method in product(options.seeds, options.base, options.methods):
+        named = {"base": base, "method": method, "seed": seed}
+        print(json.dumps(named | limited(options, data, seed, base, method)), flush=True)
 
 
 if __name__ == "__main__":

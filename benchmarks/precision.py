@@ -3,7 +3,8 @@
     python -m benchmarks precision [--base distilgpt2] [--peer]
 
 It scores Penn Treebank's validation text on one thread. Times are the least of three turns. A
-line's error is the difference of its score from float32's. `--peer` adds CTranslate2 in int8.
+line's error is the difference of its score from float32's. `--peer` adds CTranslate2 in int8, and
+CAS in int8 with torchao's dynamic int8 in its blocks.
 """
 
 import argparse
@@ -41,6 +42,15 @@ def scores_of(model, texts):
     return [each["logprob"] for each in model.score(texts)]
 
 
+def with_torchao(load):
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    model, blocks = load(precision="int8"), load()._loaded.model.backbone.blocks
+    quantize_(blocks, Int8DynamicActivationInt8WeightConfig())
+    model._loaded.model.backbone.blocks = blocks
+    return model
+
+
 def cpu_seconds(score, calls):
     began = time.process_time()
     for texts in calls:
@@ -71,6 +81,7 @@ def main():
     load = partial(cas.load, options.base, device="cpu")
     scorers = {name: partial(scores_of, load(precision=name)) for name in PRECISIONS}
     if options.peer:
+        scorers["torchao int8"] = partial(scores_of, with_torchao(load))
         with tempfile.TemporaryDirectory() as folder:
             peers.Maker(source := str(locate(options.base).folder), True).export(None, folder)
             scorers["CTranslate2 int8"] = peers.CTranslate2(source, folder, 128).score

@@ -41,6 +41,7 @@ def cas(checkout, home, core, *arguments):
 def search(options, data, seed, method, core):
     flags = ["--base", options.base, "--data", data, "--budget", options.budget, "--seed", seed]
     flags += ["--strategy", method] if method in STRATEGIES else []
+    flags += ["--steps", options.steps] if options.steps else []
     with tempfile.TemporaryDirectory() as home:
         run = partial(cas, ROOT if method in STRATEGIES else method, home, core)
         known = run("search", "--help")
@@ -73,6 +74,7 @@ def main():
     parser.add_argument("--budget", default="5min")
     parser.add_argument("--methods", nargs="+", default=["coordinate", "start"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--steps", type=int, help="so that all winners train on equal tokens")
     parser.add_argument("--side-by-side", action="store_true")
     options = parser.parse_args()
     data, methods = split_flag(options.corpus), options.methods
