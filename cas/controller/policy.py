@@ -70,6 +70,9 @@ class Policy:
     its work matched distilgpt2, which has 40% of that work."""
     most_unused_share: float = 0.6
     """Of a limit. If the largest base that fits leaves more, a larger is pruned to race it."""
+    far_larger_ratio: float = 10
+    """In the blocks' parameters. Such a base always races: distilgpt2 has 100 times bert-tiny's,
+    and beat it with a fifth of them left."""
     front_share: float = 0.2
     """Of the budget, for training and scoring the smaller models. The winner loses about 0.025."""
     least_front_tokens: float = 0.1

@@ -187,7 +187,8 @@ def test_the_way_to_given_widths_stays_between_the_two(share, groups, units):
     ("milliseconds", "cased", "chosen"),
     [
         (0.5, False, ["tiny"]),
-        (1.5, False, ["tiny"]),
+        (1.5, False, ["distilgpt2", "tiny"]),
+        (1.5, True, ["distilgpt2"]),
         (10, False, ["distilgpt2", "tiny"]),
         (10, True, ["distilgpt2"]),
         (35, False, ["distilgpt2"]),

@@ -142,7 +142,9 @@ def within_limits(
     larger = [
         each
         for each in larger
-        if is_gap or (each.suits(limits) and POLICY.least_kept_share * share(each) <= 1)
+        if is_gap
+        or each.parameters > POLICY.far_larger_ratio * whole.parameters
+        or (each.suits(limits) and POLICY.least_kept_share * share(each) <= 1)
     ]
     loses_case = text.cased and not whole.cased  # A race would take it from both.
     return {each: share(each) for each in (larger if larger and loses_case else [*larger, whole])}
