@@ -146,7 +146,8 @@ class Pruner:
         keeps_first = getattr(empty_backbone(self._whole.config).blocks[0], "pre_norm", True)
         nats = dict[int, float]()
         while len(left) > count:
-            if not nats or clock.now() < deadline:
+            # The last rounds matter most, and together cost less than the first.
+            if not nats or clock.now() < deadline or 3 * len(left) <= len(self._order):
                 whole = self._whole.architecture
                 others = {n: keeping(whole, set(left) - {n}) for n in left if n or not keeps_first}
                 nats = {
