@@ -28,7 +28,7 @@ class Policy:
     last_run_share: float = 0.25
     last_run_rate: float = 0.5
     """Of a full run's tokens and learning rate, for `--train-on-valid`. For bert-tiny on 16,000
-    words that gained 0.05. The whole rate, or repeating the validation text, gained less."""
+    words that gained 0.05. The whole rate gained less, and repeating that text no more."""
 
     # Scoring the validation sample during a run.
     least_sample_words: int = 3000
@@ -64,7 +64,7 @@ class Policy:
     """Of the budget, for choosing and refitting the shapes."""
     shift_tokens: int = 100_000
     """From here, a masked model that is pruned to a latency takes the shift readout, and more
-    blocks. For bert-base, that was ahead after 60,000 tokens, and far behind after 20,000."""
+    blocks. For bert-base, that was ahead after 60,000 tokens, and far behind in a short race."""
     least_kept_share: float = 0.6
     """Of its cost, for a pruned base to race a smaller one that fits whole. SmolLM2-135M at 70% of
     its work matched distilgpt2, which has 40% of that work."""

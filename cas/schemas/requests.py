@@ -108,7 +108,7 @@ class StudyOptions(DataRequest):
     public_text: bool = False
     """The text holds no secrets, so the blend may keep its rare phrases."""
     train_on_valid: bool = False
-    """At the very end, train on the validation text too. It pays on a small corpus."""
+    """At the very end, train on the validation text too. It can pay on a small corpus."""
     teacher: Annotated[str | None, Field(min_length=1)] = None
     """A larger decoder that learns the text and writes more of it: auto, none or a model. By
     default auto for the strategies coordinate and start, and otherwise none."""

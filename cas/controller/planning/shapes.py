@@ -210,8 +210,9 @@ class ShapeFinder:
         fitting = whole.depth if whole and whole.feed_forward == kind.feed_forward else 0
         deepest = min(depth, int(_MOST_OVERHEAD * room / sum(prices.layer)))
         halfway = round(depth * (room / (prices.of(self._grain.whole) - prices.fixed)) ** 0.5)
-        deeper = (depth if deepest == depth else 0, min(halfway, deepest))
-        return sorted({min(depth, max(each, fitting + 1)) for each in (*deeper, 0)}, reverse=True)
+        nearest = min(depth, fitting + 1)
+        depths = {nearest, max(nearest, min(halfway, deepest))}
+        return sorted(depths | {depth} if deepest == depth else depths, reverse=True)
 
     def _narrowed(
         self, kind: Architecture, limits: ServingCost, share: float, kept: dict[int, Width]
