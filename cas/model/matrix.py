@@ -9,6 +9,7 @@ A hidden layer's only sums are of integers, so no bit of a row depends on the ot
 `invariance.py` says why that matters.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, Literal
@@ -31,10 +32,16 @@ _ALIGNED_ROWS = 16
 """A bfloat16 product takes a multiple of this: oneDNN sums a lone row in another order."""
 _SMALL_PRODUCT = 1 << 21
 """Multiply-adds up to which, as for one row, oneDNN's 16 µs a call cost more than packing saves."""
+_FEW_ROWS = 64
+"""Without VNNI, oneDNN lays out the weights anew in every call, and FBGEMM does so once. FBGEMM
+was 2.2 times as fast for one row, 1.2 times for 32, and 0.9 times for 256."""
 _UNSCALED: Any = None, 1.0, 0, torch.float32, "none", [], ""
 """What oneDNN is to do after a product: nothing."""
-_packed = WeakKeyDictionary["Matrix", list[tuple[Tensor, ...]]]()
-"""Each tile in oneDNN's layout, which can be neither copied nor stored."""
+_Product = Callable[[Tensor], Tensor]
+_Kernel = Callable[[Tensor, Tensor], _Product]
+"""From a tile's values and scales, which it packs in its own layout."""
+_packed = WeakKeyDictionary["Matrix", dict[_Kernel, list[_Product]]]()
+"""Packed tiles can be neither copied nor stored."""
 
 
 @cache
@@ -43,6 +50,20 @@ def int8_instructions() -> Literal["vnni", "avx2"] | None:
     if not (abilities.get("avx2") and torch.backends.mkldnn.is_available()):
         return None
     return "vnni" if abilities.get("avx512_vnni") else "avx2"
+
+
+def _onednn(values: Tensor, scales: Tensor) -> _Product:
+    tile = torch.ops.onednn.qlinear_prepack(values.contiguous(), None), scales, scales.long() * 0
+    return lambda rows: torch.ops.onednn.qlinear_pointwise.default(rows, 1.0, 0, *tile, *_UNSCALED)
+
+
+def _fbgemm(values: Tensor, scales: Tensor) -> _Product:
+    """It takes the bytes as floats."""
+    with warnings.catch_warnings(action="ignore"):  # PyTorch has deprecated such tensors.
+        weight = torch._make_per_channel_quantized_tensor(values, scales, scales.long() * 0, 0)
+    tile = torch.ops.quantized.linear_prepack(weight, None)
+    product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+    return lambda rows: product(rows, 1.0, 0, tile)
 
 
 class Matrix(nn.Module):
@@ -187,13 +208,14 @@ class Matrix(nn.Module):
             sums = torch._int_mm(rows.reshape(-1, inputs), self.values.T)
             yield (sums * self.scales).view(*rows.shape[:-1], outputs)
             return
-        if (packed := _packed.get(self)) is None:
-            tiles = zip(self._split(self.values), self._split(self.scales), strict=True)
-            pack = torch.ops.onednn.qlinear_prepack
-            packed = [(pack(own.contiguous(), None), by, by.long() * 0) for own, by in tiles]
-            _packed[self] = packed
-        for tile in packed:
-            yield torch.ops.onednn.qlinear_pointwise.default(rows, 1.0, 0, *tile, *_UNSCALED)
+        kernel: _Kernel = _onednn
+        has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
+        if size <= _FEW_ROWS * inputs and int8_instructions() == "avx2" and has_fbgemm:
+            kernel, rows = _fbgemm, rows.float()
+        if kernel not in (packed := _packed.setdefault(self, {})):
+            packed[kernel] = [*map(kernel, self._split(self.values), self._split(self.scales))]
+        for product in packed[kernel]:
+            yield product(rows)
 
     def _plain_products(self, rows: Tensor) -> Iterator[Tensor]:
         if rows.is_cpu and self.values.dtype == training_precision(rows.device):

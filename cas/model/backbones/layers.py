@@ -167,13 +167,17 @@ class Attention(nn.Module):
         kept = key_value[:, : frame.content_stop]
         if past is not None:
             key_value, kept = _appended(past, key_value, frame.content_stop)
-            parts = [(query, key_value)]
-            if frame.options.invariant and scores_on_cpu(query):
-                texts = max(1, _CACHED_VALUES // key_value[0].numel())
-                parts = [*zip(query.split(texts), key_value.split(texts), strict=True)]
-            mixed: Any = torch.cat([self._go_on(*each, frame) for each in parts])
-            return self.out(mixed), kept if frame.options.cache else None
-        dtype = query.dtype
+        mix = self._from_start if past is None else self._go_on
+        if frame.options.invariant and scores_on_cpu(query) and key_value.numel() > _CACHED_VALUES:
+            texts = max(1, _CACHED_VALUES // key_value[0].numel())
+            parts = zip(query.split(texts), key_value.split(texts), strict=True)
+            mixed = torch.cat([mix(*each, frame) for each in parts])
+        else:
+            mixed = mix(query, key_value, frame)
+        return frame.once(self.out, mixed), kept if frame.options.cache else None
+
+    def _from_start(self, query: Tensor, key_value: Tensor, frame: Frame) -> Tensor:
+        dtype, wanted = query.dtype, query.shape[1]
         if frame.options.invariant:
             query, key_value = query.double(), key_value.double()
         key, value = split_heads(key_value, self.size).chunk(2, 1)
@@ -185,8 +189,7 @@ class Attention(nn.Module):
             mixed = flex_attention(query, key, value, block_mask=frame.block_masks[wanted])
         else:
             mixed = attend(query, key, value, frame.mask[-wanted:], causal)
-        mixed = frame.once(self.out, join_heads(mixed).to(dtype))
-        return mixed, kept if frame.options.cache else None
+        return join_heads(mixed).to(dtype)
 
     def _go_on(self, query: Tensor, key_value: Tensor, frame: Frame) -> Tensor:
         """After a past. The heads that share a key are further rows of one, so none is copied."""
