@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from statistics import median, median_low
 
 import numpy as np
@@ -77,7 +78,8 @@ class SteadyTimer:
     """
 
     def __init__(self) -> None:
-        self._matrix, self._paces = torch.ones(_PACING_SIDE, _PACING_SIDE), list[float]()
+        matrix, result = torch.ones(2, _PACING_SIDE, _PACING_SIDE)
+        self._product, self._paces = partial(torch.mm, matrix, matrix, out=result), list[float]()
 
     def latency_seconds(self, model: LanguageModel) -> float:
         own, paces = list[float](), list[float]()
@@ -85,7 +87,8 @@ class SteadyTimer:
 
             def in_turn() -> None:
                 own.append(_seconds(action))
-                paces.append(_seconds(lambda: self._matrix @ self._matrix @ self._matrix))
+                self._product()  # From a cold cache, it was 8% slower after a larger model.
+                paces.append(_seconds(self._product))
 
             median_seconds(in_turn)
         self._paces.append(pace := median(paces[1:]))

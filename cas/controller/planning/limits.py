@@ -9,9 +9,9 @@ from cas.records.metrics import ServingCost
 _AMOUNT = re.compile(r"(\d{1,12}\.?\d{0,9}|\.\d{1,9})\s*([a-zµ]+)", re.ASCII)
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_LATENCY_SHARE = 0.8
-"""Of the limit, which a shape aims for, since the next timing will differ. At 0.9, a finished
-network from SmolLM2-135M took 97% of its limit, and left no room for the blend."""
+_LATENCY_SHARE = 0.85
+"""Of the limit, which a shape and its blend aim for, since the next timing will differ. On a noisy
+machine, the slowest of four finished models took 1.15 times its aim."""
 _BLEND_SHARE = 0.25
 """Of a limit on size, at most, that is kept from the network for the n-gram tables."""
 _BLEND_BYTES_PER_TOKEN = 40
