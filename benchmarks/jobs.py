@@ -4,15 +4,15 @@
     python -m benchmarks jobs [--bases bert-tiny distilgpt2] [--jobs score] [--interfaces python]
 
 CAS and its peer take turns with the same untuned base in int8, and CAS has no blend. The peer is
-the fastest of those in `peers.py`, in a first turn that is not counted. A command is set beside a
-fresh process of the peer, so both pay for starting. All else is set beside a call to a loaded peer.
-The texts are LibriSpeech's hypotheses and LibriTTS's novels.
+the fastest of those in `peers.py`, in the first turn. A command is set beside a fresh process of
+the peer, so both pay for starting. All else is set beside a call to a loaded peer, after a call to
+each that is not counted. The texts are LibriSpeech's hypotheses and LibriTTS's novels.
 
     job       small                 large
-    train     5 steps               100 steps
+    train     4 steps               40 steps
     score     one line of 10 words  144 unrelated lines
     rescore   one 10-best list      48 of them
-    filter    10 lines              1,000 lines
+    filter    10 lines              500 lines
     complete  a key, after 2 words  a key, after 150 words
     generate  10 tokens             100 tokens
     export    checked on 20 lines   checked on 500
@@ -30,8 +30,8 @@ import tempfile
 import time
 import warnings
 from contextlib import ExitStack
-from functools import cached_property, partial
-from itertools import count, product
+from functools import cache, cached_property, partial
+from itertools import count
 from pathlib import Path
 from statistics import median
 
@@ -43,6 +43,7 @@ import cas
 from benchmarks import commands, peers
 from benchmarks.corpora import hypotheses, lines_of
 from benchmarks.peers import OFFERS, WEIGHT
+from cas.controller.policy import POLICY
 from cas.exporting.folder import save_export
 from cas.inference.opening import open_model
 from cas.model.model import LanguageModel, Loaded
@@ -51,6 +52,7 @@ from cas.pretrained.hub import locate
 from tests.service.servers import as_command, path, until
 
 JOBS = ("train", "score", "rescore", "filter", "complete", "generate", "export")
+QUICK_TURNS = 19
 PROMPT, TYPED = "The history of the", " remembered everything that happened"
 
 
@@ -104,11 +106,11 @@ class Subject:
         firsts = [each["hyps"][0]["text"] for each in lists]
         match job:
             case "train":
-                return {"data": self.corpus(2000), "steps": size(5, 100)}
+                return {"data": self.corpus(2000), "steps": POLICY.final_multiple * size(1, 10)}
             case "score" if not large:
                 return {"texts": [" ".join(firsts[turn].split()[:10])]}
             case "score" | "filter":
-                return {"texts": _spread(firsts, size(10, 144 if job == "score" else 1000))}
+                return {"texts": _spread(firsts, size(10, 144 if job == "score" else 500))}
             case "rescore":
                 return {"lists": _spread(lists, size(1, 48))}
             case "complete":
@@ -232,6 +234,7 @@ class Rest:
 
     def train(self, data, steps):
         name, base = Path(self.subject.fresh()).name, self.subject.base
+        steps //= POLICY.final_multiple  # A search's winner gets so many times its `steps`.
         options = {"steps": steps, "blend": "none", "strategy": "start", "teacher": "none"}
         self._post("studies", study=name, base=base, data=[data], budget="1h", **options)
         until(lambda: self._client.get(path(name)).json()["state"] in ("finished", "failed"), 3600)
@@ -315,6 +318,7 @@ def children_seconds():
     return sum(os.times()[2:4]) + sum(sum(each.cpu_times()[:4]) for each in running)
 
 
+@cache
 def peer_call(way, job, is_command):
     if not is_command:
         return getattr(getattr(peers, way[0])(*way[1:]), job)
@@ -324,40 +328,51 @@ def peer_call(way, job, is_command):
     )
 
 
-def compare(subject, name, interface, job, large, options):
-    """Prints a row of the table."""
-    clock, children = (
-        (time.process_time, children_seconds) if options.cpu else (time.perf_counter, float)
-    )
+def timed(call, given, cpu):
+    clock, children = (time.process_time, children_seconds) if cpu else (time.perf_counter, float)
+    others, began = children(), clock()
+    result = call(**given)
+    return clock() - began + children() - others, result
 
-    def timed(call, given):
-        others, began = children(), clock()
-        result = call(**given)
-        return clock() - began + children() - others, result
 
-    ways = subject.peers(job, name)
-    rivals = {each: peer_call(way, job, name == "cli") for each, way in ways.items()}
-    turns, least = [], time.perf_counter()
-    for turn in count():
-        given = subject.given(job, large, turn % 20)
-        ours, study = timed(getattr(interface, job), given)
-        if job == "train":
-            given["tokens"] = _tokens(cas.status(study))
-        if not turn and name != "cli" and len(rivals) > 1:
-            for call in rivals.values():
-                call(**given)
-        theirs = {each: timed(call, given)[0] for each, call in rivals.items()}
-        peer = min(theirs, key=theirs.get)
-        rivals = {peer: rivals[peer]}
-        turns.append((ours, theirs[peer]))
-        least = least if turn else time.perf_counter()
-        if turn >= options.turns and (turn == 19 or time.perf_counter() > least + 1):
-            break
-    own, other = map(median, zip(*turns[1:], strict=True))
-    ratios = [b / a for a, b in turns[1:]]
-    cells = subject.base, job, "large" if large else "small", name, f"{own:.3g}", peer
-    spread = f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"| {' | '.join(cells)} | {other:.3g} | {spread} |", flush=True)
+def one_turn(subject, interfaces, rivals, job, given, cpu):
+    """Each interface's seconds, its fastest rival, and that one's seconds."""
+
+    @cache  # The interfaces share their rivals.
+    def theirs(way, is_command, tokens):
+        call = peer_call(way, job, is_command)
+        return timed(call, given | ({"tokens": tokens} if tokens else {}), cpu)[0]
+
+    for name, ways in rivals.items():
+        ours, study = timed(getattr(interfaces[name], job), given, cpu)
+        tokens = job == "train" and _tokens(cas.status(study))
+        seconds = {peer: theirs(way, name == "cli", tokens) for peer, way in ways.items()}
+        yield name, ours, (peer := min(seconds, key=seconds.get)), seconds[peer]
+
+
+def compare(subject, interfaces, job, options):
+    """Prints the job's rows of the table."""
+    every = {name: subject.peers(job, name) for name in interfaces}
+    loaded = {name: ways for name, ways in every.items() if name != "cli"} or every
+    turn = partial(one_turn, subject, interfaces, job=job, cpu=options.cpu)
+    list(turn(loaded, given=subject.given(job, 0, 0)))
+    for large in options.sizes:
+        rivals, times = dict(every), {name: [] for name in every}
+        for number in range(1, max(options.turns, QUICK_TURNS) + 1):
+            given = subject.given(job, large, number) if rivals else None
+            for name, ours, peer, theirs in list(turn(rivals, given=given)):
+                times[name].append((ours, theirs, peer))
+                rivals[name] = {peer: rivals[name][peer]}
+                if number >= options.turns and sum(a + b for a, b, _ in times[name]) > 1:
+                    del rivals[name]
+        for name, turns in times.items():
+            own, other, (peer, *_) = zip(*turns, strict=True)
+            ratios = np.divide(other, own)
+            size, spread = "large" if large else "small", f"{min(ratios):.2f} to {max(ratios):.2f}"
+            cells = subject.base, job, size, name, f"{median(own):.3g}", peer
+            result = f"{median(other):.3g} | **{median(ratios):.2f}** ({spread})"
+            print(f"| {' | '.join(cells)} | {result} |", flush=True)
+    peer_call.cache_clear()
 
 
 def main():
@@ -375,7 +390,7 @@ def main():
         help="0 is the small input, 1 the large, and 10 ten times that",
     )
     parser.add_argument(
-        "--turns", type=int, default=3, help="the least; a quick job takes up to 19"
+        "--turns", type=int, default=3, help=f"the least; a quick job takes up to {QUICK_TURNS}"
     )
     parser.add_argument("--cpu", action="store_true", help="count CPU seconds, on a busy machine")
     options = parser.parse_args()
@@ -392,9 +407,9 @@ def main():
             os.environ["CAS_HOME"] = str(scratch / "home")
             subject = Subject(base, scratch, stack)
             made = {name: INTERFACES[name](subject) for name in options.interfaces}
-            for job, large, name in product(options.jobs, options.sizes, made):
-                if hasattr(made[name], job):
-                    compare(subject, name, made[name], job, large, options)
+            for job in options.jobs:
+                if able := {name: each for name, each in made.items() if hasattr(each, job)}:
+                    compare(subject, able, job, options)
 
 
 if __name__ == "__main__":
