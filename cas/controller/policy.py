@@ -65,6 +65,10 @@ class Policy:
     shift_tokens: int = 100_000
     """From here, a masked model that is pruned to a latency takes the shift readout, and more
     blocks. For bert-base, that was ahead after 60,000 tokens, and far behind in a short race."""
+    shape_race_tokens: int = 2_000_000
+    """That the whole base could train on. With fewer, and no time to spare, its shapes do not race.
+    A pruned model is still learning fast: on a tenth of these, the race cost SmolLM2-135M 0.09,
+    and its contenders were level. The threshold itself is an estimate."""
     least_kept_share: float = 0.6
     """Of its cost, for a pruned base to race a smaller one that fits whole. SmolLM2-135M at 70% of
     its work matched distilgpt2, which has 40% of that work."""

@@ -150,13 +150,14 @@ class Planner:
         for inputs in whole:
             contenders = max(1, MOST_CONTENDERS // len(whole))
             places = range(len(bases), len(bases) + contenders + len(SMALLER_SHARES))
-            settled, tokens = (
-                self._unlimited(settings, inputs) if limits else (_settled(settings), 0)
+            settled, tokens, has_time = (
+                self._unlimited(settings, inputs) if limits else (_settled(settings), 0, False)
             )
             job = ShapeJob(
                 inputs=inputs,
                 settled=settled,
                 trains_long=tokens > POLICY.shift_tokens,
+                races=has_time or tokens > POLICY.shape_race_tokens,
                 space=settings.space,
                 limits=limits,
                 blend=settings.blend,
@@ -188,13 +189,14 @@ class Planner:
         settings = replace(settings, bases=tuple(base.name for base in bases))
         return replace(settings, conventions=tuple(conventions), shapes=tuple(shapes)), bases
 
-    def _unlimited(self, settings: Settings, inputs: JobInputs) -> tuple[dict[str, Any], int]:
-        """If there were no limit: the fields of the layers to start from, and their tokens."""
+    def _unlimited(self, settings: Settings, inputs: JobInputs) -> tuple[dict[str, Any], int, bool]:
+        """With no limit: the first architecture's layers, its tokens, and if time is to spare."""
         workload, settled = measured(inputs, settings, self.executor), _settled(settings)
         plan = self._divided(settings, [workload], [], self.executor.pool.time_left(self.meter))
         start = settings.space.nearest(replace(plan.bases[0].start, **settled), workload.traits)
         names = (name for each in COORDINATES.values() for name in each.serving_fields)
-        return settled | {name: getattr(start, name) for name in names}, plan.bases[0].tokens
+        settled |= {name: getattr(start, name) for name in names}
+        return settled, plan.bases[0].tokens, bool(settings.steps) or plan.bases[0].is_text_limited
 
 
 def _settled(settings: Settings) -> dict[str, Any]:

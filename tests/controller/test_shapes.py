@@ -137,6 +137,14 @@ def test_a_smaller_model_has_whole_blocks_where_they_lose_less(monkeypatch):
     assert len(smaller) == 2 and not any(each.architecture.widths for each in smaller)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_with_no_time_for_a_race_the_loss_chooses_widths_or_whole_blocks(monkeypatch, sign):
+    monkeypatch.setattr(Bench, "loss", lambda _, at: sign * bool(at.widths))
+    finder = ShapeFinder(START, TRAITS, Space(), Bench(), GRAIN)
+    (only,) = finder.shapes(ServingCost(latency_seconds=30), True, 4, smaller=False, races=False)
+    assert bool(only.architecture.widths) == (sign < 0) and not only.architecture.rnns
+
+
 def test_the_control_has_whole_blocks_and_no_rnn():
     found = shapes(ServingCost(latency_seconds=20.1), grain=None, searches=False)
     assert [(each.architecture.depth, each.role) for each in found] == [

@@ -100,6 +100,8 @@ class ShapeJob(ModelJob):
     """Whether the blocks are sized one by one, and RNNs are tried."""
     trains_long: bool = False
     """Whether the winner will have the time and the text to learn another readout."""
+    races: bool = True
+    """Whether there is time for the chosen widths to race whole blocks and an RNN."""
     contenders: int = 1
     smaller: bool = False
     """Whether the front's smaller shapes are wanted too."""

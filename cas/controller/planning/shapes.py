@@ -124,13 +124,14 @@ class ShapeFinder:
         most: int,
         smaller: bool,
         trains_long: bool = False,
+        races: bool = True,
     ) -> Iterator[Shape]:
-        """Up to `most` contenders, then any `smaller` ones.
+        """Up to `most` contenders, then any `smaller` ones. Unless it `races`, losses pick widths.
 
         Each must be written before the next is asked for, which ranks the heads and units anew.
         """
         top, seen, largest = self._top(limits, trains_long), set[object](), None
-        for shape in self._contenders(top, limits, searches):
+        for shape in self._contenders(top, limits, searches, races or not self._grain):
             if shape and shape.source not in seen:
                 seen.add(shape.source)
                 largest = largest or shape
@@ -145,7 +146,7 @@ class ShapeFinder:
             cost, floor = (self._excess(limits, each) for each in (largest, self.least(limits)))
             most_cost = cost
             for share in SMALLER_SHARES if cost > _LEAST_RANGE * floor else ():
-                point = self._smaller(kind, limits, min(most_cost, floor + share * (cost - floor)))
+                point = self._unraced(kind, limits, min(most_cost, floor + share * (cost - floor)))
                 if point and point.source not in seen:
                     seen.add(point.source)
                     most_cost = _MOST_OF_THE_LAST * self._excess(limits, point)
@@ -155,25 +156,26 @@ class ShapeFinder:
         return Shape(architecture=shape, serving=self._bench.serving(shape), role=role)
 
     def _contenders(
-        self, top: Architecture, limits: ServingCost, searches: bool
+        self, top: Architecture, limits: ServingCost, searches: bool, races: bool
     ) -> Iterator[Architecture | None]:
         """The likeliest first."""
-        yield (first := self._pruned(top, limits))
+        pruned = self._pruned if races else self._unraced
+        yield (first := pruned(top, limits))
         if first == top:
             return
-        if self._grain:  # The control, by which the choice of widths is credited.
+        if self._grain and races:  # The control, by which the choice of widths is credited.
             yield self._whole_blocks(top, limits, 1)
-        elif searches and self._shares[1:]:
+        elif searches and races and self._shares[1:]:
             yield self._whole_blocks(replace(top, feed_forward=self._shares[1]), limits, 1)
-        if searches and first and (rnn := self._affordable_rnn(first, limits)):
+        if searches and races and first and (rnn := self._affordable_rnn(first, limits)):
             yield self._pruned(replace(top, rnns=(rnn,)), limits, origin=first)
         if top.readout != self._bare.readout:  # The query stream doubles the work of a block.
-            yield self._pruned(replace(top, readout=self._bare.readout), limits)
+            yield pruned(replace(top, readout=self._bare.readout), limits)
 
-    def _smaller(
-        self, kind: Architecture, limits: ServingCost, share: float
+    def _unraced(
+        self, kind: Architecture, limits: ServingCost, share: float = 1
     ) -> Architecture | None:
-        """It runs no race, so its loss is checked against that of whole blocks."""
+        """The chosen widths or whole blocks, whichever have the lower loss."""
         if (shape := self._pruned(kind, limits, share)) and shape.widths:
             whole = self._whole_blocks(kind, limits, share)
             return min(filter(None, (shape, whole)), key=self._bench.loss)

@@ -83,7 +83,7 @@ class Shaper:
                     return Report(state="complete", serving=self.serving(least))
                 aim = self._network_limits(least)
                 found = finder.shapes(
-                    aim, job.searches, job.contenders, job.smaller, job.trains_long
+                    aim, job.searches, job.contenders, job.smaller, job.trains_long, job.races
                 )
             else:
                 found = self._as_given(start)
