@@ -198,7 +198,7 @@ def test_only_the_path_at_fault_is_dropped(trainer, monkeypatch, caplog, cause, 
 
 def test_a_path_is_checked_again_once_a_new_rnn_has_a_gradient(trainer, monkeypatch, caplog):
     monkeypatch.setattr(fast_paths, "_CHECKED_USES", (2, 6))
-    made = trainer([RNNS], rnns=RNNS_ADDED[:1])
+    made = trainer([RNNS], torch.bfloat16, rnns=RNNS_ADDED[:1])
     (rnn,) = made.model.rnns.values()
     rnn.cell.weight_ih_l0.register_hook(lambda own: own * 1000 if rnn.casts_itself else own)
     for _ in range(3):
