@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 _SUMS = frozenset({
     "addmm", "baddbmm", "bmm", "einsum", "gru", "linear", "lstm", "matmul", "mean",
@@ -53,7 +53,7 @@ class _Float64Kernels(TorchFunctionMode):
         is_unstable = name in _SUMS or (name in _ACTIVATIONS and not torch.compiler.is_exporting())
         # A quantised matrix, which is no tensor, takes care of its own product.
         if is_unstable and all(issubclass(each, Tensor) for each in types):
-            args, kwargs = tree_map_only(_is_float, Tensor.double, (args, kwargs))
+            args, kwargs = tree_map(_widened, (args, kwargs))
             return tree_map_only(Tensor, Tensor.float, function(*args, **kwargs))
         if name == "_grouped_mm":  # With which transformers runs experts. It takes no float64.
             groups = zip(args[0].tensor_split(kwargs["offs"].tolist()[:-1]), args[1], strict=True)
@@ -61,8 +61,10 @@ class _Float64Kernels(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _is_float(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
+def _widened(value: object) -> object:
+    if value is torch.float32:  # As in `softmax(scores, dtype=torch.float32)`.
+        return torch.float64
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def batch_invariant(is_needed: bool) -> AbstractContextManager[object]:

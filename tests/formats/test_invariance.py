@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import cas
 from cas.model.devices import training_precision
-from cas.model.invariance import activate
+from cas.model.invariance import activate, batch_invariant
 from cas.model.precision import set_precision, synthetic_ids
 from cas.model.windows import token_nats
 from cas.pretrained.weights import base_traits
@@ -69,6 +69,14 @@ def test_an_activation_gives_the_same_bits_wherever_its_loop_ends(function, thre
             assert activate(function, rows[-count:]).equal(whole[-count:])
     finally:
         torch.set_num_threads(usual)
+
+
+def test_a_softmax_that_asks_for_float32_is_still_summed_in_float64():
+    """Eager attention does. Whether that shows in a tiny model depends on the CPU's vectors."""
+    scores = 3 * torch.randn(50, 111, generator=torch.Generator().manual_seed(0))
+    with batch_invariant(True):
+        found = F.softmax(scores, dim=-1, dtype=torch.float32)
+    assert found.equal(scores.double().softmax(-1).float())
 
 
 @pytest.mark.slow
