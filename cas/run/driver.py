@@ -262,6 +262,8 @@ class Driver:
         end = math.inf if self._settings.training else began + _GRACE_SECONDS
         while self._having("running") and self._supervisor.stops == stops and clock.now() < end:
             self._listen()
+            if not executor.has_begun:  # There is nothing to save, and a start can take minutes.
+                break
             if min(executor.silent_seconds, clock.now() - began) > _SILENT_SECONDS:
                 self.ending = "stopped", None
                 raise CasError(f"The workers did not answer, so they were killed. {_ADVICE}")

@@ -71,6 +71,26 @@ def test_a_signal_while_the_workers_start_is_a_clean_stop(background, flags, fre
     assert not any(map(is_alive, search.family))
 
 
+def test_a_stop_before_a_slow_worker_takes_its_trial_is_a_clean_stop(
+    tiny_base, corpus_folder, fresh_home, monkeypatch
+):
+    start, frozen = driver.Driver._start, set()
+
+    def freeze_and_interrupt(self, trial, running):
+        frozen.update(self._executor._descendants())
+        for process in frozen:
+            process.suspend()
+        start(self, trial, running)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(driver.Driver, "_start", freeze_and_interrupt)
+    with stand_in.workers(1, seconds=100):
+        stopped = library.search(tiny_base(), "20min", data=corpus_folder, study="s")
+    assert (stopped["state"], stopped["error"]) == ("stopped", None)
+    assert not finished(stopped)
+    assert frozen and not any(map(is_alive, frozen))
+
+
 def test_frozen_workers_give_the_caller_an_exception(
     tiny_base, corpus_folder, fresh_home, monkeypatch
 ):

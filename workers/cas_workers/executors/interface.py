@@ -156,6 +156,11 @@ class Executor:
         self._setup.stop_file.touch()
 
     @property
+    def has_begun(self) -> bool:
+        """Whether any running job has reported. Until then its worker may still be starting."""
+        return any(job.has_begun for job in self.running.values())
+
+    @property
     def silent_seconds(self) -> float:
         """A running job reports every second, even in the middle of a long step."""
         return clock.now() - self._heard
@@ -168,7 +173,7 @@ class Executor:
             while message is not None:  # None follows the child's last.
                 reports += self._hear(message)
                 message = self._inbox.get_nowait()
-            self._note_failed_start(not any(job.has_begun for job in self.running.values()))
+            self._note_failed_start(not self.has_begun)
             return reports + self._restart(dict.fromkeys(self.running, self._death()))
         return reports + self._watch_clocks()
 
