@@ -165,6 +165,7 @@ class _Search:
     def run(self) -> dict[Offer, _Next]:
         """The words, likeliest first."""
         beam, (log_probs, cursor) = [_Prefix((), 0.0)], self._reader.read(self._ids)
+        cursor = cursor.sharing()
         for _ in range(_MAX_PIECES):
             rows, beam = self._extend(beam, log_probs)
             if not beam:

@@ -31,6 +31,8 @@ class Cursor:
     opening: State = field(default_factory=dict)
     """What earlier windows handed on to this one."""
     cache: State | None = None
+    shared: State | None = None
+    """The keys and values before those in `cache`, which are the same for all rows."""
     text: Text | None = None
     """What the model's blend remembers, which reaches further back than a window."""
 
@@ -57,7 +59,8 @@ class Cursor:
                 options = model.options(cache=True, skip=cursor.skip)
                 features, cache = model(read, cursor.opening, options)
             else:
-                features, cache = model(new, cursor.cache, model.options(cache=True))
+                options = model.options(cache=True, shared=cursor.shared)
+                features, cache = model(new, cursor.cache, options)
             cursor = replace(cursor, ids=read, cache=cache)
             parts.append(features)
         features = torch.cat(parts, 1)
@@ -80,6 +83,14 @@ class Cursor:
         ((features, cursor),) = deque(self.read_in_parts(ids), maxlen=1)
         return cursor.log_probs(features[:, -1:])[:, 0].cpu(), cursor
 
+    def sharing(self) -> "Cursor":
+        """For one text that branches: `select` will copy none of its keys and values so far."""
+        if not (self.cache and self.model.backbone.allows_sharing):
+            return self
+        shared = {key: value for key, value in self.cache.items() if key.startswith("block.")}
+        own = self.cache | {key: value[:, :0] for key, value in shared.items()}
+        return replace(self, cache=own, shared=shared)
+
     def select(self, rows: Tensor) -> "Cursor":
         """A cursor for these rows, which may repeat."""
         rows = rows.to(self.model.device)
@@ -92,7 +103,7 @@ class Cursor:
 
     @staticmethod
     def joined(cursors: Sequence["Cursor"]) -> "Cursor":
-        """One for all the rows of these, which have read equally many tokens."""
+        """One for all the rows of these, which have read equally many tokens and share none."""
         if len(cursors) == 1:
             return cursors[0]
         first, texts = cursors[0], [each.text for each in cursors if each.text is not None]

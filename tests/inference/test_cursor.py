@@ -54,6 +54,20 @@ def test_selected_rows_go_on_as_their_texts_would(pinned):
     assert_close(cursor.predict(ids[:, 11:])[0][rows], expected)
 
 
+@pytest.mark.parametrize("start", [1, 3, 8, 11])
+@pytest.mark.parametrize(("family", "readout"), SAMPLED_READERS)
+@pytest.mark.quick_for("bert", "gpt2", "llama", "xlnet")
+def test_branches_that_share_a_start_go_on_as_their_texts_would(pinned, family, readout, start):
+    model = shaken(tunable(pinned(family), readout=readout, rnns=["lstm:8@1"])).eval()
+    ids = random_ids(model, 3, 20)
+    ids[:, :start] = ids[0, :start]
+    cursor, rows = Cursor.fresh(model).read(ids[:1, :start])[1].sharing(), torch.zeros(3).long()
+    for stop in (start + 1, start + 3, 20):
+        found, cursor = cursor.select(rows).predict(ids[:, start:stop])
+        assert_close(found, Cursor.fresh(model, 3).predict(ids[:, :stop])[0])
+        ids, start = ids[rows := torch.tensor([2, 0, 1])], stop
+
+
 def test_a_text_that_was_begun_in_inference_mode_goes_on_outside_it(pinned):
     model = shaken(tunable(pinned("gpt2"))).eval()
     ids = random_ids(model, 1, 6)

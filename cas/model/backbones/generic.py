@@ -157,7 +157,7 @@ def _once_per_prefix(feed: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
 
 class Generic(Backbone[WholeConfig]):
     config_type, is_decoder = WholeConfig, True
-    allows_widths = keeps_invariance = False
+    allows_widths = allows_sharing = keeps_invariance = False
 
     def __init__(self, config: WholeConfig, window: int) -> None:
         super().__init__(config, window)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -35,6 +35,8 @@ class ForwardOptions:
     memory: int = 0
     cache: bool = False
     """Keep keys and values, so that the next call can go on within the same window."""
+    shared: State | None = None
+    """Keys and values [1, time, ...] that come before those of every text in the batch."""
     positions: bool = True
     order: Tensor | None = None
     """[inputs + 1]: each input's position in the text, then the last target's, if not ascending."""
@@ -71,6 +73,8 @@ class Frame:
     """What FlexAttention takes in place of the mask, by how many of the last rows attend."""
     geometry: tuple[Tensor, ...] = ()
     """Whatever else the family's blocks need to know about positions."""
+    shared: Tensor | None = None
+    """The present block's part of `ForwardOptions.shared`."""
     _distinct: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @property
@@ -130,6 +134,8 @@ class Backbone(nn.Module, ABC, Generic[C]):
     """The configuration's keys that pruning changes."""
     allows_widths: ClassVar[bool] = True
     """Whether each block can have its own number of heads and units, under `WIDTHS_KEY`."""
+    allows_sharing: ClassVar[bool] = True
+    """Whether its attention heeds `Frame.shared`."""
     keeps_invariance: ClassVar[bool] = True
     """Whether its own code heeds `ForwardOptions.invariant`. If not, it is made to, more slowly."""
 
@@ -191,11 +197,14 @@ class Backbone(nn.Module, ABC, Generic[C]):
         """Features [batch, outputs, width], and the state that the next call needs."""
         depth, after = len(self.blocks), State()
         pasts = [before.get(f"block.{index}") for index in range(depth)]
-        rows, frame = self.open(vectors, options, 0 if pasts[0] is None else pasts[0].shape[1])
+        known = [each["block.0"] for each in (options.shared, before) if each and "block.0" in each]
+        rows, frame = self.open(vectors, options, sum(each.shape[1] for each in known))
         run = _compiled_call() if options.compiled else _call
         for index, block in enumerate(self.blocks):
             rows = between(index, rows, frame)
             wanted = frame.outputs if index == depth - 1 else rows.shape[1]
+            if options.shared:
+                frame = replace(frame, shared=options.shared.get(f"block.{index}"))
             rows, past = run(block, rows, frame, pasts[index], wanted)
             if past is not None:
                 after[f"block.{index}"] = past

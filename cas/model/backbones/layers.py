@@ -121,6 +121,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, causal: bool
     return F.scaled_dot_product_attention(query, key, value, bias, 0, causal, enable_gqa=shared)
 
 
+def _attend_after(
+    first_key: Tensor, first_value: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> Tensor:
+    """As `attend`, where all texts start with the same keys and values [heads, time, size]."""
+    scores = torch.cat([torch.einsum("bhqs,hks->bhqk", query, first_key), query @ key.mT], -1)
+    weights = torch.add(mask, scores, alpha=query.shape[-1] ** -0.5).softmax(-1)
+    first, own = weights.tensor_split([first_key.shape[1]], -1)
+    return torch.einsum("bhqk,hks->bhqs", first, first_value) + own @ value
+
+
 def split_heads(rows: Tensor, size: int) -> Tensor:
     return rows.unflatten(-1, (-1, size)).transpose(1, 2)
 
@@ -197,7 +207,12 @@ class Attention(nn.Module):
         key, value = split_heads(key_value.to(dtype), self.size).chunk(2, 1)
         heads = query.to(dtype).unflatten(-1, (-1, self.group, self.size)).permute(0, 2, 3, 1, 4)
         mask = frame.mask[-query.shape[1] :].repeat(self.group, 1)
-        mixed = attend(heads.flatten(2, 3), key, value, mask).unflatten(2, (self.group, -1))
+        if frame.shared is None:
+            mixed = attend(heads.flatten(2, 3), key, value, mask)
+        else:
+            shared = split_heads(frame.shared.to(dtype), self.size)[0].chunk(2)
+            mixed = _attend_after(*shared, heads.flatten(2, 3), key, value, mask)
+        mixed = mixed.unflatten(2, (self.group, -1))
         return mixed.permute(0, 3, 1, 2, 4).flatten(2).to(query.dtype)
 
 

@@ -71,7 +71,7 @@ class RelativeAttention(nn.Module):
 
 class Relative(Backbone[C]):
     depth_key, inner_key, max_window = "n_layer", "d_inner", 4096
-    allows_widths = keeps_invariance = False
+    allows_widths = allows_sharing = keeps_invariance = False
 
     def __init__(self, config: C, window: int, activation: Activation, eps: float) -> None:
         super().__init__(config, window)
