@@ -91,7 +91,7 @@ def main():
     parser.add_argument("--epochs", type=float, default=2, help="of the peer")
     parser.add_argument("--rates", nargs="+", type=float, default=[5e-4, 2e-3])
     parser.add_argument("--compile", action="store_true", help="the peer; it needs a C++ compiler")
-    parser.add_argument("--steps", nargs="+", type=int, default=[50, 100, 150, 225, 340, 500])
+    parser.add_argument("--steps", nargs="+", type=int, default=[140, 200, 260, 340, 500])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CAS_HOME"] = f"{scratch}/home"
