@@ -89,6 +89,7 @@ def traits_of(
     backbone = empty_backbone(config)
     blocks = backbone.blocks
     layers = [each for each in blocks.modules() if isinstance(each, nn.Linear)]
+    rates = (value for key, value in config.items() if "dropout" in key or "pdrop" in key)
     return Traits(
         name=name,
         depth=len(blocks),
@@ -100,6 +101,7 @@ def traits_of(
         objectives=backbone.objectives,
         memory=backbone.memory,
         pretrained=pretrained,
+        takes_dropout=any(rates) or not pretrained,
         is_decoder=backbone.is_decoder,
         block_sides=sum(sum(layer.weight.shape) for layer in layers) // len(blocks),
         weight_bytes=2 if "16" in str(config.get("dtype", config.get("torch_dtype"))) else 4,

@@ -60,6 +60,8 @@ class Traits:
     memory: int = 0
     """The usual memory length, or 0 if the backbone has no memory."""
     pretrained: bool = True
+    takes_dropout: bool = True
+    """Not if it was pretrained without: a rate of 0.01 takes SmolLM2 from 3.3 nats to 4.9."""
     block_sides: int = 0
     """The rows and the columns of all one block's matrices, which is what an adapter needs."""
     weight_bytes: int = 4

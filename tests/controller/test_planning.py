@@ -59,6 +59,14 @@ def test_dropout_waits_until_the_model_could_overfit():
     assert usual_dropout(traits, 20_000, useful_tokens(traits, 20_000)) == 0.14
 
 
+def test_a_base_that_was_pretrained_without_dropout_starts_with_none_and_tries_none():
+    text = workload(train_tokens=20_000)
+    without = replace(text, traits=replace(text.traits, takes_dropout=False))
+    usual, trials = (World("coordinate", 3600, [each]).play() for each in (text, without))
+    assert usual[0].architecture.dropout > 0
+    assert {trial.architecture.dropout for trial in trials} == {0}
+
+
 @pytest.mark.parametrize("speed", [25_000, 8000, 3000])
 def test_the_demo_scores_whole_splits_even_on_a_busy_machine(speed):
     (base,) = Plan.of(World("coordinate", 290, [tiny(speed=speed)]).plan).bases

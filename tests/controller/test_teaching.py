@@ -63,6 +63,12 @@ def test_a_larger_budget_buys_a_larger_teacher_and_the_plan_names_its_download()
     assert "SmolLM2-135M, a download of 272 MB," in outline(small, small.bases[0])
 
 
+def test_the_teacher_has_no_dropout_in_its_second_epoch():
+    teacher = Taught(20_000).plan.teaching.teacher
+    assert teacher.tokens > 1.5 * SMALL_TEXT.train_tokens
+    assert teacher.start.dropout == 0
+
+
 def test_the_disk_estimate_has_room_for_the_teachers_weights():
     plan = Taught(900).plan
     added = Plan.of(plan).disk_bytes - Plan.of(replace(plan, teaching=None)).disk_bytes

@@ -11,7 +11,7 @@ from cas.model.backbones import FAMILIES
 from cas.model.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from cas.model.evaluation import probe_for_leaks
 from cas.model.windows import token_nats
-from cas.pretrained.weights import base_traits, load_checkpoint
+from cas.pretrained.weights import base_traits, load_checkpoint, traits_of
 from cas_spaces.coordinates.rnn import parse_rnn
 from tests import tiny
 from tests.model.models import (
@@ -253,6 +253,15 @@ def test_adapters_alone_train_and_are_merged_on_export(pinned, family, tmp_path)
     exported = load_export(tmp_path).model
     assert not any("lora" in name for name in exported.state_dict())
     assert_close(predictions(exported), predictions(model))
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"), [("bert", True), ("gpt2", True), ("llama", False), ("qwen3", False)]
+)
+def test_a_base_takes_dropout_if_it_was_pretrained_with_it_or_not_at_all(pinned, family, expected):
+    base = pinned(family)
+    assert base_traits(base).takes_dropout is expected
+    assert traits_of("blank", base.manifest.config, 50, pretrained=False).takes_dropout
 
 
 @every_family

@@ -39,6 +39,7 @@ class Candidate:
     cased: bool = True
     decoder: bool = True
     """The encoders here cannot spell line breaks and indentation either."""
+    takes_dropout: bool = False
 
     def suits(self, limits: ServingCost) -> bool:
         """Whether half of it might meet them in int8. That spares most needless downloads."""
@@ -56,6 +57,7 @@ class Candidate:
             block_parameters=int(self.parameters / self.depth),
             block_sides=18 * self.width,
             weight_bytes=2,
+            takes_dropout=self.takes_dropout,
             vocabulary_size=max(0, int(self.megabytes * 5e5 - self.parameters)) // self.width,
             max_window=512,
             readouts=("shift",) if self.decoder else ("shift", "query"),
@@ -91,10 +93,20 @@ def on_machine(workload: Workload, machine: Machine) -> Workload:
 # `least_tokens` is where a base overtakes the one before it in benchmarks/curves.json. Above that
 # it is an estimate, which grows with the size so that each base gets a few hundred steps.
 CANDIDATES = (
-    Candidate("bert-tiny", 18, 2, 128, 4e5, 0, cased=False, decoder=False),
-    Candidate("distilgpt2", 355, 6, 768, 4.3e7, 4000),
+    Candidate("bert-tiny", 18, 2, 128, 4e5, 0, cased=False, decoder=False, takes_dropout=True),
+    Candidate("distilgpt2", 355, 6, 768, 4.3e7, 4000, takes_dropout=True),
     Candidate("HuggingFaceTB/SmolLM2-135M", 272, 30, 576, 1.06e8, 6000),
-    Candidate("xlm-roberta-base", 1125, 12, 768, 8.5e7, 6000, english=False, decoder=False),
+    Candidate(
+        "xlm-roberta-base",
+        1125,
+        12,
+        768,
+        8.5e7,
+        6000,
+        english=False,
+        decoder=False,
+        takes_dropout=True,
+    ),
     Candidate("HuggingFaceTB/SmolLM2-360M", 727, 32, 960, 3.15e8, 20_000, other_languages=False),
     Candidate("Qwen/Qwen3-0.6B-Base", 1200, 28, 1024, 4.4e8, 50_000, english=False),
     Candidate("HuggingFaceTB/SmolLM2-1.7B", 3430, 24, 2048, 1.61e9, 100_000, other_languages=False),

@@ -89,6 +89,8 @@ def usual_dropout(traits: Traits, corpus_tokens: int, tokens: float) -> float:
 
     Before that it only slows learning: 0.1 cost bert-tiny 5.5% in its first epoch.
     """
+    if not traits.takes_dropout:
+        return 0.0
     nearness = (tokens / useful_tokens(traits, corpus_tokens) - 0.1) / 0.4
     by_epochs = min(0.3, 0.05 * math.log(max(tokens / corpus_tokens, 1)))
     return round(by_epochs * min(1, max(0, nearness)), 2)

@@ -48,7 +48,8 @@ class Dropout(Scalar):
     domain, is_recipe = Range(0, 0.9), True
 
     def usual(self, value: float, traits: Traits) -> Sequence[float]:
-        return round(max(0.0, value - 0.1), 2), round(min(0.6, value + 0.1), 2)
+        less, more = round(max(0.0, value - 0.1), 2), round(min(0.6, value + 0.1), 2)
+        return (less, more) if traits.takes_dropout else (less,)
 
 
 class L2SP(Scalar):
