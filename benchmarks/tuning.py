@@ -5,8 +5,8 @@
 The peer is transformers with LoRA of rank 16 on every linear layer of the blocks. It has bfloat16
 weights where the CPU has the instructions, packed windows, fused AdamW, the faster of its two kinds
 of attention, and the best of `--rates`. Only that one run's steps are charged to it, without the
-first. `cas train --adapter lora:16 --blend none` then runs anew with each of `--steps`, until it is
-as good. Both are scored by `cas eval` on the validation split, with the same window.
+first. `cas train --blend none` then runs anew with each of `--steps`, until it is as good. Both are
+scored by `cas eval` on the validation split, with the same window.
 """
 
 import argparse
@@ -87,12 +87,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", default="grundgesetz", type=split_flag)
-    parser.add_argument("--adapter", default="lora:16", help="as a short search starts; or none")
+    parser.add_argument("--adapter", help="for `cas train`, as lora:16")
     parser.add_argument("--freeze", help="for `cas train`, as embeddings,0-19")
     parser.add_argument("--epochs", type=float, default=2, help="of the peer")
     parser.add_argument("--rates", nargs="+", type=float, default=[5e-4, 2e-3])
     parser.add_argument("--compile", action="store_true", help="the peer; it needs a C++ compiler")
-    parser.add_argument("--steps", nargs="+", type=int, default=[140, 220, 280, 360, 500])
+    parser.add_argument("--steps", nargs="+", type=int, default=[140, 200, 240, 340, 500])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CAS_HOME"] = f"{scratch}/home"
