@@ -30,6 +30,8 @@ from cas_workers.jobs import AverageJob, Report, ScoreJob, TrainJob
 
 _log = logging.getLogger("cas")
 
+_FIRST_REPORT_SECONDS = 3
+"""A job that a worker has taken reports within a second, or later on a busy machine."""
 _GRACE_SECONDS, _SILENT_SECONDS = 25.0, 8.0
 """A stop waits so long for trials to save themselves, which is within the 30 seconds that Slurm
 and Kubernetes allow, and so long for workers that do not answer."""
@@ -262,8 +264,8 @@ class Driver:
         end = math.inf if self._settings.training else began + _GRACE_SECONDS
         while self._having("running") and self._supervisor.stops == stops and clock.now() < end:
             self._listen()
-            if not executor.has_begun:  # There is nothing to save, and a start can take minutes.
-                break
+            if not executor.has_begun and clock.now() - began > _FIRST_REPORT_SECONDS:
+                break  # There is nothing to save, and a worker's start can take minutes.
             if min(executor.silent_seconds, clock.now() - began) > _SILENT_SECONDS:
                 self.ending = "stopped", None
                 raise CasError(f"The workers did not answer, so they were killed. {_ADVICE}")

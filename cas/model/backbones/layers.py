@@ -210,8 +210,8 @@ class Attention(nn.Module):
         if frame.shared is None:
             mixed = attend(heads.flatten(2, 3), key, value, mask)
         else:
-            shared = split_heads(frame.shared.to(dtype), self.size)[0].chunk(2)
-            mixed = _attend_after(*shared, heads.flatten(2, 3), key, value, mask)
+            first_key, first_value = split_heads(frame.shared.to(dtype), self.size)[0].chunk(2)
+            mixed = _attend_after(first_key, first_value, heads.flatten(2, 3), key, value, mask)
         mixed = mixed.unflatten(2, (self.group, -1))
         return mixed.permute(0, 3, 1, 2, 4).flatten(2).to(query.dtype)
 
