@@ -90,7 +90,7 @@ def main():
     parser.add_argument("--adapter", help="for `cas train`, as lora:16")
     parser.add_argument("--freeze", help="for `cas train`, as embeddings,0-19")
     parser.add_argument("--epochs", type=float, default=2, help="of the peer")
-    parser.add_argument("--rates", nargs="+", type=float, default=[5e-4, 2e-3])
+    parser.add_argument("--rates", nargs="+", type=float, default=[2e-3, 5e-3, 1e-2])
     parser.add_argument("--compile", action="store_true", help="the peer; it needs a C++ compiler")
     parser.add_argument("--steps", nargs="+", type=int, default=[140, 200, 240, 340, 500])
     options = parser.parse_args()
