@@ -38,6 +38,10 @@ Kind = Literal["local", "tune", "train"]
 _POLL_SECONDS, _LAST_WORDS_SECONDS = 0.2, 20
 _START_SECONDS = 300.0
 """How long a job may wait for a worker."""
+_SHORT_SPINS = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
+"""An exact run cannot give up a thread when a core is taken, so its threads soon sleep. Against
+no spins, 1,000 trained bert-tiny 1.9 times as fast on two free cores, and 0.6 times with one taken.
+For SmolLM2-135M it was 1.3 and 0.8. With 10,000, a taken core left bert-tiny 0.16."""
 
 
 @dataclass(slots=True)
@@ -257,8 +261,8 @@ class Executor:
         """Ctrl-C and a service manager signal every process, but only the driver may act on it."""
         environment = dict(each for each in os.environ.items() if each != FEW_KERNELS)
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-        if self._exact:
-            environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        if self._exact and "OMP_WAIT_POLICY" not in environment:
+            environment = _SHORT_SPINS | environment
         with _signals_blocked(), (self._scratch / "errors").open("wb") as errors:
             self._child = child = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"cas_workers.executors.{self.kind}"],
